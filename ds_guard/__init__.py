@@ -1,0 +1,84 @@
+"""Keeps DeepSpeed training runs from being wasted.
+
+Public names load on first use, so that importing the package never imports torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ds_guard._version import __version__
+from ds_guard.errors import ConfigError, NonFiniteError
+
+if TYPE_CHECKING:
+    from ds_guard.config.fp16_model import GuardedFP16Config
+    from ds_guard.config.guard_config import GuardConfig
+    from ds_guard.events.incident import Incident
+    from ds_guard.lint.api import validate_config
+    from ds_guard.lint.finding import Finding
+    from ds_guard.runtime.entry import attach, initialize, install, uninstall
+    from ds_guard.runtime.guard import Guard
+    from ds_guard.runtime.means import finite_mean, token_weighted_loss
+    from ds_guard.runtime.metrics import check_metrics
+    from ds_guard.runtime.sanitizing import sanitize
+    from ds_guard.runtime.stats import tensor_stats
+
+_HOMES = {
+    "Finding": "lint.finding",
+    "Guard": "runtime.guard",
+    "GuardConfig": "config.guard_config",
+    "GuardedFP16Config": "config.fp16_model",
+    "Incident": "events.incident",
+    "attach": "runtime.entry",
+    "check_metrics": "runtime.metrics",
+    "finite_mean": "runtime.means",
+    "initialize": "runtime.entry",
+    "install": "runtime.entry",
+    "sanitize": "runtime.sanitizing",
+    "tensor_stats": "runtime.stats",
+    "token_weighted_loss": "runtime.means",
+    "uninstall": "runtime.entry",
+    "validate_config": "lint.api",
+}
+
+__all__ = [
+    "ConfigError",
+    "Finding",
+    "Guard",
+    "GuardConfig",
+    "GuardedFP16Config",
+    "Incident",
+    "NonFiniteError",
+    "__version__",
+    "attach",
+    "check_metrics",
+    "finite_mean",
+    "initialize",
+    "install",
+    "sanitize",
+    "tensor_stats",
+    "token_weighted_loss",
+    "uninstall",
+    "validate_config",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ds_guard' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"ds_guard.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "deepspeed"):
+            raise
+        raise ModuleNotFoundError(
+            f"ds_guard.{name} needs {error.name}: install ds_guard with its extra, as ds_guard[train]",
+            name=error.name,
+        ) from None
+    globals()[name] = value = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,68 @@
+"""The guard's own settings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class GuardConfig(BaseModel):
+    """Settings for `initialize`, `attach` and `install`, or the `"ds_guard"` block of a config."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    on_nonfinite: Literal["skip", "raise", "warn"] = Field(
+        default="skip", description="What a bad step leads to. `warn` only observes."
+    )
+    max_consecutive: int = Field(default=10, ge=1, description="Raise at this many bad steps in a row.")
+    max_skipped_share: float = Field(
+        default=0.5, gt=0, le=1, description="Raise when more than this share of `window` steps was bad."
+    )
+    window: int = Field(default=200, ge=1, description="How many recent steps the shares look at.")
+    run_dir: Path | None = Field(
+        default=None, description="Where events are written. `DS_GUARD_RUN_DIR` is used when unset."
+    )
+    total_steps: int | None = Field(
+        default=None, ge=1, description="The run's length for the ETA; else the scheduler's or Trainer's."
+    )
+    progress_every: int = Field(default=10, ge=1, description="Steps between progress events.")
+    ignore: list[str] = Field(default_factory=list, description="Lint rules that `initialize` passes over.")
+    check_checkpoints: bool = Field(default=True, description="Refuse to save non-finite state.")
+    spike_factor: float | None = Field(
+        default=None,
+        gt=1,
+        description="Skip a step whose loss or gradient norm is this many times its recent median.",
+    )
+    spike_patience: int = Field(
+        default=3, ge=1, description="After this many spikes in a row the new level is accepted."
+    )
+    range_warning: float | None = Field(
+        default=0.5,
+        gt=0,
+        le=1,
+        description="Warn when a tensor's absmax passes this share of its dtype's limit.",
+    )
+    diagnose: bool = Field(default=True, description="Replay a faulty micro-batch to find the origin.")
+    max_held_bytes: int = Field(
+        default=256 * 2**20, ge=0, description="The most that a rank holds per step for a replay."
+    )
+    save_replays: int = Field(
+        default=0, ge=0, description="How many faulty micro-batches a rank may save under `run_dir`."
+    )
+    max_replay_bytes: int = Field(default=256 * 2**20, ge=0, description="The largest replay file.")
+    sanitize_inputs: bool = Field(default=True, description="Mask tokens whose features are non-finite.")
+    feature_names: list[str] = Field(
+        default=["inputs_embeds", "hidden_states", "last_hidden_states"],
+        description="The keyword inputs that are sanitized.",
+    )
+    max_masked_share: float = Field(
+        default=0.5,
+        gt=0,
+        le=1,
+        description="Raise when more than this share of tokens is masked for `max_consecutive` steps.",
+    )
+    finite_mean: bool = Field(
+        default=True, description="Leave non-finite ranks out of averaged losses; False gives plain means."
+    )

@@ -1,0 +1,108 @@
+"""The events of `run_dir/events.jsonl`, one a line."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ds_guard.events.incident import Incident, Record
+
+FORMAT_VERSION = 1
+EVENTS_FILE = "events.jsonl"
+RUN_DIR_VARIABLE = "DS_GUARD_RUN_DIR"
+ATTEMPT_VARIABLE = "DS_GUARD_ATTEMPT"
+
+
+def current_attempt() -> int:
+    """How many restarts, by the supervisor or else by torchrun, came before this process."""
+    text = os.environ.get(ATTEMPT_VARIABLE) or os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return int(text) if text.isdecimal() else 0
+
+
+class BaseEvent(Record):
+    version: int = FORMAT_VERSION
+    time: float = Field(default_factory=time.time)
+    attempt: int = Field(default_factory=current_attempt)
+    engine: int = 0
+    """Tells apart the engines of one process, in order of creation."""
+    step: int = 0
+
+
+class StartEvent(BaseEvent):
+    type: Literal["start"] = "start"
+    world_size: int
+    total_steps: int | None = None
+    mode: str = ""
+    config: dict[str, Any] = {}
+    guard: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    git_commit: str | None = None
+
+
+class ProgressEvent(BaseEvent):
+    type: Literal["progress"] = "progress"
+    total_steps: int | None = None
+    loss: float | None = None
+    grad_norm: float | None = None
+    loss_scale: float | None = None
+    learning_rate: float | None = None
+    skipped_steps: int = 0
+    consecutive: int = 0
+    absmax: float | None = None
+    layers: dict[str, float] | None = None
+    """The writing rank's gradient absmax by layer. Only some events carry it."""
+
+
+class IncidentEvent(BaseEvent):
+    type: Literal["incident"] = "incident"
+    incident: Incident
+
+
+class NoticeEvent(BaseEvent):
+    """A tensor near its dtype's limit, a non-finite metric, or ranks left out of a mean."""
+
+    type: Literal["notice"] = "notice"
+    topic: Literal["range", "metric", "left-out"]
+    message: str
+    ranks: list[int] = []
+    consecutive: int = 0
+
+
+class CheckpointEvent(BaseEvent):
+    type: Literal["checkpoint"] = "checkpoint"
+    action: Literal["saved", "refused", "loaded"]
+    directory: str
+    """The absolute `save_dir` or `load_dir`."""
+    tag: str | None = None
+    message: str = ""
+
+
+class StopEvent(BaseEvent):
+    type: Literal["stop"] = "stop"
+    reason: Literal["finished", "nonfinite", "config", "error", "signal", "gave-up"]
+    message: str = ""
+    source: Literal["guard", "supervisor"] = "guard"
+
+
+class RestartEvent(BaseEvent):
+    """Written by the supervisor when attempt `attempt` has failed and another follows."""
+
+    type: Literal["restart"] = "restart"
+    cause: Literal["nonfinite", "crash", "stall"]
+    message: str = ""
+    exit_code: int | None = None
+    profiles: list[str] = []
+    """The recovery profiles in force for the next attempt."""
+    overlay: dict[str, Any] = {}
+    resume_from: str | None = None
+    stalled_rank: int | None = None
+    stack: str | None = None
+
+
+Event = Annotated[
+    StartEvent | ProgressEvent | IncidentEvent | NoticeEvent | CheckpointEvent | StopEvent | RestartEvent,
+    Field(discriminator="type"),
+]

@@ -1,0 +1,1 @@
+"""Finds mistakes in configs. Never imports torch or deepspeed."""

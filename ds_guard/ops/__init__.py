@@ -1,0 +1,1 @@
+"""Watches, restarts and reports on runs. Never imports torch or deepspeed."""

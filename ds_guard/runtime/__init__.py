@@ -1,0 +1,1 @@
+"""Guards a live DeepSpeed engine."""

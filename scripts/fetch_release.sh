@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Unpack DeepSpeed releases into .releases/VERSION; put one on PYTHONPATH to use it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+for version in "$@"; do
+  target=".releases/$version"
+  [ -d "$target/deepspeed" ] && continue
+  mkdir -p .releases
+  # Unpacked aside, so that an interrupted download is never taken for a release.
+  partial=$(mktemp -d ".releases/partial.XXXXXX")
+  .venv/bin/pip install --quiet --no-deps --no-compile --target "$partial" "deepspeed==$version"
+  mv -T "$partial" "$target"
+done

@@ -1,0 +1,107 @@
+"""Real DeepSpeed ranks on gloo that stay up between tests."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+
+from tests.support.cpu import prepare_deepspeed
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(pipe, rank, size, port, accelerator):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        OMP_NUM_THREADS="1",
+        DS_ACCELERATOR=accelerator,
+    )
+    deepspeed = prepare_deepspeed()
+    deepspeed.init_distributed("gloo" if accelerator == "cpu" else "nccl", verbose=False)
+    with contextlib.suppress(EOFError):
+        while True:
+            function, args, kwargs = pipe.recv()
+            try:
+                pipe.send(("returned", function(*args, **kwargs)))
+            except pytest.skip.Exception as skip:
+                pipe.send(("skipped", str(skip)))
+            except BaseException:
+                pipe.send(("raised", traceback.format_exc()))
+
+
+class Ranks:
+    """`run(function, ...)` calls a module-level function on every rank and returns the results by rank.
+
+    An exception or a hang on any rank fails the test, and the next call gets fresh ranks.
+    """
+
+    def __init__(self, size, accelerator="cpu"):
+        self.size = size
+        self.accelerator = accelerator
+        self._workers = []
+
+    def run(self, function, *args, timeout=120, **kwargs):
+        if not self._workers:
+            self._start()
+        for _, pipe in self._workers:
+            pipe.send((function, args, kwargs))
+        try:
+            answers = self._collect(time.monotonic() + timeout)
+        except BaseException:
+            self.close()
+            raise
+        for outcome, value in answers:
+            if outcome == "skipped":
+                pytest.skip(value)
+        return [value for _, value in answers]
+
+    def close(self):
+        for process, pipe in self._workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self._workers = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        port = free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(theirs, rank, self.size, port, self.accelerator), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+    def _collect(self, deadline):
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
+        answers = {}
+        while waiting:
+            ready = wait(list(waiting), timeout=max(0, deadline - time.monotonic()))
+            if not ready:
+                pytest.fail(f"ranks {sorted(waiting.values())} hang", pytrace=False)
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    answers[rank] = pipe.recv()
+                except EOFError:
+                    pytest.fail(f"rank {rank} died", pytrace=False)
+                if answers[rank][0] == "raised":
+                    pytest.fail(f"rank {rank}:\n{answers[rank][1]}", pytrace=False)
+        return [answers[rank] for rank in range(self.size)]
