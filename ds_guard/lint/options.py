@@ -1,0 +1,20 @@
+"""What the caller knows about a run that its config does not say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Frontend = Literal["auto", "deepspeed", "transformers", "accelerate"]
+FRONTENDS: tuple[Frontend, ...] = ("auto", "deepspeed", "transformers", "accelerate")
+
+
+@dataclass(frozen=True)
+class LintOptions:
+    world_size: int | None = None
+    frontend: Frontend = "auto"
+    deepspeed_version: str | None = None
+    select: tuple[str, ...] = ()
+    """Report only these rules. A selected advice rule is shown without `advice`."""
+    ignore: tuple[str, ...] = ()
+    advice: bool = False
