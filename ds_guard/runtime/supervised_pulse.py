@@ -1,0 +1,155 @@
+"""Tells the supervisor where this rank is. A step only counts marks; a thread does the writing."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ds_guard.events.supervision import (
+    STACK_SIGNAL,
+    Heartbeat,
+    Phase,
+    Plan,
+    heartbeat_file,
+    replace_file,
+    stack_file,
+)
+
+_STACK_FRAMES = 40
+
+
+class Pulse:
+    """One for the process, shared by its engines."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self._plan = plan
+        self._beat = Heartbeat(rank=rank, host=socket.gethostname(), pid=os.getpid())
+        self._lock = threading.RLock()
+        self._training_thread = threading.get_ident()
+        self._marks = 0
+        self._marks_in_step = 0
+        self._step = 0
+        self._declared: Phase | None = None
+        self._until_next_step: Phase | None = "start-up"
+        self._trained_module: Callable[[], Any] = lambda: None
+        self._trains_in_train_mode = True
+        self._forward_without_grad = False
+
+    def start(self) -> None:
+        self._plan.heartbeat_dir.mkdir(parents=True, exist_ok=True)
+        # For a rank that is frozen or holds the GIL, so that the thread cannot report its stack.
+        self._stack_file = stack_file(self._plan.heartbeat_dir, self._beat.rank).open("w")
+        faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        self._write()
+        threading.Thread(target=self._run, name="ds_guard-pulse", daemon=True).start()
+        atexit.register(self.pause, "finishing")
+
+    def follow(self, engine: Any) -> None:
+        self._until_next_step = "start-up"
+        engine.register_forward_pre_hook(self._before_forward)
+        engine.register_forward_hook(lambda *_: self._mark())
+        for name in ("backward", "step", "train_batch"):
+            if hasattr(engine, name):
+                setattr(engine, name, self._marked(engine, getattr(engine, name)))
+        slow_methods: dict[str, Phase] = {
+            "eval_batch": "evaluation",
+            "load_checkpoint": "start-up",
+            "save_16bit_model": "saving",
+            "save_checkpoint": "saving",
+        }
+        for name, phase in slow_methods.items():
+            if hasattr(engine, name):
+                setattr(engine, name, self.during(phase)(getattr(engine, name)))
+
+    @contextlib.contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        outer, self._declared = self._declared, phase
+        self._mark()
+        self._write()  # at once: the work that follows may starve the thread
+        try:
+            yield
+        finally:
+            self._declared = outer
+            self._mark()
+
+    def pause(self, phase: Phase) -> None:
+        """Stop the stall clock until another step is taken."""
+        self._until_next_step = phase
+        self._write()
+
+    def _mark(self) -> None:
+        self._marks += 1
+        self._marks_in_step += not self._forward_without_grad
+
+    def _before_forward(self, engine: Any, _inputs: Any) -> None:
+        # In eval mode the module itself tells when evaluation is over.
+        in_training_mode = engine.module.training == self._trains_in_train_mode
+        self._forward_without_grad = in_training_mode and not torch.is_grad_enabled()
+        self._mark()
+
+    def _marked(self, engine: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            steps_before = engine.global_steps
+            self._forward_without_grad = False
+            self._mark()
+            result = method(*args, **kwargs)
+            self._mark()
+            if engine.global_steps != steps_before:
+                self._stepped(engine)
+            return result
+
+        return marked
+
+    def _stepped(self, engine: Any) -> None:
+        self._step = engine.global_steps
+        self._marks_in_step = 0
+        self._training_thread = threading.get_ident()
+        self._trained_module = weakref.ref(engine.module)
+        self._trains_in_train_mode = engine.module.training
+        if self._until_next_step:
+            self._until_next_step = None
+            self._write()  # a rank that freezes soon after must not be taken for one still starting
+
+    def _phase(self) -> Phase:
+        if phase := self._declared or self._until_next_step:
+            return phase
+        module = self._trained_module()
+        if module is None:
+            return "finishing"
+        if self._forward_without_grad or (self._trains_in_train_mode and not module.training):
+            return "evaluation"
+        return "training"
+
+    def _run(self) -> None:
+        while True:
+            marks = self._marks
+            time.sleep(self._plan.pulse_seconds)
+            self._write(stack=self._stack() if marks == self._marks else None)
+
+    def _stack(self) -> str | None:
+        frame = sys._current_frames().get(self._training_thread)
+        return "".join(traceback.format_stack(frame, _STACK_FRAMES)) if frame else None
+
+    def _write(self, stack: str | None = None) -> None:
+        beat = self._beat
+        if beat.pid != os.getpid():  # a forked data loader worker
+            return
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            beat.pulse += 1
+            beat.phase, beat.step, beat.stack = self._phase(), self._step, stack
+            beat.marks, beat.marks_in_step = self._marks, self._marks_in_step
+            replace_file(heartbeat_file(self._plan.heartbeat_dir, beat.rank), beat.model_dump_json())
