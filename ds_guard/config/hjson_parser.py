@@ -202,7 +202,8 @@ class _Parser:
         if "escape" in reason:
             help = r"write a backslash as \\, or use / in paths"
             backslash = max(start, self.text.rfind("\\", start, at + 1))
-            return UnreadableError("this backslash starts no valid escape", help, backslash, backslash + 2)
+            kind = UnreadableError if hasattr(error, "pos") else _ReaderCrashError
+            return kind("this backslash starts no valid escape", help, backslash, backslash + 2)
         if "control" in reason and self.text[at - 1] not in "\r\n":
             help = rf"remove it, or write it as \u{ord(self.text[at - 1]):04x}"
             return UnreadableError("a string holds a raw control character", help, at - 1, at)
@@ -232,7 +233,7 @@ class _Parser:
         if number := _NUMBER.match(self.text, start):
             return _to_number(number), number.end(1)
         if word := _WORD.match(self.text, start):
-            return _WORDS[word[1]], word.end(1)
+            return _WORDS[word[1]], start + len(word[0].rstrip(" \t"))
         rest = _REST_OF_LINE.match(self.text, start)
         assert rest is not None  # the pattern matches the empty string
         value = rest[0].strip()

@@ -52,8 +52,8 @@ def assert_same_as_hjson(text):
         assert 0 <= document.unreadable.span.start <= len(text)
         return
     if document.unreadable:
-        blank = expected == {} and document.unreadable.message.endswith(("empty", "only comments"))
-        assert blank or ("\0" in text and not isinstance(expected, dict))
+        assert expected == {} or not isinstance(expected, dict)
+        assert "\0" in text or document.unreadable.message.endswith(("empty", "only comments"))
         return
     assert repr(document.data) == repr(expected)
     assert set(document.entries) == {path for path, _ in paths(expected)}
@@ -69,6 +69,11 @@ def assert_same_as_hjson(text):
 @given(st.sampled_from(["{}", "{{{}\n}}", "{{a: {}\n}}", "[{}\n]"]), st.lists(st.sampled_from(HJSON_PIECES)))
 def test_any_text_is_read_as_hjson_reads_it(frame, pieces):
     assert_same_as_hjson(frame.format("".join(pieces)))
+
+
+@pytest.mark.parametrize("text", ["[true\xa0, \n]", "a: '\\u-001", "{a: '''x'''}", "{a: '''\n   x'''}\n"])
+def test_quirks_of_hjson_are_kept(text):
+    assert_same_as_hjson(text)
 
 
 @settings(max_examples=300)

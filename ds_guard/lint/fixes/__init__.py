@@ -1,0 +1,1 @@
+"""Applies the fixes of findings to a config's text."""
