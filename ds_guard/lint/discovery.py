@@ -106,8 +106,8 @@ def _are_deepspeed_keys(keys: dict[str, bool]) -> bool:
     has_batch_size = any(name.startswith("train_batch_s") for name in names)
     if has_precision_block:
         return mostly_known or (has_batch_size and not foreign)
-    if keys.get("optimizer") and known == names and len(names) > 1:
-        return True
+    if known == names and (keys.get("optimizer") or "gradient_accumulation_steps" in names):
+        return not names & {"fp16", "bf16"}  # as flags, these are a trainer's arguments
     return has_batch_size and 2 * len(known) >= len(names) and not foreign
 
 

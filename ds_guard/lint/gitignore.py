@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Patterns:
@@ -15,7 +15,7 @@ class Patterns:
     def __init__(self, directory: str, lines: Iterable[str]) -> None:
         from pathspec import GitIgnoreSpec  # slow to import, and a run on named files rarely needs it
 
-        patterns = []
+        patterns: list[Any] = []
         for line in lines:
             with contextlib.suppress(ValueError):  # git passes over a malformed pattern too
                 patterns += GitIgnoreSpec.from_lines([line]).patterns

@@ -1,0 +1,147 @@
+"""A run's account as JSON. The same events and checkpoints always give the same bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ds_guard.events.models import EVENTS_FILE, CheckpointEvent, IncidentEvent, RestartEvent, StartEvent
+from ds_guard.events.reader import read_events
+from ds_guard.events.redaction import redact
+from ds_guard.files import replace_file
+from ds_guard.ops.history import History, Relaunch, checkpoint_path, shown_path
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+_HASHING_THREADS = 4
+
+
+def write_manifest(run_dir: Path, output: Path | None = None, hashes: bool = True) -> Path:
+    """Writes `run_dir/manifest.json`, or `output`, and returns its path."""
+    path = output or run_dir / MANIFEST_FILE
+    replace_file(path, render_manifest(run_dir, hashes))
+    return path
+
+
+def render_manifest(run_dir: Path, hashes: bool = True) -> str:
+    history = History()
+    saves: dict[Path, CheckpointEvent] = {}
+    refused = 0
+    for event in read_events(run_dir):
+        history.add(event)
+        if isinstance(event, CheckpointEvent) and event.action == "saved":
+            saves[checkpoint_path(event)] = event
+        refused += isinstance(event, CheckpointEvent) and event.action == "refused"
+    main, stop = history.main, history.stop
+    incidents = sorted([*history.faults, *history.overflows], key=lambda event: event.time)
+    account = {
+        "version": FORMAT_VERSION,
+        "outcome": stop.reason if stop else "unfinished",
+        "message": stop.message if stop else "",
+        **_settings(main.start),
+        "steps": {"last": main.step, "total": main.total_steps, "skipped": history.actions["skipped"]},
+        "starts": [_start(start, main.start) for start in history.starts],
+        "incident_counts": history.kinds,
+        "incidents": [_incident(event) for event in incidents],
+        "incidents_omitted": history.faults.omitted + history.overflows.omitted,
+        "notice_counts": history.topics,
+        "restart_count": history.restarts.count,
+        "restarts": [_restart(restart, run_dir) for restart in history.restarts],
+        "profiles": history.profiles,
+        "refused_checkpoints": refused,
+    }
+    # File names and hashes are no secrets, and must not be mistaken for them.
+    checkpoints = [_checkpoint(event, run_dir, hashes) for event in saves.values()]
+    manifest = _strict(redact(account)) | {"checkpoints": checkpoints}
+    return json.dumps(manifest, indent=2, sort_keys=True, allow_nan=False) + "\n"
+
+
+def config_hash(config: Mapping[str, Any]) -> str:
+    """Of the config as the manifest shows it, so that anyone can check it and no secret can be guessed."""
+    canonical = json.dumps(_strict(redact(config)), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _strict(value: Any) -> Any:
+    """Spells NaN and inf as the events do."""
+    if isinstance(value, dict):
+        return {key: _strict(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_strict(inner) for inner in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _settings(start: StartEvent | None) -> dict[str, Any]:
+    """A command that never used the guard leaves all of these unknown."""
+    names = ("config", "guard", "mode", "versions", "world_size", "git_commit")
+    settings = {name: getattr(start, name, None) for name in names}
+    return settings | {"config_sha256": config_hash(start.config) if start else None}
+
+
+def _start(start: StartEvent, main: StartEvent | None) -> dict[str, Any]:
+    """Lists a setting only where it differs from the manifest's own."""
+    own, usual = _strict(_settings(start)), _strict(_settings(main))
+    differences = {name: value for name, value in own.items() if value != usual[name]}
+    return {"attempt": start.attempt, "engine": start.engine, "step": start.step, **differences}
+
+
+def _incident(event: IncidentEvent) -> dict[str, Any]:
+    return {"attempt": event.attempt, "engine": event.engine, **event.incident.model_dump()}
+
+
+def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> dict[str, Any]:
+    if isinstance(restart, Relaunch):
+        return {"attempt": restart.attempt, "step": restart.step, "cause": "unknown", "profiles": []}
+    # A stack quotes source lines, which may hold anything.
+    account = restart.model_dump(exclude={"version", "time", "type", "engine", "stack"})
+    return account | {"resume_from": restart.resume_from and shown_path(restart.resume_from, run_dir)}
+
+
+def _checkpoint(event: CheckpointEvent, run_dir: Path, hashes: bool) -> dict[str, Any]:
+    path = checkpoint_path(event)
+    exists = os.path.exists(path)
+    account = {
+        "path": shown_path(path, run_dir),
+        "tag": event.tag,
+        "step": event.step,
+        "attempt": event.attempt,
+        "engine": event.engine,
+        "exists": exists,
+    }
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        files = list(pool.map(lambda file: _file(file, path, hashes), _files_under(path) if exists else []))
+    whole = None
+    if files and all(file["sha256"] for file in files):
+        listing = "".join(f"{file['sha256']}  {file['path']}\n" for file in files)
+        whole = hashlib.sha256(os.fsencode(listing)).hexdigest()
+    return account | {"files": files, "sha256": whole}
+
+
+def _files_under(path: Path) -> list[Path]:
+    if os.path.isfile(path):
+        return [path]
+    found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    own_files = (MANIFEST_FILE, EVENTS_FILE) if os.path.exists(path / EVENTS_FILE) else ()
+    return sorted((file for file in found if os.path.isfile(file) and file.name not in own_files), key=str)
+
+
+def _file(file: Path, checkpoint: Path, hashes: bool) -> dict[str, Any]:
+    name = file.name if file == checkpoint else file.relative_to(checkpoint).as_posix()
+    try:
+        return {"path": name, "bytes": file.stat().st_size, "sha256": _hash_file(file) if hashes else None}
+    except OSError as error:
+        return {"path": name, "bytes": None, "sha256": None, "error": error.strerror}
+
+
+def _hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,122 @@
+"""Loss, gradient norm and loss scale by step, as SVG, with incidents and restarts marked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ds_guard.ops.report.axes import LEFT, RIGHT, WIDTH, StepAxis, ValueAxis
+from ds_guard.ops.report.markup import Markup, count, join, number, tag
+from ds_guard.ops.report.series import Bucket, Curve, EngineSeries, Marks
+
+_TITLES = {"loss": "Loss", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
+_HEIGHTS = {"loss": 180, "grad_norm": 135, "loss_scale": 110}
+_TOP = 14
+_LOG_RATIO = 50
+_MOST_DOTS = 40
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What every chart of one engine shares."""
+
+    axis: StepAxis
+    series: EngineSeries
+    restarts: Sequence[tuple[int, str]]
+    anchors: Mapping[int, str]
+    """The id of the first incident that the page describes at a step."""
+
+    def markers(self, bottom: float) -> Markup:
+        restarts = (
+            tag("path", tag("title", label), d=f"M{self.axis.x(step)} 0V{bottom}", class_="restart")
+            for step, label in self.restarts
+        )
+        overflows = self._marks(self.series.overflows, "overflow", bottom)
+        return join([*overflows, *self._marks(self.series.faults, "incident", bottom), *restarts])
+
+    def _marks(self, marks: Marks, kind: str, bottom: float) -> Iterable[Markup]:
+        for index, step in marks.first_steps.items():
+            x, amount = self.axis.x(step), marks.counts[index]
+            title = tag("title", f"{count(amount, kind)} {'at' if amount == 1 else 'from'} step {step:,}")
+            # A line for each of many marks would hide the curve.
+            stem = tag("path", d=f"M{x} 8V{bottom}", class_="stem") if len(marks.counts) <= 40 else None
+            mark = tag("g", title, stem, tag("path", d=f"M{x} 9l-4.5 -8h9z"), class_=kind)
+            yield tag("a", mark, href=f"#{self.anchors[step]}") if step in self.anchors else mark
+
+
+def figure(title: str, remark: str, height: float, *content: Markup) -> Markup:
+    svg = tag("svg", *content, viewBox=f"0 0 {WIDTH} {height}", role="img", aria_label=f"{title} by step")
+    return tag("figure", tag("figcaption", title, tag("small", remark)), tag("div", svg, class_="scroll"))
+
+
+def line_chart(metric: str, timeline: Timeline) -> Markup:
+    curve, title = timeline.series.curves[metric], _TITLES[metric]
+    buckets = [bucket for stretch in (*curve.lost, curve.buckets) for bucket in stretch]
+    finite = [bucket for bucket in buckets if bucket.count]
+    if not finite:
+        return tag("p", f"{title}: {'never finite' if buckets else 'not recorded'}.", class_="absent")
+    bottom = _HEIGHTS[metric] - 22
+    low, high, base = _range(metric, finite)
+    values = ValueAxis(low, high, _TOP, bottom, base)
+    remarks = [f"from {number(min(b.low for b in finite))} to {number(high)}"]
+    remarks += ["log scale"] if base else []
+    remarks += ["mean and range"] if any(bucket.count > 1 for bucket in finite) else []
+    return figure(
+        title,
+        " \u00b7 ".join(remarks),
+        _HEIGHTS[metric],
+        _grid(values, bottom),
+        timeline.axis.labels(bottom + 16),
+        timeline.markers(bottom),
+        _lines(curve, timeline.axis, values),
+        _nonfinite_marks(buckets, timeline.axis, bottom),
+    )
+
+
+def _range(metric: str, buckets: list[Bucket]) -> tuple[float, float, int | None]:
+    low, high = min(bucket.low for bucket in buckets), max(bucket.high for bucket in buckets)
+    positive = min((value for b in buckets for value in (b.low, b.mean, b.high) if value > 0), default=None)
+    if low < 0 or positive is None:
+        return low, high, None
+    if metric == "loss_scale":
+        return positive, high, 2
+    return (positive, high, 10) if high > positive * _LOG_RATIO else (low, high, None)
+
+
+def _grid(values: ValueAxis, bottom: float) -> Markup:
+    parts = [tag("path", d=f"M{LEFT} {bottom}H{RIGHT}", class_="baseline")]
+    for tick in values.ticks():
+        y = values.y(tick)
+        parts.append(tag("path", d=f"M{LEFT} {y}H{RIGHT}", class_="grid"))
+        parts.append(tag("text", number(tick), x=LEFT - 8, y=round(y + 4, 1), text_anchor="end"))
+    return join(parts)
+
+
+def _lines(curve: Curve, steps: StepAxis, values: ValueAxis) -> Markup:
+    stretches = [*((stretch, "lost") for stretch in curve.lost), (curve.buckets, "curve")]
+    return join(tag("g", *_stretch(buckets, steps, values), class_=kind) for buckets, kind in stretches)
+
+
+def _stretch(buckets: list[Bucket], steps: StepAxis, values: ValueAxis) -> Iterable[Markup]:
+    """The line breaks where no value was finite."""
+    line, band, dots = "", "", ""
+    for is_finite, group in groupby(buckets, key=lambda bucket: bucket.count > 0):
+        run = [(steps.x((bucket.first + bucket.last) / 2), bucket) for bucket in group if is_finite]
+        points = [f"{x} {values.y(bucket.mean)}" for x, bucket in run]
+        if len(points) > 1:
+            line += f"M{' '.join(points)}"
+        if len(points) == 1 or len(buckets) <= _MOST_DOTS:
+            dots += "".join(f"M{point}h0" for point in points)
+        if any(bucket.low < bucket.high for _, bucket in run):
+            upper = [f"{x} {values.y(bucket.high)}" for x, bucket in run]
+            lower = [f"{x} {values.y(bucket.low)}" for x, bucket in reversed(run)]
+            band += f"M{' '.join(upper + lower)}z"
+    shapes = {"band": band, "line": line, "dots": dots}
+    return [tag("path", d=path, class_=kind) for kind, path in shapes.items() if path]
+
+
+def _nonfinite_marks(buckets: list[Bucket], steps: StepAxis, bottom: float) -> Markup:
+    places = sorted({steps.x(bucket.first) for bucket in buckets if bucket.nonfinite})
+    crosses = "".join(f"M{x} {bottom}m-3 -3l6 6m0 -6l-6 6" for x in places)
+    return tag("path", tag("title", "NaN or inf"), d=crosses, class_="nonfinite") if crosses else Markup()

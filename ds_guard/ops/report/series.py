@@ -1,0 +1,164 @@
+"""A run's curves at a bounded resolution. Extremes survive, so that a spike of one step still shows."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from ds_guard.events.models import IncidentEvent, ProgressEvent
+from ds_guard.ops.history import is_routine
+
+MAX_POINTS = 600
+MAX_LOST_STRETCHES = 10
+MAX_COLUMNS = 120
+MAX_LAYERS = 4096
+MAX_MARKS = 200
+METRICS = ("loss", "grad_norm", "loss_scale")
+
+
+@dataclass(slots=True)
+class Bucket:
+    first: int
+    last: int
+    low: float = math.inf
+    high: float = -math.inf
+    mean: float = 0.0
+    count: int = 0
+    """Of finite values; `nonfinite` counts the others."""
+    nonfinite: int = 0
+
+    def add(self, step: int, value: float) -> None:
+        self.last = step
+        if math.isfinite(value):
+            self._include(value, value, value, 1)
+        else:
+            self.nonfinite += 1
+
+    def absorb(self, later: Bucket) -> None:
+        self.last = later.last
+        self.nonfinite += later.nonfinite
+        if later.count:
+            self._include(later.low, later.high, later.mean, later.count)
+
+    def _include(self, low: float, high: float, mean: float, count: int) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.count += count
+        share = count / self.count
+        self.mean = self.mean * (1 - share) + mean * share  # a sum could overflow
+
+
+class Curve:
+    """Buckets of `width` steps, which doubles whenever there are too many."""
+
+    def __init__(self) -> None:
+        self.width = 1
+        self.buckets: list[Bucket] = []
+        self.lost: deque[list[Bucket]] = deque(maxlen=MAX_LOST_STRETCHES)
+        """Stretches that a restart rolled back."""
+
+    def add(self, step: int, value: float) -> None:
+        if not self.buckets or self.buckets[-1].first // self.width != step // self.width:
+            self.buckets.append(Bucket(step, step))
+        self.buckets[-1].add(step, value)
+        while len(self.buckets) > MAX_POINTS:
+            self._coarsen()
+
+    def roll_back(self, step: int) -> None:
+        """Training goes on from `step`, which was reached before."""
+        kept = [bucket for bucket in self.buckets if bucket.first < step]
+        if len(kept) < len(self.buckets):
+            self.lost.append(kept[-1:] + self.buckets[len(kept) :])
+        self.buckets = kept
+
+    def _coarsen(self) -> None:
+        self.width *= 2
+        merged: list[Bucket] = []
+        for bucket in self.buckets:
+            if merged and merged[-1].first // self.width == bucket.first // self.width:
+                merged[-1].absorb(bucket)
+            else:
+                merged.append(bucket)
+        self.buckets = merged
+
+
+class LayerGrid:
+    """The largest absmax of each layer in each column of steps, over all attempts. NaN counts as inf."""
+
+    def __init__(self) -> None:
+        self.width = 1
+        self.layers: dict[str, int] = {}
+        self.columns: dict[int, dict[int, float]] = {}
+        self.is_cut = False
+
+    def add(self, step: int, absmax: dict[str, float]) -> None:
+        column = self.columns.setdefault(step // self.width, {})
+        for name, value in absmax.items():
+            if name not in self.layers and len(self.layers) == MAX_LAYERS:
+                self.is_cut = True
+                continue
+            row = self.layers.setdefault(name, len(self.layers))
+            column[row] = max(column.get(row, 0.0), math.inf if math.isnan(value) else value)
+        while len(self.columns) > MAX_COLUMNS:
+            self._coarsen()
+
+    def _coarsen(self) -> None:
+        self.width *= 2
+        narrow, self.columns = self.columns, {}
+        for index, values in narrow.items():
+            column = self.columns.setdefault(index // 2, {})
+            for row, value in values.items():
+                column[row] = max(column.get(row, 0.0), value)
+
+
+class Marks:
+    """How many incidents fell in each stretch of `width` steps."""
+
+    def __init__(self) -> None:
+        self.width = 1
+        self.counts: Counter[int] = Counter()
+        self.first_steps: dict[int, int] = {}
+
+    def add(self, step: int) -> None:
+        self._count(step, 1)
+        while len(self.counts) > MAX_MARKS:
+            self.width *= 2
+            counts, first_steps = self.counts, self.first_steps
+            self.counts, self.first_steps = Counter(), {}
+            for index, amount in counts.items():
+                self._count(first_steps[index], amount)
+
+    def _count(self, step: int, amount: int) -> None:
+        self.counts[step // self.width] += amount
+        self.first_steps.setdefault(step // self.width, step)
+
+
+class EngineSeries:
+    def __init__(self) -> None:
+        self.curves = {metric: Curve() for metric in METRICS}
+        self.grid = LayerGrid()
+        self.faults = Marks()
+        self.overflows = Marks()
+        self.first_step = math.inf
+        self.last_step = 0
+        self._latest = (0, 0)
+
+    def add_progress(self, event: ProgressEvent) -> None:
+        attempt, step = self._latest
+        if event.step < step or (event.step == step and event.attempt != attempt):
+            for curve in self.curves.values():
+                curve.roll_back(event.step)
+        self._latest = (event.attempt, event.step)
+        self._cover(event.step)
+        for metric, curve in self.curves.items():
+            if (value := getattr(event, metric)) is not None:
+                curve.add(event.step, value)
+        if event.layers:
+            self.grid.add(event.step, event.layers)
+
+    def add_incident(self, event: IncidentEvent) -> None:
+        self._cover(event.incident.step)
+        (self.overflows if is_routine(event) else self.faults).add(event.incident.step)
+
+    def _cover(self, step: int) -> None:
+        self.first_step, self.last_step = min(self.first_step, step), max(self.last_step, step)
