@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
+import fcntl
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +24,8 @@ class Plan(Record):
     version: int = 1
     heartbeat_dir: Path
     pulse_seconds: float = 1.0
-    is_restart: bool = False
+    run_began: float | None = None
+    """Set on a restart. Checkpoints saved since then are this run's own."""
     overlay: dict[str, Any] = {}
     learning_rate_factor: float = 1.0
     reset_optimizer: bool = False
@@ -71,11 +72,15 @@ def with_overlay(config: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[
     return merged
 
 
-def replace_file(path: Path, text: str) -> None:
-    """Write `path` so that a reader sees either the old text or the new."""
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+def lock_file(run_dir: Path) -> Path:
+    """A supervisor holds an exclusive lock on it for as long as it runs."""
+    return run_dir / "supervisor" / "lock"
+
+
+def is_supervised(run_dir: Path) -> bool:
     try:
-        temporary.write_text(text, encoding="utf-8")
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        with open(lock_file(run_dir), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

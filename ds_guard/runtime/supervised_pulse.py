@@ -24,7 +24,6 @@ from ds_guard.events.supervision import (
     Phase,
     Plan,
     heartbeat_file,
-    replace_file,
     stack_file,
 )
 
@@ -152,4 +151,8 @@ class Pulse:
             beat.pulse += 1
             beat.phase, beat.step, beat.stack = self._phase(), self._step, stack
             beat.marks, beat.marks_in_step = self._marks, self._marks_in_step
-            replace_file(heartbeat_file(self._plan.heartbeat_dir, beat.rank), beat.model_dump_json())
+            # No fsync: it could wait behind a whole checkpoint, and a heartbeat need not survive a crash.
+            path = heartbeat_file(self._plan.heartbeat_dir, beat.rank)
+            temporary = path.with_suffix(".tmp")
+            temporary.write_text(beat.model_dump_json(), encoding="utf-8")
+            temporary.replace(path)

@@ -1,0 +1,150 @@
+"""What one line of a training log says."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import datetime
+from typing import NamedTuple
+
+GUARD_PREFIX = "ds_guard:"
+
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|\(B)")
+_BAR = re.compile(
+    r"(?:\d%\|[^|]{0,512}\| *|(?<![\w.,/]))(\d{1,12})/(\d{1,12}) "
+    r"\[[\d:]+<([\d:]+|\?)(?:, *([\d.]+|\?) ?(s/)?([^,\]]*))?([^\]]*)\]"
+)
+_VALUE = r"[+-]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
+_METRIC = re.compile(
+    r"(?<![\w-])(?<!best )(?<!min )(?<!max )"
+    r"(eval[_/ ]loss|loss|grad[_ ]norm)(?:\\?[\"'])?( *[:=] *| +)"
+    rf"(?:\\?[\"']|[\w.]+\(\[?)?({_VALUE})(?![\w/-]|\.\w)"
+)
+_STEP = re.compile(
+    r"(?<![\w-])(?<!per )(?<!max )(?<!total )(?<!warmup )(?:global[_ ])?(?:steps?|iter(?:ation)?)"
+    r"[\"']?[ :=\[]+[\"']?(\d{1,12})(?![\d]|\.\d)(?: */ *(\d{1,12}))?"
+)
+_EPOCH = re.compile(r"(?<![\w-])epoch[\"']?[ :=\[]+[\"']?([\d.]+(?:e-\d+)?)")
+# The prefixes of torch and torchrun --tee, of mpirun, of srun --label and of pdsh; then "rank 3" anywhere.
+_RANK = re.compile(r"^\[[a-z_]*(\d+)\]:|^\[\d+,(\d+)\]<|^ *(\d+): |^([\w.-]*\d): |\brank[\"']?[ _:=]*(\d+)")
+_LOSS_SCALE = re.compile(
+    r"(?:loss[_ ]scale[\"']?[ :=]+[\"']?(?:from [\d.]+ to |[\d.]+, reducing to )?|cur_scale[ :=]+)"
+    r"(\d+\.?\d*(?:e[+-]?\d+)?)"
+)
+_TIMING = re.compile(r"(?:runtime|_per_second|_time)[\"']?[:=] ?[\"']?[\d.e+-]+")
+_TABLE_ROW = re.compile(r"  eval_loss +=  +\S+ *$")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{3})?")
+_OTHER_WORK = re.compile(
+    r"eval|valid|\bval\b|test|predict|infer|generat|load|fetch|writ|sav|token|\bmap\b|filter|process|pack"
+    r"|convert|extract|resolv|shard|sanity|build|comput|format|cast|truncat|apply"
+)
+
+
+class Bar(NamedTuple):
+    step: int
+    total: int
+    remaining: float | None
+    rate: float | None
+    is_other_work: bool
+    """It is labelled as something else, or nested under another bar as Trainer's evaluation is."""
+    is_labelled_training: bool
+
+
+class Metrics(NamedTuple):
+    loss: float | None
+    is_bad: bool
+    is_evaluation: bool
+    step: int | None
+    total: int | None
+    epoch: str | None
+    rank: str | None
+    text: str
+    """What another rank would print alike: the line without its prefix and its timings."""
+    is_table_row: bool
+
+
+def plain(line: str) -> str:
+    return _ESCAPE.sub("", line) if "\x1b" in line else line
+
+
+def split_bar(line: str, is_nested: bool) -> tuple[Bar | None, str, str]:
+    """A lower-case line's tqdm bar, the text inside the bar, and the text that follows it."""
+    match = _BAR.search(line) if "<" in line else None
+    if match is None:
+        return None, "", line
+    step, total, remaining, rate, inverted, unit, postfix = match.groups()
+    label = line[: match.start()]
+    speed = _number(rate or "")
+    is_other_work = bool(_OTHER_WORK.search(label)) or (unit or "").strip().startswith(("examples", "file"))
+    is_training = not is_other_work and bool(re.search("train|step", label))
+    bar = Bar(
+        step=int(step),
+        total=int(total),
+        remaining=_seconds(remaining),
+        rate=1 / speed if speed and inverted else speed,
+        is_other_work=is_other_work or (is_nested and not is_training),
+        is_labelled_training=is_training,
+    )
+    return bar, f"{label} {postfix}", line[match.end() :]
+
+
+def find_metrics(line: str) -> Metrics | None:
+    """The losses and gradient norm in a lower-case line."""
+    values = {}
+    is_bad = False
+    start = len(line)
+    for match in _METRIC.finditer(line):
+        name, separator, value = match.groups()
+        # Without a colon or an equals sign it could be prose: "loss nan detection is on".
+        if separator.isspace() and re.match(r" +[a-z]+(?: +[a-z]|$)", line[match.end() :]):
+            continue
+        start = min(start, match.start())
+        values[name[0]] = float(value)
+        is_bad |= value[-1].isalpha()
+    if not values:
+        return None
+    step, epoch, rank = _STEP.search(line), _EPOCH.search(line), _RANK.search(line)
+    return Metrics(
+        loss=values.get("l"),
+        is_bad=is_bad,
+        is_evaluation="e" in values and "l" not in values,
+        step=int(step[1]) if step else None,
+        total=int(step[2]) if step and step[2] else None,
+        epoch=epoch[1] if epoch else None,
+        rank=rank[rank.lastindex or 0] if rank else None,
+        text=_TIMING.sub("", line[start:].partition("}")[0]).strip(),
+        is_table_row=bool(_TABLE_ROW.search(line)),
+    )
+
+
+def find_step(line: str) -> tuple[int, int | None] | None:
+    match = _STEP.search(line)
+    return (int(match[1]), int(match[2]) if match[2] else None) if match else None
+
+
+def find_loss_scale(line: str) -> float | None:
+    match = _LOSS_SCALE.search(line)
+    return _number(match[1]) if match else None
+
+
+def find_time(line: str) -> float | None:
+    match = _TIMESTAMP.search(line[:80].upper())
+    try:
+        return datetime.fromisoformat(match[0].replace(",", ".")).timestamp() if match else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _seconds(clock: str) -> float | None:
+    parts = clock.split(":")
+    if len(clock) > 16 or not all(part.isdecimal() for part in parts):
+        return None
+    return float(sum(int(part) * 60**place for place, part in enumerate(reversed(parts))))
