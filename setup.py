@@ -24,7 +24,7 @@ setup(
         "PyYAML>=6",
         "tomli>=2; python_version < '3.11'",
     ],
-    extras_require={"train": ["deepspeed>=0.16", "torch>=2.3"]},
+    extras_require={"train": ["deepspeed>=0.16", "torch>=2.5"]},
     entry_points={
         "console_scripts": [
             "validate-config = ds_guard.cli.main:validate_config_main",

@@ -33,7 +33,7 @@ class GuardConfig(BaseModel):
     spike_factor: float | None = Field(
         default=None,
         gt=1,
-        description="Skip a step whose loss or gradient norm is this many times its recent median.",
+        description="Skip a step whose loss or gradient norm is this many spreads above its recent median.",
     )
     spike_patience: int = Field(
         default=3, ge=1, description="After this many spikes in a row the new level is accepted."
@@ -49,7 +49,7 @@ class GuardConfig(BaseModel):
         default=256 * 2**20, ge=0, description="The most that a rank holds per step for a replay."
     )
     save_replays: int = Field(
-        default=0, ge=0, description="How many faulty micro-batches a rank may save under `run_dir`."
+        default=0, ge=0, description="How many faulty micro-batches may be saved under `run_dir`."
     )
     max_replay_bytes: int = Field(default=256 * 2**20, ge=0, description="The largest replay file.")
     sanitize_inputs: bool = Field(default=True, description="Mask tokens whose features are non-finite.")

@@ -1,0 +1,185 @@
+"""`GuardCallback`: one line that guards a Transformers `Trainer`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+
+from ds_guard.config.guard_config import GuardConfig
+from ds_guard.events.writer import resolve_run_dir
+from ds_guard.runtime import supervised
+from ds_guard.runtime.guard import Guard, guard_of
+from ds_guard.runtime.means import finite_mean
+from ds_guard.runtime.metric_watch import MetricWatch
+from ds_guard.runtime.patching import wrap_method
+from ds_guard.runtime.poison import Suspect, model_tensors, optimizer_tensors, refuse_poisoned_save
+from ds_guard.runtime.ranks import group_size, own_rank
+from ds_guard.runtime.recorder import Recorder
+
+_EVALUATION_LOSS = re.compile(r"eval_(.+_)?loss")
+
+
+class GuardCallback(TrainerCallback):  # type: ignore[misc]
+    """Guards Trainer's DeepSpeed engine, checks its losses, and keeps it from saving a poisoned model.
+
+    Takes a `GuardConfig`, or its fields as keywords. Without DeepSpeed no step is skipped, but the checks
+    on metrics and saves still hold. Stopping means raising `NonFiniteError` on every rank.
+    """
+
+    def __init__(self, guard: GuardConfig | None = None, **settings: Any) -> None:
+        given = guard.model_dump(exclude_unset=True) if guard else {}
+        self._given = GuardConfig(**{**given, **settings}) if guard or settings else None
+        self.guard: Guard | None = None
+        """The engine's guard, once training has begun under DeepSpeed."""
+        self._trainer: Any = None
+        self._settings = self._given or GuardConfig()
+        self._recorder: Recorder | None = None
+        self._metrics: MetricWatch | None = None
+        self._step_losses: list[Tensor] = []
+        self._last_checked: Mapping[str, Any] | None = None
+        supervised.prepare_process()
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._join_trainer()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._join_trainer()
+        self._metrics = None
+        if self._trainer is not None and self._trainer.is_deepspeed_enabled:
+            from ds_guard.runtime.entry import attach
+
+            engine = self._trainer.model_wrapped
+            self.guard = guard_of(engine) or attach(engine, self._given)
+            self._settings, self._recorder = self.guard.settings, self.guard._recorder
+            self.guard._progress.total_steps = self._settings.total_steps or state.max_steps
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        losses, self._step_losses = self._step_losses, []
+        if losses:
+            everyone = dist.group.WORLD if group_size() > 1 else None
+            self._check({"loss": torch.stack(losses).sum()}, state, control, everyone)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        # Trainer hands the same evaluation results to on_log and then to on_evaluate.
+        self._last_checked = logs
+        self._check(
+            {name: value for name, value in (logs or {}).items() if self._watches(name)}, state, control
+        )
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        if metrics is not self._last_checked:
+            self.on_log(args, state, control, metrics)
+        self._last_checked = None
+
+    def _watches(self, name: str) -> bool:
+        if name == "loss":
+            # Inside a Trainer the true loss of every step is checked, where the log has an average.
+            return self._trainer is None
+        if name == "grad_norm":
+            # A guard has judged the gradients already, and a step that a loss scaler skips is routine.
+            routine = self._trainer is not None and self._trainer.accelerator.optimizer_step_was_skipped
+            return self.guard is None and not routine
+        return bool(_EVALUATION_LOSS.fullmatch(name))
+
+    def _check(self, metrics: Mapping[str, Any], state: Any, control: Any, group: Any = None) -> None:
+        recorder = self._recorder_at(getattr(state, "global_step", 0))
+        self._metrics = self._metrics or MetricWatch(self._settings, recorder)
+        # Logged values are the same on every rank, so all stop together and one speaks.
+        fault = self._metrics.check(metrics, group, speaks=own_rank() == 0)
+        if fault and fault.error:
+            if control is not None:
+                control.should_save, control.should_training_stop = False, True
+            raise fault.error
+
+    def _recorder_at(self, step: int) -> Recorder:
+        if self._recorder is None:
+            self._recorder = Recorder(resolve_run_dir(self._settings.run_dir))
+            self._recorder.make_current()
+        if self.guard is None:
+            self._recorder.step = step
+        return self._recorder
+
+    def _join_trainer(self) -> None:
+        trainer = _calling_trainer()
+        if trainer is None or trainer is self._trainer:
+            return
+        self._trainer, self.guard = trainer, None
+        if trainer.is_deepspeed_enabled:
+            wrap_method(trainer, "train", self._around_train)
+        else:
+            wrap_method(trainer, "training_step", self._around_training_step)
+        wrap_method(trainer, "prediction_step", self._around_prediction_step)
+        wrap_method(trainer, "_maybe_log_save_evaluate", self._around_logging)
+        wrap_method(trainer, "_save_checkpoint", self._around_checkpoint)
+        wrap_method(trainer, "save_model", self._around_save_model)
+
+    def _around_train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The engine is built, and a checkpoint loaded into it, before any callback hears of training."""
+        from ds_guard.runtime.entry import installed
+
+        with installed(self._given):
+            return train(*args, **kwargs)
+
+    def _around_training_step(self, step: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        loss = step(*args, **kwargs)
+        self._step_losses.append(loss.detach().float().mean())
+        return loss
+
+    def _around_prediction_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loss, *rest = step(*args, **kwargs)
+        return (self._mended(loss) if isinstance(loss, Tensor) else loss, *rest)
+
+    def _around_logging(
+        self, log: Callable[..., Any], running_loss: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._trainer.control.should_log:
+            running_loss.copy_(self._mended(running_loss))
+        return log(running_loss, *args, **kwargs)
+
+    def _mended(self, loss: Tensor) -> Tensor:
+        """A rank without a finite loss takes its peers' mean, so that Trainer's plain mean leaves it out."""
+        if not self._settings.finite_mean or self._settings.on_nonfinite == "warn" or group_size() == 1:
+            return loss
+        self._recorder_at(self._trainer.state.global_step)
+        return loss.where(loss.isfinite(), finite_mean(loss))
+
+    def _around_checkpoint(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Trainer writes the weights before DeepSpeed sees the save, and then deletes older checkpoints.
+        self._refuse_if_poisoned(with_optimizer=not self._trainer.args.save_only_model, together=True)
+        return save(*args, **kwargs)
+
+    def _around_save_model(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("_internal_call"):
+            # Scripts may call this on one rank alone, unless the weights have to be gathered.
+            trainer = self._trainer
+            sharded = trainer.is_fsdp_enabled or any(hasattr(p, "ds_id") for p in trainer.model.parameters())
+            self._refuse_if_poisoned(with_optimizer=False, together=sharded)
+        return save(*args, **kwargs)
+
+    def _refuse_if_poisoned(self, with_optimizer: bool, together: bool) -> None:
+        trainer = self._trainer
+
+        def suspects() -> Iterator[Suspect]:
+            yield from model_tensors(trainer.model)
+            if with_optimizer:
+                yield from optimizer_tensors(trainer.model_wrapped if self.guard else None, trainer.optimizer)
+
+        recorder = self._recorder_at(trainer.state.global_step)
+        refuse_poisoned_save(suspects(), self._settings, recorder, trainer.args.output_dir, together=together)
+
+
+def _calling_trainer() -> Any:
+    """Callbacks are given neither the Trainer nor its engine, but the Trainer is always a caller."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None

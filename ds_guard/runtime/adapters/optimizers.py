@@ -1,0 +1,223 @@
+"""Reads and discards gradients inside each of DeepSpeed's optimizer wrappers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ds_guard.runtime.patching import do_nothing, replaced
+
+
+class PlainAdapter:
+    """A torch optimizer with no wrapper: fp32 or autocast under ZeRO-0."""
+
+    partitioned = False
+    """Whether each rank holds only a slice of the reduced gradient."""
+
+    def __init__(self, engine: Any) -> None:
+        self.optimizer = engine.optimizer
+        self._parameters: list[Parameter] = list(engine.module.parameters())
+        # The engine reads this after a step, and Accelerate looks for it once, when it prepares the model.
+        if not hasattr(self.optimizer, "overflow"):
+            self.optimizer.overflow = False
+
+    def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
+        """This rank's part of each parameter's accumulated and reduced gradient."""
+        return [(p, p.grad) for p in self._parameters if p.grad is not None]
+
+    def reduced(self) -> list[Tensor]:
+        """The same values, in whatever pieces are quickest to read."""
+        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+
+    def saw_overflow(self) -> bool:
+        """Whether DeepSpeed has found this rank's reduced gradient non-finite already."""
+        return False
+
+    def master_weights(self) -> list[Tensor]:
+        return []
+
+    @contextmanager
+    def skipping(self, back_off: bool) -> Iterator[None]:
+        """Within this block `optimizer.step()` changes no state and drops the step's gradients."""
+        with replaced(self.optimizer, step=do_nothing):
+            self.optimizer.overflow = True
+            yield
+        self._discard(back_off)
+
+    def _discard(self, back_off: bool) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        self.optimizer.zero_grad()
+
+
+class HalfAdapter(PlainAdapter):
+    """`FP16_Optimizer` and `FP16_UnfusedOptimizer`: fp16 or bf16 under ZeRO-0."""
+
+    def master_weights(self) -> list[Tensor]:
+        unfused = [weights for group in getattr(self.optimizer, "fp32_groups", []) for weights in group]
+        return unfused or list(getattr(self.optimizer, "fp32_groups_flat", []))
+
+    def _discard(self, back_off: bool) -> None:
+        super()._discard(back_off)
+        if back_off:
+            self.optimizer._update_scale(True)
+
+
+class BFloatAdapter(PlainAdapter):
+    """`BF16_Optimizer`, which accumulates in buffers of its own."""
+
+    def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
+        groups = zip(self.optimizer.bf16_groups, self.optimizer.fp32_groups_gradients, strict=True)
+        return [pair for group, gradients in groups for pair in zip(group, gradients, strict=False)]
+
+    def reduced(self) -> list[Tensor]:
+        return list(self.optimizer.fp32_groups_gradients_flat)
+
+    def master_weights(self) -> list[Tensor]:
+        return list(self.optimizer.fp32_groups_flat_partition)
+
+    def _discard(self, back_off: bool) -> None:
+        self.optimizer.clear_hp_grads()
+        self.optimizer.clear_lp_grads()
+
+
+class _ZeroAdapter(PlainAdapter):
+    partitioned = True
+
+    @contextmanager
+    def skipping(self, back_off: bool) -> Iterator[None]:
+        # Every release updates the scale, then takes its own overflow exit if the flag is set.
+        # Going through that exit leaves the clean-up to the code that knows the release's state.
+        update_scale = self.optimizer._update_scale
+
+        def force_overflow(_overflow: bool = False) -> None:
+            if back_off:
+                update_scale(True)
+            self.optimizer.overflow = True
+
+        with replaced(self.optimizer, _update_scale=force_overflow):
+            yield
+        self._discard(back_off)
+
+    def _discard(self, back_off: bool) -> None:
+        # Older releases reuse these as they are for a parameter that the next step leaves unused.
+        for buffer in self._reused_buffers():
+            if buffer is not None:
+                buffer.detach().zero_()
+
+    def _reused_buffers(self) -> list[Tensor | None]:
+        raise NotImplementedError
+
+
+class ZeroAdapter(_ZeroAdapter):
+    """ZeRO stages 1 and 2."""
+
+    def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
+        optimizer = self.optimizer
+        pairs = []
+        for group, parameters in enumerate(optimizer.params_in_partition):
+            if optimizer.cpu_offload:
+                flat = self._offloaded()[group].view(-1)
+                places = (optimizer.grad_position[optimizer.get_param_id(p)] for p in parameters)
+                pieces = [flat.narrow(0, offset, size) for _, _, offset, size in places]
+            else:
+                pieces = optimizer.averaged_gradients.get(group) or []
+                pieces = [piece for piece in pieces if not getattr(piece, "_zero_padding", False)]
+            pairs += list(zip(parameters, pieces, strict=False))
+        return pairs
+
+    def reduced(self) -> list[Tensor]:
+        if self.optimizer.cpu_offload:
+            return self._offloaded()
+        pieces: list[Tensor] = []
+        for group in self.optimizer.averaged_gradients.values():
+            flat = getattr(group, "flat_partition", None)
+            pieces += [flat] if flat is not None else [piece for piece in group or () if piece is not None]
+        return pieces
+
+    def _offloaded(self) -> list[Tensor]:
+        getattr(self.optimizer, "_wait_for_offload_copies", do_nothing)()
+        return [partition.grad for partition in self.optimizer.single_partition_of_fp32_groups]
+
+    def saw_overflow(self) -> bool:
+        # With offload the copies to the host may still be in flight, but this flag is already final.
+        return bool(self.optimizer.cpu_offload and self.optimizer.local_overflow)
+
+    def master_weights(self) -> list[Tensor]:
+        return list(self.optimizer.single_partition_of_fp32_groups)
+
+    def _reused_buffers(self) -> list[Tensor | None]:
+        buffers: list[Tensor | None] = [getattr(self.optimizer, "grads_in_partition", None)]
+        if self.optimizer.cpu_offload:
+            buffers += self._offloaded()
+            # A dict in the releases that reuse it unchecked; later ones track what is stale.
+            if isinstance(self.optimizer.accumulated_grads_in_cpu, dict):
+                buffers += self.optimizer.accumulated_grads_in_cpu.values()
+        return buffers
+
+
+class Zero3Adapter(_ZeroAdapter):
+    def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
+        partitions = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        return [(p, partitions[p.ds_id]) for group in self.optimizer.fp16_groups for p in group]
+
+    def reduced(self) -> list[Tensor]:
+        by_dtype = getattr(self.optimizer, "grad_partitions_flat_buffers", None)
+        return list(by_dtype.values()) if by_dtype else [self.optimizer.grad_partitions_flat_buffer]
+
+    def master_weights(self) -> list[Tensor]:
+        return list(self.optimizer.fp32_partitioned_groups_flat)
+
+    def _reused_buffers(self) -> list[Tensor | None]:
+        return [*self.reduced(), *(weights.grad for weights in self.master_weights())]
+
+
+_WRAPPERS: dict[str, type[PlainAdapter]] = {
+    "DeepSpeedZeroOptimizer_Stage3": Zero3Adapter,
+    "DeepSpeedZeroOptimizer": ZeroAdapter,
+    "BF16_Optimizer": BFloatAdapter,
+    "FP16_Optimizer": HalfAdapter,
+    "FP16_UnfusedOptimizer": HalfAdapter,
+}
+
+
+def optimizer_state(optimizer: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in the state of the torch optimizer under any wrappers."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    for state in getattr(optimizer, "state", {}).values():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, Tensor):
+                yield key, value
+
+
+def adapter_for(engine: Any) -> PlainAdapter:
+    kinds = (_WRAPPERS.get(base.__name__) for base in type(engine.optimizer).__mro__)
+    return next(filter(None, kinds), PlainAdapter)(engine)
+
+
+def why_skipping_is_unsafe(engine: Any) -> str | None:
+    """Names what changes state before the step, where no skip could take it back."""
+    optimizer = engine.optimizer
+    kind = type(optimizer).__name__
+    if optimizer is not getattr(engine, "basic_optimizer", optimizer) and kind not in _WRAPPERS:
+        return f"ds_guard does not know how {kind} holds its gradients"
+    if getattr(type(engine), "amp_enabled", None) and engine.amp_enabled():
+        return "Apex amp keeps a loss scale and gradients of its own"
+    uses_muon = any(getattr(p, "use_muon", False) for p in engine.module.parameters())
+    if uses_muon and "Muon" in type(getattr(optimizer, "optimizer", None)).__name__:
+        waits_for_step = hasattr(optimizer, "_commit_muon_momentum")
+        if kind.startswith("DeepSpeedZero") and not waits_for_step:
+            return "Muon updates its momentum before the step is decided"
+    return None
+
+
+def mark_norm_as_overflowed(optimizer: Any) -> None:
+    """Otherwise the last healthy step's norm would be logged for the skipped one."""
+    if hasattr(optimizer, "_global_grad_norm"):
+        optimizer._global_grad_norm = math.inf

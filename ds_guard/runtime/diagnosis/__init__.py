@@ -1,0 +1,1 @@
+"""Finds where a fault arose, by running its micro-batch again after the fact."""

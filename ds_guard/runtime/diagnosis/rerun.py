@@ -1,0 +1,153 @@
+"""Runs held calls again under the tracer, and says what it found. Knows nothing of DeepSpeed or ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ds_guard.runtime.diagnosis.held import HeldCall, copy_input, graph_outputs
+from ds_guard.runtime.diagnosis.randomness import restore_randomness
+from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer, first_of
+from ds_guard.runtime.stats import TensorStats, extremes, is_finite, tensor_stats
+from ds_guard.runtime.trees import map_tensors
+
+NOT_REPRODUCIBLE = (
+    "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "
+    "hardware or a race (or at a loss term computed outside the engine's forward)"
+)
+GRADIENT_NOT_HELD = "the forward pass is clean, and the output's gradient is larger than max_held_bytes"
+
+
+@dataclass
+class Finding:
+    culprit: Culprit | None = None
+    reason: str | None = None
+    """Why there is no culprit."""
+    gradients: dict[str, TensorStats] = field(default_factory=dict)
+    """The non-finite ones, with the loss scale."""
+
+
+class Rerun:
+    def __init__(self, model: Module, device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self.tracer = Tracer(model)
+        self._in_outputs: list[Culprit | None] = []
+        self._in_gradients: list[Culprit | None] = []
+        self._in_loss: list[Culprit] = []
+        self._outputs_differ = False
+        self._bad_gradients: dict[str, TensorStats] = {}
+
+    def run(self, calls: Sequence[HeldCall], backward: bool, loss_was_bad: bool) -> Finding:
+        with self.tracer.following_modules(), self._watching_gradients(), torch.set_grad_enabled(True):
+            # One at a time, as memory allows no more. Their gradients are independent once held.
+            for call in calls:
+                self._run_call(call, backward)
+        return self._conclude(backward, loss_was_bad)
+
+    def _run_call(self, call: HeldCall, backward: bool) -> None:
+        args, kwargs = map_tensors(self._fresh_input, (call.args, call.kwargs))
+        self.tracer.take_inputs(args, kwargs)
+        restore_randomness(call.randomness, self._device)
+        with self.tracer, torch.autocast(self._device.type, call.autocast, enabled=call.autocast is not None):
+            outputs = graph_outputs(self._run_forward(args, kwargs))
+        used = {
+            path: outputs[path] for path in (*call.gradients, *call.oversized_gradients) if path in outputs
+        }
+        roots, gradients = [], []
+        for path, output in _outermost(used).items():
+            self._outputs_differ |= _differs(call.output_ranges.get(path), output)
+            self._in_outputs.append(self.tracer.blame(output))
+            if path in call.gradients:
+                roots.append(output)
+                gradients.append(self._returning_gradient(call.gradients[path], output))
+            elif not all(math.isfinite(bound) for bound in call.oversized_gradients[path]):
+                self._in_loss.append(Culprit(0, "loss", None, "its gradient is non-finite"))
+        if backward and roots:
+            with self.tracer:
+                torch.autograd.backward(roots, gradients)
+
+    def _run_forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # The search for the model's source line stops at this function's name.
+        return self._model(*args, **kwargs)
+
+    @staticmethod
+    def _fresh_input(tensor: Tensor) -> Tensor:
+        # Not a leaf, so that a model may write into it as it could into the original.
+        return copy_input(tensor).clone()
+
+    def _returning_gradient(self, held: Tensor, output: Tensor) -> Tensor:
+        gradient = held.to(output.device, output.dtype, copy=True)
+        if not is_finite(gradient):
+            detail = "its gradient is non-finite, though the model's output is not"
+            self._in_loss.append(self.tracer.accuse(gradient, "loss", None, detail))
+        return gradient
+
+    @contextmanager
+    def _watching_gradients(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, parameter in self._model.named_parameters():
+                if parameter.requires_grad:
+                    stack.callback(parameter.register_hook(self._inspector(name, parameter)).remove)
+                    stack.callback(parameter.register_post_accumulate_grad_hook(_drop_gradient).remove)
+            yield
+
+    def _inspector(self, name: str, parameter: Parameter) -> Any:
+        def inspect(gradient: Tensor | None) -> None:
+            with self.tracer.paused():
+                if gradient is None or name in self._bad_gradients or is_finite(gradient):
+                    return
+                self._bad_gradients[name] = tensor_stats(gradient)
+                owner = self.tracer.places.owner_of(parameter).module
+                detail = f"the gradient of {name} is non-finite"
+                blamed = self.tracer.blame(gradient)
+                self._in_gradients.append(
+                    blamed or self.tracer.accuse(gradient, "backward", owner, detail, False)
+                )
+
+        return inspect
+
+    def _conclude(self, backward: bool, loss_was_bad: bool) -> Finding:
+        # Masked logits made by a log leave a -inf in the output that does no harm by itself.
+        output_did_harm = loss_was_bad or bool(self._in_loss)
+        culprit = first_of(self._in_outputs) if output_did_harm else None
+        if culprit is None and self._outputs_differ and output_did_harm:
+            # The held gradient is then the echo of a forward fault that has not come back.
+            return Finding(reason=NOT_REPRODUCIBLE)
+        culprit = culprit or first_of(self._in_loss) or first_of(self._in_gradients)
+        if culprit is None and loss_was_bad:
+            culprit = Culprit(0, "loss", None, "it is non-finite, though the model's output is not")
+        reason = None if culprit else NOT_REPRODUCIBLE if backward else GRADIENT_NOT_HELD
+        return Finding(culprit, reason, self._bad_gradients)
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _differs(original: tuple[Tensor, Tensor] | None, output: Tensor) -> bool:
+    """Whether the range has changed by more than the order of a sum can explain."""
+    if original is None:
+        return False
+    before, now = (torch.stack(list(bounds)).cpu().double() for bounds in (original, extremes(output)))
+    tolerance = 0.05 * float(now.nan_to_num(0, 0, 0).abs().max())
+    return not torch.allclose(before, now, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def _outermost(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Leave out outputs that others were computed from, since their held gradient is counted there."""
+    inner: set[Any] = set()
+    waiting = [node for output in outputs.values() for node, _ in output.grad_fn.next_functions]  # type: ignore[union-attr]
+    while waiting and len(outputs) > 1:
+        node = waiting.pop()
+        if node is not None and node not in inner:
+            inner.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {path: output for path, output in outputs.items() if output.grad_fn not in inner}
