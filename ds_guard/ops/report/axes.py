@@ -56,7 +56,7 @@ class ValueAxis:
 
     def ticks(self) -> list[float]:
         if self._base is None:
-            return round_ticks(self._low, self._high, 5)
+            return round_ticks(self._low, self._high, 6)
         powers = round_ticks(self._low, self._high, 5, smallest=1)
         return [float(self._base) ** power for power in powers if power * math.log10(self._base) < 308]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections import defaultdict
 from itertools import pairwise
@@ -123,7 +122,7 @@ def _colour(level: int) -> str:
 
 def _row_label(row: _Row, y: float, height: float, grid: LayerGrid) -> Markup:
     first, last = row.names[0], row.names[-1]
-    shared = os.path.commonprefix([first, last]).rpartition(".")[0]
+    shared = first.rpartition(".")[0]
     name = first if first == last else f"{first}\u2013{last.removeprefix(f'{shared}.')}"
     short = name if len(name) <= _LABEL_LENGTH else f"\u2026{name[1 - _LABEL_LENGTH :]}"
     column, peak = max(row.values.items(), key=lambda cell: cell[1])

@@ -1,0 +1,78 @@
+"""Compares validate-config with importing DeepSpeed and building one DeepSpeedConfig.
+
+python benchmarks/lint_speed.py [--rounds N]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from whole_process import SCRIPTS, Cost, judge, measure
+
+EXAMPLES = Path(__file__).parents[1] / "examples" / "ds_configs"
+DEEPSPEED_CHECK = (
+    "import sys; from deepspeed.runtime.config import DeepSpeedConfig; DeepSpeedConfig(sys.argv[1])"
+)
+
+
+def write_configs(directory: Path, count: int, templates: list[dict[str, Any]]) -> Path:
+    """No two are equal, and one in five has a misspelt key, so that suggestions are timed too."""
+    chance = random.Random(0)
+    for index in range(count):
+        config = json.loads(json.dumps(templates[index % len(templates)]))
+        config["steps_per_print"] = index + 1
+        if index % 5 == 0:
+            block = config.get("zero_optimization", config)
+            key = chance.choice(sorted(block))
+            at = chance.randrange(len(key))
+            block[key[:at] + chance.choice("qjxz") + key[at:]] = block.pop(key)
+        path = directory / f"project{index // 50}" / f"ds{index}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(config, indent=2))
+    return directory
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    examples = sorted(EXAMPLES.glob("*.json"))
+    templates = [json.loads(path.read_text()) for path in examples]
+    sample = max(
+        (path for path in examples if '"auto"' not in path.read_text()), key=lambda p: p.stat().st_size
+    )
+    lint = SCRIPTS / "validate-config"
+    with tempfile.TemporaryDirectory() as scratch:
+        runs: dict[str, tuple[list[str | Path], int]] = {
+            "DeepSpeed, 1 config": ([sys.executable, "-c", DEEPSPEED_CHECK, sample], 0),
+            "validate-config, 1": ([lint, sample], 0),
+            "validate-config, 1,000": ([lint, write_configs(Path(scratch, "a"), 1000, templates)], 1),
+            "validate-config, 10,000": ([lint, write_configs(Path(scratch, "b"), 10_000, templates)], 1),
+        }
+        # The commands take turns, so that a busy moment falls on all of them alike.
+        table = [[measure(*words, status=status) for words, status in runs.values()] for _ in range(rounds)]
+    costs = [Cost(*map(median, zip(*column, strict=True))) for column in zip(*table, strict=True)]
+    for name, cost in zip(runs, costs, strict=True):
+        print(f"{name:<26}{cost.seconds:8.3f} s{cost.megabytes:7.0f} MB")
+    deepspeed, one, thousand, many = costs
+    speed_up, share = deepspeed.seconds / one.seconds, thousand.seconds / deepspeed.seconds
+    growth, swelling = many.seconds / thousand.seconds, many.megabytes / thousand.megabytes
+    return judge(
+        {
+            f"one file is {speed_up:.0f} times faster than DeepSpeed (at least 10)": speed_up >= 10,
+            f"1,000 files take {share:.2f} of DeepSpeed's time for one (below 1)": share < 1,
+            f"10,000 files take {growth:.1f} times as long as 1,000 (at most 12)": growth <= 12,
+            f"10,000 files take {swelling:.2f} times the memory of 1,000 (at most 1.2)": swelling <= 1.2,
+        }
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

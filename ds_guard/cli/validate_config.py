@@ -1,0 +1,134 @@
+"""`validate-config`: finds mistakes in DeepSpeed configs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ds_guard.config.document import MAX_BYTES, Document
+from ds_guard.errors import UsageError
+from ds_guard.escaping import printable
+from ds_guard.lint.api import release_note, target_release
+from ds_guard.lint.finding import Finding
+from ds_guard.lint.options import FRONTENDS
+from ds_guard.lint.output.reporter import FORMATS, Totals, fails, open_reporter
+from ds_guard.lint.settings import SettingsFinder
+from ds_guard.lint.sources import STDIN, Source, Sources
+
+_SETTING_FLAGS = ("strict", "advice", "world_size", "frontend", "deepspeed_version", "select", "ignore")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exits with 0 if there is no error (with --strict, no warning either), 1 if there is, and 2 if it "
+        "could not run. Defaults come from [tool.ds_guard] in pyproject.toml."
+    )
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="a file, a directory or - for stdin (default: .)")
+    add("--format", choices=FORMATS, default="text", help="the output format (default: text)")
+    add("--strict", action="store_true", default=None, help="fail on warnings too")
+    add("--advice", action="store_true", default=None, help="show harmless advice too")
+    add("--world-size", type=int, metavar="N", help="the number of ranks that the run will have")
+    add("--frontend", choices=FRONTENDS, help="what hands the config to DeepSpeed (default: auto)")
+    add("--deepspeed-version", metavar="X.Y[.Z]", help="default: the installed release, else the newest")
+    add("--select", action="extend", type=_rule_names, metavar="RULE[,RULE]", help="report only these rules")
+    add("--ignore", action="extend", type=_rule_names, metavar="RULE[,RULE]", help="pass over these rules")
+    add("--discover", action="store_true", help="pass over named files that are not configs, as a walk does")
+    fixing = parser.add_mutually_exclusive_group()
+    fixing.add_argument("--fix", action="store_true", help="apply the safe fixes in place")
+    fixing.add_argument("--diff", action="store_true", help="print the fixes as a patch; change nothing")
+    add("--unsafe-fixes", action="store_true", help="with --fix or --diff: also those that change training")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = arguments.paths or [os.curdir]
+    if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
+        raise UsageError("--unsafe-fixes needs --fix or --diff")
+    settings = SettingsFinder(_given_settings(arguments))
+    sources = Sources(paths, settings, arguments.discover, _warn)
+    first = os.path.join(paths[0], "any") if os.path.isdir(paths[0]) else paths[0]
+    options = settings.for_file(first).options
+    if note := release_note(options):
+        _warn(note)
+
+    # A patch or a fixed text takes stdout for itself, so that it can be piped.
+    stream = sys.stderr if arguments.diff or (arguments.fix and STDIN in paths) else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    reporter = open_reporter(arguments.format, stream, target_release(options))
+    totals, status = Totals(), 0
+    for source in sources:
+        document, findings = source.document, source.lint(source.document)
+        if arguments.fix or arguments.diff:
+            try:
+                document, findings = _fix(source, findings, arguments, totals)
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                _warn(f"cannot fix {document.name}: {error.strerror}")
+                status = 2
+        reporter.add_file(document, findings, source.settings.strict)
+        _count(totals, findings, arguments)
+        status = max(status, int(any(fails(finding, source.settings.strict) for finding in findings)))
+    reporter.finish(totals)
+    return status
+
+
+def _rule_names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _SETTING_FLAGS if (value := getattr(arguments, name)) is not None}
+
+
+def _warn(message: str) -> None:
+    print(f"validate-config: {printable(message)}", file=sys.stderr)
+
+
+def _count(totals: Totals, findings: list[Finding], arguments: argparse.Namespace) -> None:
+    totals.files += 1
+    for finding in findings:
+        totals.severities[finding.severity] += 1
+        # A fix that is left after fixing was refused, and must not be offered again.
+        if finding.fix and finding.fix.safe:
+            totals.fixable += not arguments.fix
+        elif finding.fix:
+            totals.fixable_unsafely += not (arguments.fix and arguments.unsafe_fixes)
+
+
+def _fix(
+    source: Source, findings: list[Finding], arguments: argparse.Namespace, totals: Totals
+) -> tuple[Document, list[Finding]]:
+    """Returns the config as it stands afterwards, and its findings."""
+    from ds_guard.lint.fixes.applying import fix_document
+    from ds_guard.lint.fixes.writing import unified_diff, write_fixed
+
+    before = source.document
+    fixed = fix_document(before, source.lint, arguments.unsafe_fixes)
+    if arguments.diff:
+        for line in unified_diff(before.name, before.text, fixed.document.text):
+            _emit(line.encode("utf-8", "surrogateescape"))
+        return before, findings
+    if source.path == STDIN:
+        _emit(fixed.document.text.encode() if fixed.applied else source.piped)
+        if len(source.piped) > MAX_BYTES:  # the rest was never read, and must not be lost
+            for chunk in iter(lambda: sys.stdin.buffer.read(2**20), b""):
+                _emit(chunk)
+    elif fixed.applied:
+        write_fixed(Path(source.path), before.text, fixed.document.text)
+    totals.fixed += fixed.applied
+    return fixed.document, fixed.remaining
+
+
+def _emit(data: bytes) -> None:
+    """Exact bytes for a pipe or a file, and plain text for a terminal."""
+    if sys.stdout.isatty():
+        for line in data.splitlines():
+            print(printable(line.decode("utf-8", "replace").expandtabs(4)))
+    else:
+        sys.stdout.buffer.write(data)
