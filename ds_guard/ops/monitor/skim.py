@@ -6,20 +6,16 @@ Every line that adds to a count is picked. Of the lines that only update the sta
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 _WHOLE_BELOW = 2**15
 _EDGE_BYTES = 1024
 _CONTEXT_BYTES = 512
 _MAX_LINE_BYTES = 2**13
 
-# Each starts with a literal, which the regex engine skips ahead to.
-_COUNTED = [
-    (b"nan", re.compile(rb"nan(?![a-z0-9_])")),
-    (b"inf", re.compile(rb"inf(?![a-hj-z0-9_])")),
-    (b"ds_guard:", re.compile(rb"ds_guard:")),
-    (b"overflow", re.compile(rb"overflow")),
-    (b"error", re.compile(rb"error:")),
-]
+# Each pattern starts with a literal, which the regex engine skips ahead to.
+_NONFINITE = (re.compile(rb"nan(?![a-z0-9_])"), re.compile(rb"inf(?![a-hj-z0-9_])"))
+_EVERY = (b"ds_guard:", b"overflow", b"error:")
 _LOSS = re.compile(rb"loss(?<!eval_loss)(?![a-z_]| scale)")
 _METRIC = re.compile(rb"loss(?![a-z_]| scale)")
 _LAST_ONLY = (b"loss_scale", b"loss scale", b"skipped=", b"train_runtime", b"saving model checkpoint")
@@ -31,24 +27,38 @@ def skim(block: bytes, bar_total: int | None) -> list[bytes]:
         return [line[:_MAX_LINE_BYTES] for line in block.split(b"\n") if line]
     lower = block.lower()
     spans = [(0, _EDGE_BYTES), (len(block) - _EDGE_BYTES, len(block))]
-    for literal, pattern in _COUNTED:
-        first = lower.find(literal)
-        searched = 0
-        while first >= 0 and (match := pattern.search(lower, max(first, searched))):
-            start = lower.rfind(b"\n", 0, match.start()) + 1
-            end = lower.find(b"\n", match.start())
-            if literal not in (b"nan", b"inf"):
-                spans.append((start, end))
-            elif b"loss" in lower[start:end] or b"norm" in lower[start:end]:
-                # The lines before it tell whether it starts a new streak, and at which step.
-                before = [_last(_METRIC, lower, searched, start), lower.rfind(b"%|", searched, start)]
-                spans += [(start, end), *((place, place) for place in before if place >= 0)]
-            searched = end
+    for pattern in _NONFINITE:
+        spans += [(place, place) for place in _bad_metric_lines(pattern, lower)]
+    for literal in _EVERY:
+        end = len(lower)
+        while (end := _last_literal(literal, lower, end)) >= 0:
+            spans.append((end, end))
     if (place := _last(_LOSS, lower, 0, len(lower))) >= 0:
         spans.append((max(0, place - _CONTEXT_BYTES), place + _CONTEXT_BYTES))
-    places = [_last(_METRIC, lower, 0, len(lower)), *map(lower.rfind, _LAST_ONLY)]
+    places = [
+        _last(_METRIC, lower, 0, len(lower)),
+        *(_last_literal(word, lower, len(lower)) for word in _LAST_ONLY),
+    ]
     places.append(lower.rfind(b"/%d [" % bar_total if bar_total else b"%|"))
     return _lines(block, spans + [(place, place) for place in places if place >= 0])
+
+
+def _bad_metric_lines(pattern: re.Pattern[bytes], text: bytes) -> Iterator[int]:
+    """Each candidate, with the earlier lines that tell its step and whether it starts a new streak."""
+    end = picked = 0
+    while match := pattern.search(text, end):
+        start, end = text.rfind(b"\n", 0, match.start()) + 1, text.find(b"\n", match.start())
+        if b"loss" in text[start:end] or b"norm" in text[start:end]:
+            before = _last(_METRIC, text, picked, start), text.rfind(b"%|", picked, start)
+            yield from (place for place in (*before, start) if place >= 0)
+            picked = end
+
+
+def _last_literal(literal: bytes, text: bytes, end: int) -> int:
+    # Looking for a single byte is many times faster, and a repetitive log lacks many of them.
+    if end == len(text) and not all(byte in text for byte in literal):
+        return -1
+    return text.rfind(literal, 0, end)
 
 
 def _last(pattern: re.Pattern[bytes], text: bytes, start: int, end: int) -> int:

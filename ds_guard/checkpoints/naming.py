@@ -1,0 +1,124 @@
+"""Gives the tensors in a shard the names that a user knows, also inside ZeRO's flat partitions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ds_guard.checkpoints.layout import MODEL_STATES, PIPELINE_LAYER, ZERO_STATES
+from ds_guard.checkpoints.pickles import KeyPath, Tensor, find_tensors
+
+_TRAINING_STATE = ("module", "frozen_param_fragments", "optimizer", "optimizer_state_dict")
+_MASTER_WEIGHTS = ("single_partition_of_fp32_groups", "fp32_flat_groups", "fp32_groups_flat", "fp32_groups")
+
+
+class Fragment(NamedTuple):
+    name: str
+    start: int
+    numel: int
+
+
+class NamedTensor(NamedTuple):
+    name: str
+    role: str
+    """"weights", "buffer", "fp32 weights", or an optimizer state such as "exp_avg"."""
+    tensor: Tensor
+    fragments: list[Fragment] = []
+
+    def pieces(self) -> list[NamedTensor]:
+        """The parameters' parts of a flat partition."""
+        return [
+            NamedTensor(
+                part.name,
+                self.role,
+                dataclasses.replace(self.tensor, offset=self.tensor.offset + part.start, shape=(part.numel,)),
+            )
+            for part in self.fragments
+            if len(self.tensor.shape) == 1 and 0 <= part.start <= self.tensor.numel - part.numel
+        ]
+
+
+class Namer:
+    """Learns from a checkpoint's model files, so it must be given them first."""
+
+    def __init__(self, data_parallel: int) -> None:
+        self._data_parallel = data_parallel
+        self._buffers: set[str] = set()
+        self._shapes: dict[int, Any] = {}
+
+    def tensors(self, file_name: str, root: Any) -> Iterator[NamedTensor]:
+        """The weights and optimizer state. What the user's own client state holds is their business."""
+        model_file, zero_file = MODEL_STATES.fullmatch(file_name), ZERO_STATES.fullmatch(file_name)
+        if model_file:
+            if "module" not in root:
+                raise ValueError("it holds no model")
+            self._buffers.update(root.get("buffer_names") or ())
+            self._shapes[int(model_file[2])] = root.get("param_shapes")
+        if model_file or file_name.endswith("optim_states.pt"):
+            if not any(key in root for key in _TRAINING_STATE):
+                raise ValueError("it holds no optimizer state")
+            shapes = self._shapes.get(int(zero_file[3])) if zero_file else None
+            for key in _TRAINING_STATE[:2]:
+                yield from self._weights(root.get(key))
+            for key in _TRAINING_STATE[2:]:
+                yield from self._optimizer(root.get(key), shapes)
+        elif layer := PIPELINE_LAYER.fullmatch(file_name):
+            yield from self._weights(root, prefix=f"{int(layer[1])}.")
+        elif file_name == "optimizer.pt":
+            yield from self._optimizer(root, None)
+        elif re.search(r"model|adapter|^fp32\.|^exp_avg", file_name):
+            yield from self._weights(root)
+
+    def _weights(self, state: Any, prefix: str = "") -> Iterator[NamedTensor]:
+        for path, tensor in find_tensors(state):
+            name = prefix + _dotted(path)
+            # A tied pipeline layer's buffers are listed under its key, not its number.
+            tied = prefix and any(
+                known.startswith("tied_modules.") and known.endswith(f".{_dotted(path)}")
+                for known in self._buffers
+            )
+            yield NamedTensor(name, "buffer" if name in self._buffers or tied else "weights", tensor)
+
+    def _optimizer(self, state: Any, shapes: Any) -> Iterator[NamedTensor]:
+        try:
+            groups = self._fragments_by_group(state, shapes)
+        except (AttributeError, KeyError, IndexError, TypeError):  # a layout of another release or fork
+            groups = []
+        for path, tensor in find_tensors(state):
+            if path[:1] == ("loss_scaler",):
+                continue
+            role = "fp32 weights" if path and path[0] in _MASTER_WEIGHTS else _dotted(path[-1:])
+            # Each group is one flat parameter to the optimizer, so both are numbered alike.
+            group = next((key for key in path if isinstance(key, int)), -1)
+            fragments = groups[group] if 0 <= group < len(groups) else []
+            yield NamedTensor(f"optimizer.{_dotted(path)}", role, tensor, fragments)
+
+    def _fragments_by_group(self, state: Any, shapes: Any) -> list[list[Fragment]]:
+        if "fp32_flat_groups" in state:
+            return [
+                self._equal_shares(group, flat)
+                for group, (_, flat) in zip(shapes, find_tensors(state["fp32_flat_groups"]), strict=False)
+            ]
+        return [
+            [
+                Fragment(str(name), int(at.state["start"]), int(at.state["numel"]))
+                for name, at in group.items()
+            ]
+            for group in state["param_slice_mappings"]
+        ]
+
+    def _equal_shares(self, shapes: Any, flat: Tensor) -> list[Fragment]:
+        """ZeRO-3 gives each rank an equal, padded share of every parameter."""
+        fragments, start = [], 0
+        for name, size in shapes.items():
+            share = -(-math.prod(size.arguments[0]) // self._data_parallel)
+            fragments.append(Fragment(str(name), start, share))
+            start += share
+        return fragments if start == flat.numel else []
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(str(key) if isinstance(key, str | int) else "?" for key in path)

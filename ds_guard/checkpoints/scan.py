@@ -1,0 +1,116 @@
+"""Decides whether a checkpoint is complete and finite."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from ds_guard.checkpoints.floats import FORMATS
+from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
+from ds_guard.checkpoints.naming import NamedTensor, Namer
+from ds_guard.checkpoints.shards import Shard, TruncatedError
+from ds_guard.events.incident import Record
+
+Progress = Callable[[Path, int], None]
+"""Called with the file being read and the number of bytes read since the last call."""
+
+# No checkpoint has a use for these. The list warns of the obvious; it does not make torch.load safe.
+_RUNS_CODE = re.compile(
+    r"(os|posix|nt|subprocess|commands|shutil|socket|runpy|pty|importlib|webbrowser)\..*"
+    r"|(builtins|__builtin__|_?io)\.(eval|exec|execfile|compile|open|__import__)"
+)
+_MASK_NAME = re.compile(r"mask(ed_bias)?$")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+class Problem(Record):
+    kind: Literal["non-finite", "truncated", "missing", "corrupt", "unreadable", "unsafe"]
+    file: str
+    message: str = ""
+    tensor: str | None = None
+    role: str | None = None
+    nan: int = 0
+    inf: int = 0
+    numel: int = 0
+
+    def __str__(self) -> str:
+        if self.tensor is None:
+            return f"{self.file} is {self.kind}" + (f": {self.message}" if self.message else "")
+        return (
+            f"{self.tensor} ({self.role}) has {self.nan} nan, {self.inf} inf of {self.numel} in {self.file}"
+        )
+
+
+def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None) -> Iterator[Problem]:
+    """Yield every problem, those that cost least to find first."""
+    for name in checkpoint.missing_files():
+        yield Problem(kind="missing", file=name)
+    trainer_state = checkpoint.path / TRAINER_STATE
+    if trainer_state.exists() and read_json(trainer_state) is None:
+        yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
+    namer = Namer(checkpoint.description.data_parallel)
+    for path in checkpoint.files:
+        name = checkpoint.name_of(path)
+        progress(path, 0)
+        try:
+            with path.open("rb") as file:
+                yield from _scan_shard(Shard(path, file), path, name, namer, progress)
+        except TruncatedError:
+            yield Problem(kind="truncated", file=name, message=f"it ends after {path.stat().st_size} bytes")
+        except OSError as error:
+            yield Problem(kind="unreadable", file=name, message=error.strerror or str(error))
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            if _is_known(path):
+                reason = str(error) if type(error) is ValueError else "its structure is damaged"
+                yield Problem(kind="corrupt", file=name, message=reason)
+
+
+def _is_known(path: Path) -> bool:
+    """People keep files of their own beside the shards, in formats of their own."""
+    return bool(re.search("_states|model|adapter|optimizer|scheduler|rng_state|^fp32|^exp_avg", path.name))
+
+
+def _scan_shard(shard: Shard, path: Path, name: str, namer: Namer, progress: Progress) -> Iterator[Problem]:
+    if dangerous := sorted(filter(_RUNS_CODE.fullmatch, shard.names)):
+        yield Problem(kind="unsafe", file=name, message=f"loading it would call {', '.join(dangerous)}")
+    tensors = [named for named in namer.tensors(path.name, shard.root) if named.tensor.dtype in FORMATS]
+    dtypes = {named.tensor.storage: named.tensor.dtype for named in tensors}
+    sweeps = {
+        storage: shard.sweep(storage, dtypes.get(storage, ""), lambda size: progress(path, size))
+        for storage in shard.storages.values()
+    }
+    if not all(intact for intact, _ in sweeps.values()):
+        yield Problem(kind="corrupt", file=name, message="its data does not match its checksum")
+    for named in tensors:
+        _, finite = sweeps[named.tensor.storage]
+        if not finite:
+            # Padding and layouts without names leave only the whole partition to report.
+            yield from _problems(shard, name, named.pieces()) or _problems(shard, name, [named])
+
+
+def _problems(shard: Shard, file: str, tensors: list[NamedTensor]) -> list[Problem]:
+    problems = []
+    for named in tensors:
+        nan, inf = shard.count(named.tensor)
+        if nan or (inf and not _may_be_infinite(named)):
+            problems.append(
+                Problem(
+                    kind="non-finite",
+                    file=file,
+                    tensor=named.name,
+                    role=named.role,
+                    nan=nan,
+                    inf=inf,
+                    numel=named.tensor.numel,
+                )
+            )
+    return problems
+
+
+def _may_be_infinite(named: NamedTensor) -> bool:
+    """Attention masks and the bounds of quantization observers are infinite on purpose."""
+    if named.role == "buffer":
+        return not named.name.endswith(_RUNNING_STATISTICS)
+    return named.role == "weights" and bool(_MASK_NAME.search(named.name))

@@ -1,0 +1,156 @@
+"""One checkpoint file: torch's zip format, its older stream format, or safetensors."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import pickle
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from ds_guard.checkpoints.floats import FORMATS, count_nonfinite
+from ds_guard.checkpoints.pickles import InertUnpickler, Storage, Tensor
+
+CHUNK_BYTES = 2**20
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the padding
+_STREAM_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
+_SAFETENSORS_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+}
+
+
+class TruncatedError(Exception):
+    """The file ends before its contents do."""
+
+
+class _Extent(NamedTuple):
+    start: int
+    nbytes: int
+    checksum: int = 0
+    """0 where the writer stored none."""
+
+
+class Shard:
+    """`root` is what was saved, in inert form. Tensor data is read only on request, a chunk at a time."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.names: set[str] = set()
+        """Every global that the pickle refers to."""
+        self.storages: dict[str, Storage] = {}
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        self._extents: dict[str, _Extent] = {}
+        if self._size < 8:
+            raise TruncatedError
+        if path.suffix == ".safetensors":
+            self.root: Any = self._read_safetensors()
+        elif self._read(0, 4) == _ZIP_SIGNATURE:
+            self.root = self._read_zip()
+        else:
+            self.root = self._read_stream()
+        if any(extent.start + extent.nbytes > self._size for extent in self._extents.values()):
+            raise TruncatedError
+
+    def sweep(self, storage: Storage, dtype: str, advance: Callable[[int], None]) -> tuple[bool, bool]:
+        """Read a storage once: whether it matches its checksum, and whether all of it is finite."""
+        extent = self._extents[storage.key]
+        checksum, finite = 0, True
+        for chunk in self._chunks(extent.start, extent.nbytes):
+            if extent.checksum:
+                checksum = zlib.crc32(chunk, checksum)
+            if finite and dtype in FORMATS:
+                finite = count_nonfinite(chunk, FORMATS[dtype]) == (0, 0)
+            advance(len(chunk))
+        return checksum == extent.checksum, finite
+
+    def count(self, tensor: Tensor) -> tuple[int, int]:
+        """How many of a tensor's values are NaN, and how many are infinite."""
+        number, extent = FORMATS[tensor.dtype], self._extents[tensor.storage.key]
+        nan = inf = covered = 0
+        for offset, length in tensor.runs():
+            covered += length
+            if offset < 0 or max(offset + length, covered) * number.width > extent.nbytes:
+                raise ValueError("a tensor is larger than its storage")
+            for chunk in self._chunks(extent.start + offset * number.width, length * number.width):
+                more_nan, more_inf = count_nonfinite(chunk, number)
+                nan, inf = nan + more_nan, inf + more_inf
+        return nan, inf
+
+    def _chunks(self, start: int, nbytes: int) -> Iterator[bytes]:
+        for done in range(0, nbytes, CHUNK_BYTES):
+            yield self._read(start + done, min(CHUNK_BYTES, nbytes - done))
+
+    def _read(self, start: int, nbytes: int) -> bytes:
+        if start + nbytes > self._size:
+            raise TruncatedError
+        return os.pread(self._file.fileno(), nbytes, start)
+
+    def _unpickle(self, file: BinaryIO) -> Any:
+        return InertUnpickler(file, self.names, self.storages).load()
+
+    def _read_zip(self) -> Any:
+        try:
+            archive = zipfile.ZipFile(self._file)
+        except zipfile.BadZipFile:  # the directory is written last
+            raise TruncatedError from None
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
+            raise ValueError("it is compressed, which torch.save never does")
+        structure = self._locate(members["data.pkl"])
+        root = self._unpickle(io.BytesIO(self._read(structure.start, structure.nbytes)))
+        for key, storage in self.storages.items():
+            self._extents[key] = self._locate(members[f"data/{key}"])
+            if self._extents[key].nbytes < storage.nbytes:
+                raise TruncatedError
+        return root
+
+    def _locate(self, member: zipfile.ZipInfo) -> _Extent:
+        skipped = sum(_ZIP_HEADER.unpack(self._read(member.header_offset, _ZIP_HEADER.size)))
+        return _Extent(member.header_offset + _ZIP_HEADER.size + skipped, member.file_size, member.CRC)
+
+    def _read_stream(self) -> Any:
+        if self._read(0, 1) != pickle.PROTO:
+            raise ValueError("it was not written by torch.save")
+        try:
+            first = self._unpickle(self._file)
+            if first != _STREAM_MAGIC:
+                return first  # a plain pickle
+            _protocol, _system, root, keys = (self._unpickle(self._file) for _ in range(4))
+        except (EOFError, pickle.UnpicklingError):
+            if self._file.tell() >= self._size:
+                raise TruncatedError from None
+            raise
+        position = self._file.tell()
+        for key in keys:
+            start = position + 8  # after the number of elements
+            self._extents[key] = _Extent(start, self.storages[key].nbytes)
+            position = start + self.storages[key].nbytes
+        return root
+
+    def _read_safetensors(self) -> dict[str, Tensor]:
+        length = int.from_bytes(self._read(0, 8), "little")
+        if length > _MAX_SAFETENSORS_HEADER:
+            raise ValueError("it is not a safetensors file")
+        header = json.loads(self._read(8, length))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            storage = self.storages[name] = Storage(name, entry["dtype"], end - begin)
+            self._extents[name] = _Extent(8 + length + begin, end - begin)
+            dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], "")
+            tensors[name] = Tensor(storage, dtype, 0, (math.prod(entry["shape"]),), (1,))
+        return tensors

@@ -1,0 +1,91 @@
+"""`ds-guard check-checkpoint`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from ds_guard.checkpoints.layout import Checkpoint, find_checkpoints, read_latest
+from ds_guard.checkpoints.scan import Problem, scan
+from ds_guard.errors import UsageError
+from ds_guard.escaping import printable
+from ds_guard.ops.terminal import StatusLine, progress_bar
+
+MAX_PROBLEMS_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "directory",
+        type=Path,
+        metavar="DIR",
+        help="a save directory, Trainer's output_dir, or one checkpoint",
+    )
+    parser.add_argument("--until-clean", action="store_true", help="stop at the newest clean checkpoint")
+    parser.add_argument("--format", choices=["text", "json"], default="text")
+    parser.epilog = "Exits with 0 if every scanned checkpoint is clean, 1 if not, and 2 if there is none."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    directory: Path = arguments.directory
+    if not directory.is_dir():
+        raise UsageError(
+            f"{directory} is not a directory" if directory.exists() else f"{directory} does not exist"
+        )
+    checkpoints = find_checkpoints(directory.resolve())
+    if not checkpoints:
+        raise UsageError(f"{directory} holds no DeepSpeed or Trainer checkpoint")
+    results = []
+    for checkpoint in checkpoints:
+        problems = _scan_with_progress(checkpoint)
+        results.append((checkpoint, problems))
+        if arguments.format == "text":
+            _print_result(checkpoint, problems)
+        if arguments.until_clean and not problems:
+            break
+    newest_clean = next((checkpoint.tag for checkpoint, problems in results if not problems), None)
+    latest = read_latest(directory)
+    if arguments.format == "json":
+        entries = [
+            {"tag": one.tag, "step": one.step, "problems": [problem.model_dump() for problem in problems]}
+            for one, problems in results
+        ]
+        print(
+            json.dumps({"version": 1, "newest_clean": newest_clean, "latest": latest, "checkpoints": entries})
+        )
+    else:
+        if any(checkpoint.tag == latest and problems for checkpoint, problems in results):
+            print(printable(f"warning: `latest` names {latest}, so load_checkpoint would pick it"))
+        print(printable(f"newest clean tag: {newest_clean or 'none'}"))
+    return int(any(problems for _, problems in results))
+
+
+def _scan_with_progress(checkpoint: Checkpoint) -> list[Problem]:
+    total = sum(file.stat().st_size for file in checkpoint.files if file.exists()) or 1
+    numbers = {file: number for number, file in enumerate(checkpoint.files, 1)}
+    done = 0
+    line = StatusLine(sys.stderr)
+
+    def advance(file: Path, size: int) -> None:
+        nonlocal done
+        done += size
+        share = min(1, done / total)
+        line.show(f"scanning {checkpoint.tag} {progress_bar(share)} shard {numbers[file]}/{len(numbers)}")
+
+    try:
+        return list(scan(checkpoint, advance))
+    finally:
+        line.clear()
+
+
+def _print_result(checkpoint: Checkpoint, problems: list[Problem]) -> None:
+    verdict = ", ".join(dict.fromkeys(problem.kind for problem in problems)) or "clean"
+    print(printable(f"{checkpoint.tag}: {verdict}"))
+    # A damaged file matters more than the hundredth bad tensor.
+    for problem in sorted(problems, key=lambda one: one.tensor is not None)[:MAX_PROBLEMS_SHOWN]:
+        print(printable(f"  {problem}"))
+    if len(problems) > MAX_PROBLEMS_SHOWN:
+        print(f"  and {len(problems) - MAX_PROBLEMS_SHOWN} more; --format json lists them all")
+    sys.stdout.flush()

@@ -1,0 +1,1 @@
+"""Runs a training command, and restarts it when it diverges, crashes or stalls."""

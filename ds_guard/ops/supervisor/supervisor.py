@@ -1,0 +1,261 @@
+"""Decides after each attempt whether to restart, and how."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.resume import choose
+from ds_guard.errors import UsageError
+from ds_guard.escaping import printable
+from ds_guard.events.models import RUN_DIR_VARIABLE, RestartEvent, StopEvent
+from ds_guard.events.redaction import redact_text
+from ds_guard.events.supervision import Plan, lock_file, verdict_dir
+from ds_guard.files import replace_file
+from ds_guard.ops.manifest import write_manifest
+from ds_guard.ops.report.page import REPORT_FILE, render_report
+from ds_guard.ops.supervisor.attempt import Attempt, Outcome
+from ds_guard.ops.supervisor.history import History
+from ds_guard.ops.supervisor.options import Options
+from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, write_all
+from ds_guard.ops.supervisor.profiles import LEARNING_RATE_FACTOR, Linter, Recovery
+from ds_guard.ops.supervisor.resume_point import repair, save_directories
+
+MAX_BACKOFF_SECONDS = 300.0
+
+
+class _InterruptedError(Exception):
+    """A signal arrived while checkpoints were being read."""
+
+
+def supervise(options: Options, lint: Linter) -> int:
+    """Returns the exit status."""
+    if shutil.which(options.command[0]) is None:
+        raise UsageError(f"cannot run {options.command[0]!r}: no such executable")
+    stops = StopRequests()
+    with _locked(options.run_dir), stops.listening(), contextlib.closing(History(options.run_dir)) as history:
+        return Supervisor(options, history, Recovery(list(options.recover), lint), stops).run()
+
+
+class Supervisor:
+    def __init__(self, options: Options, history: History, recovery: Recovery, stops: StopRequests) -> None:
+        self._options = options
+        self._history = history
+        self._recovery = recovery
+        self._stops = stops
+        self._restarts = 0
+        self._fruitless = 0
+        """Attempts in a row that reached no new step and no new checkpoint."""
+        self._best_step = 0
+        self._step = 0
+        self._resume_points: set[tuple[Path, int | None]] = set()
+        self._resume_from: Checkpoint | None = None
+        self._profile_on_trial: str | None = None
+
+    def run(self) -> int:
+        history = self._history
+        if history.last_restart:
+            self._recovery.carry_over(history.last_restart.profiles, history.last_restart.overlay)
+        self._find_resume_point(is_guarded=history.config is not None)
+        stop = None
+        while stop is None and not self._stops.received:
+            stop = self._attempt()
+        if self._stops.received:
+            stop = StopEvent(reason="signal", message=signal.Signals(self._stops.received[0]).name)
+        assert stop is not None
+        self._finish(stop)
+        if stop.reason == "signal":
+            return 128 + self._stops.received[0]
+        return self._follow_up() if stop.reason == "finished" else 1
+
+    def _attempt(self) -> StopEvent | None:
+        """Returns how supervision ends, or None to go on with another attempt."""
+        history = self._history
+        history.begin_attempt()
+        known_checkpoints = len(history.checkpoints) + len(self._resume_points)
+        plan = self._plan()
+        attempt = Attempt(self._options, plan, history, self._stops)
+        try:
+            outcome = attempt.run()
+        finally:
+            shutil.rmtree(plan.heartbeat_dir, ignore_errors=True)
+        self._step = attempt.step or self._step
+        if attempt.survivors:
+            message = f"processes {attempt.survivors} cannot be killed and may still hold their devices"
+            if outcome.ending != "finished":
+                return StopEvent(reason="gave-up", message=message)
+            say(message)
+        if outcome.ending in ("finished", "signal"):
+            return StopEvent(reason=outcome.ending)
+        notes = self._withdraw_broken_profile(outcome, attempt.step)
+        if outcome.ending == "config" and not notes:
+            return StopEvent(reason="config", message=f"a restart cannot fix the config: {outcome.message}")
+        say(f"attempt {history.attempt} failed ({outcome.ending}): {outcome.message}", outcome.stack or "")
+        self._find_resume_point(attempt.is_guarded)
+        has_new_checkpoint = len(history.checkpoints) + len(self._resume_points) > known_checkpoints
+        self._fruitless = 0 if has_new_checkpoint or attempt.step > self._best_step else self._fruitless + 1
+        self._best_step = max(self._best_step, attempt.step)
+        return None if self._stops.received else self._restart(outcome, notes)
+
+    def _plan(self) -> Plan:
+        history, in_force = self._history, self._recovery.in_force
+        if history.saved_since_restart:
+            in_force.pop("reset-optimizer", None)
+        heartbeat_dir = self._options.run_dir / "supervisor" / f"attempt-{history.attempt}"
+        shutil.rmtree(heartbeat_dir, ignore_errors=True)
+        return Plan(
+            heartbeat_dir=heartbeat_dir,
+            pulse_seconds=min(max((self._options.stall_timeout or 600) / 20, 0.1), 2.0),
+            run_began=history.began if history.is_restart or self._restarts else None,
+            overlay=self._recovery.overlay,
+            learning_rate_factor=LEARNING_RATE_FACTOR if "lower-lr" in in_force else 1.0,
+            reset_optimizer="reset-optimizer" in in_force,
+        )
+
+    def _withdraw_broken_profile(self, outcome: Outcome, step: int) -> list[str]:
+        name, self._profile_on_trial = self._profile_on_trial, None
+        if name is None or step or outcome.ending not in ("crash", "config"):
+            return []
+        del self._recovery.in_force[name]
+        return [f"profile {name} is withdrawn: the run failed before its first step"]
+
+    def _restart(self, outcome: Outcome, notes: list[str]) -> StopEvent | None:
+        options, history, recovery = self._options, self._history, self._recovery
+        if self._restarts >= options.max_restarts:
+            return _gave_up(f"the limit of {options.max_restarts} restarts is reached", outcome)
+        if history.saved_since_restart:  # the checkpoint to resume from has the reset state already
+            recovery.in_force.pop("reset-optimizer", None)
+        if outcome.ending == "nonfinite" or notes:
+            before = set(recovery.in_force)
+            notes += recovery.advance(history.config)
+            self._profile_on_trial = next(iter(set(recovery.in_force) - before), None)
+        fruitless_restarts = min(self._fruitless, self._restarts)
+        if fruitless_restarts >= options.max_fruitless and not self._profile_on_trial:
+            return _gave_up(
+                f"{fruitless_restarts} restarts in a row reached no new step or checkpoint", outcome
+            )
+        self._restarts += 1
+        resume_from = str(self._resume_from.path) if self._resume_from else None
+        history.write(
+            RestartEvent(
+                step=self._step,
+                cause=outcome.ending if outcome.ending in ("nonfinite", "stall") else "crash",
+                message=redact_text("; ".join([outcome.message, *notes])),
+                exit_code=outcome.exit_code,
+                profiles=list(recovery.in_force),
+                overlay=recovery.overlay,
+                resume_from=resume_from,
+                stalled_rank=outcome.stalled_rank,
+                stack=outcome.stack and redact_text(outcome.stack),
+            )
+        )
+        history.catch_up()
+        delay = min(
+            options.backoff * 2 ** min(fruitless_restarts, 30), max(MAX_BACKOFF_SECONDS, options.backoff)
+        )
+        source = f", from {resume_from}" if resume_from else ""
+        say(f"restart {self._restarts} of {options.max_restarts} in {delay:g} s{source}", *notes)
+        self._stops.sleep(delay)
+        return None
+
+    def _find_resume_point(self, is_guarded: bool) -> None:
+        options, history = self._options, self._history
+
+        def check_for_signal() -> None:
+            if self._stops.received:
+                raise _InterruptedError
+
+        found = []
+        try:
+            for directory in save_directories(options, history.save_directories, history.began):
+                choice = choose(directory, verdict_dir(options.run_dir), tick=check_for_signal)
+                # With ds_guard inside, Trainer is steered past bad folders and they can stay in place.
+                repair(directory, choice, move_folders=not is_guarded, say=say)
+                found += [choice.checkpoint] if choice.checkpoint else []
+        except _InterruptedError:
+            return
+        except OSError as error:
+            say(f"cannot check the checkpoints: {error}")
+        self._resume_points.update((checkpoint.path, checkpoint.step) for checkpoint in found)
+        self._resume_from = max(found, key=lambda checkpoint: checkpoint.modified, default=None)
+
+    def _finish(self, stop: StopEvent) -> None:
+        stop.source, stop.step, stop.message = "supervisor", self._step, redact_text(stop.message)
+        self._history.attempt = max(self._history.attempt, 0)
+        self._history.write(stop)
+        headline = {"finished": "finished", "gave-up": "gave up"}.get(stop.reason, "stopped")
+        details = [stop.message] if stop.message else []
+        if stop.reason == "gave-up" and self._resume_from:
+            details.append(f"newest clean checkpoint: {self._resume_from.path}")
+        try:
+            # Hashing checkpoints takes longer than a scheduler waits after its signal.
+            details += map(str, _write_accounts(self._options.run_dir, hashes=stop.reason != "signal"))
+        except (OSError, UsageError) as error:
+            details.append(f"cannot write the manifest and the report: {error}")
+        say(f"{headline} after {self._restarts} restart{'s' * (self._restarts != 1)}", *details)
+
+    def _follow_up(self) -> int:
+        if self._options.on_success is None:
+            return 0
+        environment = {**os.environ, RUN_DIR_VARIABLE: str(self._options.run_dir)}
+        received = self._stops.received
+        tree = ProcessTree(["/bin/sh", "-c", self._options.on_success], environment, lambda *_: None)
+        try:
+            while tree.exit_code is None and not received:
+                tree.relay()
+            if received:
+                tree.pass_on(received[0], self._options.grace, lambda: len(received) > 1)
+        finally:
+            tree.end(self._options.grace, lambda: len(received) > 1)
+        code = -received[0] if received else tree.exit_code or 0
+        if code:
+            say(f"training finished, but the --on-success command ended with status {code}")
+        return 128 - code if code < 0 else code
+
+
+def say(headline: str, *details: str) -> None:
+    first, *rest = [line for text in (headline, *details) for line in text.splitlines()]
+    lines = [f"ds_guard: {printable(first)}", *(f"  {printable(line)}" for line in rest)]
+    write_all(2, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+
+
+def _gave_up(reason: str, outcome: Outcome) -> StopEvent:
+    stack = f"\n{outcome.stack}" if outcome.stack else ""
+    return StopEvent(
+        reason="gave-up", message=f"{reason}; last failure ({outcome.ending}): {outcome.message}{stack}"
+    )
+
+
+def _write_accounts(run_dir: Path, hashes: bool) -> list[Path]:
+    replace_file(run_dir / REPORT_FILE, render_report(run_dir))
+    return [run_dir / REPORT_FILE, write_manifest(run_dir, hashes=hashes)]
+
+
+@contextlib.contextmanager
+def _locked(run_dir: Path) -> Iterator[None]:
+    path = lock_file(run_dir)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    except OSError as error:
+        raise UsageError(f"cannot use {run_dir} as the run directory: {error.strerror}") from None
+    with file:
+        for _ in range(10):  # a monitor holds the lock for an instant when it looks
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.05)
+                continue
+            except OSError:  # some cluster file systems have no locks
+                pass
+            break
+        else:
+            raise UsageError(f"another supervisor is using {run_dir}")
+        yield

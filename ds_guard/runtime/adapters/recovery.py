@@ -1,0 +1,54 @@
+"""The parts of an engine that a recovery profile must reach, because loading a checkpoint overwrites them."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+_SCALER_ATTRIBUTES = ("loss_scaler", "loss_scale_config", "dynamic_loss_scale", "cur_scale", "overflow")
+# These start above zero (in NAdam, Rprop and ASGD), and zero would stop or break the optimizer.
+_NOT_ACCUMULATED = ("mu_product", "step_size", "eta", "mu")
+
+
+def set_clipping(engine: Any, limit: float) -> None:
+    engine._config.gradient_clipping = limit
+    if hasattr(engine.optimizer, "clip_grad"):
+        engine.optimizer.clip_grad = limit
+
+
+def loss_scaling(engine: Any) -> dict[str, Any]:
+    """The optimizer's attributes that make up its loss scaler, copied."""
+    own = vars(engine.optimizer)
+    return {name: copy.copy(own[name]) for name in _SCALER_ATTRIBUTES if name in own}
+
+
+def set_loss_scaling(engine: Any, scaling: dict[str, Any]) -> None:
+    vars(engine.optimizer).update(scaling)
+
+
+def can_load_fp16_optimizer(engine: Any) -> bool:
+    """Without ZeRO, BF16_Optimizer and the fp16 wrappers store their state in different layouts."""
+    return bool(engine.zero_optimization()) or type(engine.optimizer).__name__ != "BF16_Optimizer"
+
+
+def copy_weights_to_master(engine: Any) -> None:
+    engine.optimizer._restore_from_bit16_weights()
+
+
+def reset_optimizer_state(engine: Any) -> None:
+    """Zeroes in place, since DeepSpeed holds views of these tensors."""
+    optimizers = [engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
+    for optimizer in filter(None, optimizers):
+        for state in optimizer.state.values():
+            for name, value in state.items():
+                if name in _NOT_ACCUMULATED:
+                    continue
+                if isinstance(value, torch.Tensor):
+                    value.detach().zero_()
+                elif name == "step":
+                    state[name] = 0
+        for group in optimizer.param_groups:
+            if "step" in group:  # where fused optimizers count
+                group["step"] *= 0

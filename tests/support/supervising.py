@@ -1,0 +1,75 @@
+"""Runs the real `ds-guard supervise`, and finds whatever it leaves behind."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ds_guard.events.reader import read_events
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+_MARK = "DS_GUARD_TEST_DIRECTORY"
+
+
+class Job:
+    """A command whose processes all carry a mark in their environment."""
+
+    def __init__(self, directory, words, name="job"):
+        self.directory = directory
+        self._log = directory / f"{name}.log"
+        self._mark = str(self._log)
+        environment = {
+            **os.environ,
+            _MARK: self._mark,
+            "OMP_NUM_THREADS": "1",
+            "DS_ACCELERATOR": "cpu",
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        }
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, words)), cwd=directory, env=environment, stdout=log, stderr=subprocess.STDOUT
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, text, timeout=60):
+        deadline = time.monotonic() + timeout
+        while text not in self.output:
+            if time.monotonic() > deadline:
+                self._kill_leftovers()
+                pytest.fail(f"never printed {text!r}:\n{self.output}")
+            time.sleep(0.05)
+
+    def finish(self, expected=0, timeout=60):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout)
+        status, leftovers = self.process.returncode, self._kill_leftovers()
+        self.process.wait()
+        assert (status, leftovers) == (expected, []), self.output[-6000:]
+        return self
+
+    def events(self, kind):
+        return [event for event in read_events(self.directory / "run") if event.type == kind]
+
+    def _kill_leftovers(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self._mark:
+                    found.append(process.cmdline())
+                    process.kill()
+        return found
+
+
+def supervise(directory, command, *flags, name="job"):
+    words = [BIN / "ds-guard", "supervise", "--run-dir", "run", "--backoff", "0", *flags, "--", *command]
+    return Job(directory, words, name)
