@@ -18,3 +18,5 @@ class LintOptions:
     """Report only these rules. A selected advice rule is shown without `advice`."""
     ignore: tuple[str, ...] = ()
     advice: bool = False
+    launched_by_accelerate: bool = False
+    """An Accelerate file names this config, which rules plain DeepSpeed out."""

@@ -1,0 +1,155 @@
+"""Lint a config from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ds_guard.config.document import Document
+from ds_guard.config.reading import dict_document, read_document
+from ds_guard.config.schema import Release, installed_version, known_releases, load_release, parse_version
+from ds_guard.errors import UsageError
+from ds_guard.lint import accelerate
+from ds_guard.lint.engine import collect_reports, place
+from ds_guard.lint.finding import Finding
+from ds_guard.lint.frontends import EVERY, HUGGING_FACE
+from ds_guard.lint.options import FRONTENDS, Frontend, LintOptions
+from ds_guard.lint.rule import RULES, Rule
+from ds_guard.lint.run import Run
+from ds_guard.lint.spelling import nearest
+from ds_guard.lint.suppression import suppressed_rules
+
+__all__ = [
+    "LintOptions",
+    "Reference",
+    "all_rules",
+    "check_options",
+    "lint_document",
+    "referenced_config",
+    "release_note",
+    "target_release",
+    "validate_config",
+]
+
+
+class Reference(NamedTuple):
+    """The DeepSpeed config that an Accelerate file names, and how to lint it."""
+
+    path: Path
+    name: str
+    options: LintOptions
+
+
+def validate_config(
+    path_or_dict: str | os.PathLike[str] | Mapping[str, Any],
+    world_size: int | None = None,
+    *,
+    frontend: Frontend = "auto",
+    deepspeed_version: str | None = None,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    advice: bool = False,
+) -> list[Finding]:
+    """Every problem in a DeepSpeed config, or in an Accelerate file and the config that it names.
+
+    A malformed file is a finding. A missing file or a bad argument raises UsageError, a ValueError.
+    """
+    options = LintOptions(world_size, frontend, deepspeed_version, _names(select), _names(ignore), advice)
+    if isinstance(path_or_dict, (str, os.PathLike)):
+        if not os.path.exists(path_or_dict):
+            raise UsageError(f"{os.fspath(path_or_dict)}: no such file")
+        document = read_document(path_or_dict)
+    else:
+        data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
+        document = dict_document(data, "<dict>")
+    findings = lint_document(document, options)
+    if reference := referenced_config(document, options):
+        findings += lint_document(read_document(reference.path, reference.name), reference.options)
+    return findings
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def lint_document(document: Document, options: LintOptions) -> list[Finding]:
+    """The findings in this one document, in the order of their positions."""
+    run = Run(document, check_options(options), _frontends(options), options.world_size)
+    hidden = suppressed_rules(document).union(options.ignore)
+    findings = [
+        place(report, document)
+        for report in collect_reports(run)
+        if report.rule not in hidden
+        and (report.rule in options.select if options.select else True)
+        and (report.severity != "advice" or options.advice or options.select)
+    ]
+    return sorted(findings, key=lambda finding: (finding.line or 0, finding.column or 0))
+
+
+def _frontends(options: LintOptions) -> frozenset[str]:
+    if options.launched_by_accelerate and options.frontend not in HUGGING_FACE:
+        return HUGGING_FACE  # `accelerate launch` also starts Trainer scripts
+    return EVERY if options.frontend == "auto" else frozenset({options.frontend})
+
+
+def referenced_config(document: Document, options: LintOptions) -> Reference | None:
+    path = accelerate.find_deepspeed_file(document)
+    if path is None:
+        return None
+    world_size = accelerate.data_parallel_size(document, options.world_size)
+    return Reference(path, str(path), replace(options, world_size=world_size, launched_by_accelerate=True))
+
+
+@lru_cache(maxsize=64)
+def check_options(options: LintOptions) -> Release:
+    """Raises UsageError for options that make no sense, and returns the release to lint for."""
+    size = options.world_size
+    if size is not None and (not isinstance(size, int) or isinstance(size, bool) or size < 1):
+        raise UsageError(f"the world size must be a whole number of at least 1, not {size!r}")
+    if options.frontend not in FRONTENDS:
+        raise UsageError(f"unknown front end {options.frontend!r}: choose from {', '.join(FRONTENDS)}")
+    for name in (*options.select, *options.ignore):
+        find_rule(name)
+    if options.deepspeed_version is not None:
+        return load_release(str(options.deepspeed_version))
+    return release_for(installed_version() or known_releases()[-1])
+
+
+def release_for(installed: str) -> Release:
+    """An installation older than the data is linted as the oldest known release."""
+    oldest = known_releases()[0]
+    return load_release(oldest if parse_version(installed) < parse_version(oldest) else installed)
+
+
+def target_release(options: LintOptions) -> str:
+    return check_options(options).name
+
+
+def release_note(options: LintOptions) -> str | None:
+    """What to tell the user, once, when the data does not cover the release."""
+    release, known = check_options(options), known_releases()
+    if release.is_newer_than_data:
+        return (
+            f"DeepSpeed {release.name} is newer than ds_guard's data: checking as {release.data_from}, "
+            "with unknown keys as warnings"
+        )
+    installed = None if options.deepspeed_version else installed_version()
+    if installed and parse_version(installed) < parse_version(known[0]):
+        return f"DeepSpeed {installed} is older than ds_guard's data: checking as {known[0]}"
+    return None
+
+
+def all_rules() -> Mapping[str, Rule]:
+    return RULES
+
+
+def find_rule(name: str) -> Rule:
+    if name not in RULES:
+        close = nearest(str(name), RULES)
+        hint = f"did you mean {close[0]}?" if close else "`ds-guard rule` lists them"
+        raise UsageError(f"unknown rule {name!r}: {hint}")
+    return RULES[name]

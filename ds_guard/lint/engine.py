@@ -1,0 +1,129 @@
+"""Runs the rules on one document, and turns their reports into placed findings."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+from ds_guard.config.document import Document, KeyPath, Span
+from ds_guard.lint import rules  # noqa: F401  (registers them)
+from ds_guard.lint.accelerate import is_accelerate_file
+from ds_guard.lint.finding import Finding, Note
+from ds_guard.lint.frontends import EVERY, titles
+from ds_guard.lint.rule import RULES, Report, Rule, Subject
+from ds_guard.lint.run import Run, dotted
+
+_CONSEQUENCES = {
+    "config": "DeepSpeed refuses the config",
+    "initialize": "deepspeed.initialize fails",
+    "training": "the run crashes in training",
+}
+
+
+@cache
+def _rules_for(subject: Subject) -> list[Rule]:
+    return [rule for rule in RULES.values() if rule.subject in ("text", subject)]
+
+
+def collect_reports(run: Run) -> list[Report]:
+    """What the rules say, under the run's front ends, with one report for one cause."""
+    subject: Subject = "text"
+    if isinstance(run.document.data, dict):
+        subject = "accelerate" if run.caller is None and is_accelerate_file(run.document) else "config"
+    reports = []
+    for rule in _rules_for(subject):
+        for report in rule.check(run):
+            if not report.only.isdisjoint(run.frontends):
+                report.rule = rule.name
+                reports.append(report)
+    reports = _fold_placeholders(_fold_autos(reports, run))
+    return _one_per_cause([_weigh(report, run.frontends) for report in reports])
+
+
+def _fold_autos(reports: list[Report], run: Run) -> list[Report]:
+    """Where an unfilled "auto" breaks another rule, say that it is unfilled."""
+    autos = {report.path: report for report in reports if report.rule == "auto-value"}
+    kept = []
+    for report in reports:
+        auto = autos.get(report.path)
+        if auto and auto is not report and report.phase and not report.on_key and report.only == EVERY:
+            auto.severity, auto.phase, auto.only, auto.label = "error", report.phase, run.frontends, ""
+        else:
+            kept.append(report)
+    return kept
+
+
+def _fold_placeholders(reports: list[Report]) -> list[Report]:
+    """A template is reported once, as an error if any of its placeholders is one."""
+    marks = [report for report in reports if report.rule == "placeholder"]
+    if not marks:
+        return reports
+    paths = {mark.path for mark in marks}
+    caused = [r for r in reports if (r.path in paths and not r.on_key) or r.rule == "strict-json"]
+    failure = next((r for r in caused if r.phase and r.only == EVERY), None)
+    first = marks[0]
+    if failure:
+        first = next(mark for mark in marks if mark.path == failure.path)
+        first = replace(first, severity="error", phase=failure.phase)
+    if len(marks) > 1:
+        first = replace(first, message=f"{first.message}, and has {len(marks) - 1} more")
+    return [first, *(report for report in reports if report not in caused)]
+
+
+def _weigh(report: Report, frontends: frozenset[str]) -> Report:
+    """A fault that only some of the possible front ends hit is a warning that names them."""
+    if report.only >= frontends:
+        return report
+    return replace(
+        report,
+        severity="warning" if report.severity == "error" else report.severity,
+        phase=None,
+        message=f"under {titles(report.only & frontends)}, {report.message}",
+        label=report.label or ("the run fails there" if report.phase else ""),
+    )
+
+
+def _one_per_cause(reports: list[Report]) -> list[Report]:
+    failing = {report.path for report in reports if report.severity == "error" and report.path}
+    unique: dict[object, Report] = {}
+    for report in reports:
+        if report.severity == "error" or report.path not in failing or report.span:
+            unique.setdefault((report.rule, report.path, report.span), report)
+    return list(unique.values())
+
+
+def place(report: Report, document: Document) -> Finding:
+    span = report.span
+    if span is None and report.path is not None:
+        span = _span_of(document, report.path, report.on_key)
+    line, column = document.position(span.start) if span else (None, None)
+    notes = []
+    if report.also_span:
+        notes.append(Note(report.also_span, "first given here"))
+    elif report.also and report.also in document.entries:
+        notes.append(Note(document.entries[report.also].value, f"{dotted(report.also)} is set here"))
+    return Finding(
+        file=document.name,
+        line=line,
+        column=column,
+        key=dotted(report.path) if report.path else None,
+        rule=report.rule,
+        severity=report.severity,
+        message=report.message,
+        help=report.help,
+        label=report.label or (_CONSEQUENCES[report.phase] if report.phase else ""),
+        span=span,
+        notes=tuple(notes),
+        fix=report.fix,
+    )
+
+
+def _span_of(document: Document, path: KeyPath, on_key: bool) -> Span | None:
+    """Where a key or its value stands. For an absent key, the block that lacks it."""
+    for length in range(len(path), -1, -1):
+        if entry := document.entries.get(path[:length]):
+            is_block = document.text.find("\n", *entry.value) >= 0
+            if entry.key and (on_key or is_block or length < len(path)):
+                return entry.key
+            return entry.value if length else Span(entry.value.start, entry.value.start + 1)
+    return None

@@ -1,0 +1,113 @@
+"""Works out which key was meant by one that DeepSpeed does not read."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from ds_guard.config.document import KeyPath
+from ds_guard.config.schema import Key, Release
+from ds_guard.config.values import ABSENT
+from ds_guard.lint.run import Run, Stray
+from ds_guard.lint.spelling import nearest
+
+# A stray key is sent to another block only if the file has that block, or it is one of these.
+_COMMON_BLOCKS = ("", "zero_optimization", "fp16", "data_types", "activation_checkpointing", "checkpoint")
+_MEANINGLESS_ALONE = ("enabled", "type", "params")
+_PARAMS = {
+    "optimizer.params": ("lr", "betas", "eps", "weight_decay", "momentum", "torch_adam", "adam_w_mode"),
+    "scheduler.params": (
+        "warmup_min_lr",
+        "warmup_max_lr",
+        "warmup_num_steps",
+        "warmup_type",
+        "total_num_steps",
+    ),
+}
+# What other tools call a setting.
+_OTHER_NAMES = {
+    "batch_size": "train_micro_batch_size_per_gpu",
+    "micro_batch_size": "train_micro_batch_size_per_gpu",
+    "train_micro_batch_size": "train_micro_batch_size_per_gpu",
+    "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
+    "global_batch_size": "train_batch_size",
+    "max_grad_norm": "gradient_clipping",
+    "clip_grad": "gradient_clipping",
+    "gradient_clip_val": "gradient_clipping",
+    "learning_rate": "optimizer.params.lr",
+    "lr_scheduler": "scheduler",
+    "float16": "fp16",
+    "zero": "zero_optimization",
+    "zero_stage": "zero_optimization.stage",
+    "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_param_device": "zero_optimization.offload_param.device",
+    "comms_config": "comms_logger",
+    "initial_scale": "fp16.initial_scale_power",
+}
+
+
+class Guess(NamedTuple):
+    paths: list[KeyPath]
+    """Where the key belongs, best first."""
+    is_sure: bool
+    """There is one clear answer, and that place is free."""
+
+
+def guess(run: Run, stray: Stray) -> Guess:
+    name, block = str(stray.path[-1]), stray.path[:-1]
+    siblings = [(*block, word) for word in nearest(name, _spellings(stray.parent))]
+    free_siblings = [path for path in siblings if _is_free(run, path)]
+    elsewhere = homes(run, name, block)
+    if free_siblings and not elsewhere:
+        fitting = [path for path in free_siblings if _fits(stray, stray.parent.members.get(str(path[-1])))]
+        return Guess(fitting or free_siblings, len(fitting) == 1)
+    if elsewhere:
+        return Guess(elsewhere, len(elsewhere) == 1 and _is_free(run, elsewhere[0]))
+    if siblings:
+        return Guess(siblings, False)
+    if name in _OTHER_NAMES:
+        return Guess([tuple(_OTHER_NAMES[name].split("."))], False)
+    close = nearest(name, _homes_by_name(run.release)) if len(name) > 7 else []
+    return Guess([path for word in close for path in homes(run, word, block)], False)
+
+
+def homes(run: Run, name: str, block: KeyPath) -> list[KeyPath]:
+    """The other blocks in which DeepSpeed would read a key of this name."""
+    found = []
+    for parent in _homes_by_name(run.release).get(name, ()):
+        path = tuple(parent.split(".")) if parent else ()
+        owner = path[:1] if parent in _PARAMS else path
+        if path != block and (isinstance(run.written(owner), dict) or parent in _COMMON_BLOCKS):
+            found.append((*path, name))
+    return list(found)
+
+
+def _is_free(run: Run, path: KeyPath) -> bool:
+    blocks = [run.written(path[:length]) for length in range(1, len(path))]
+    return run.written(path) is ABSENT and all(block is ABSENT or isinstance(block, dict) for block in blocks)
+
+
+def _fits(stray: Stray, key: Key | None) -> bool:
+    """Whether the value suits the key, which tells "bp16" with a loss_scale from "bp16" without."""
+    if key is None or not key.block:
+        return True
+    if not isinstance(stray.written, dict):
+        return False
+    return key.path not in ("fp16", "bf16") or all(name in key.members for name in stray.written)
+
+
+@lru_cache(maxsize=512)
+def _spellings(parent: Key) -> tuple[str, ...]:
+    names = tuple(name for name, key in parent.members.items() if not key.refused)
+    return names if parent.path else (*names, "ds_guard")
+
+
+@lru_cache(maxsize=64)
+def _homes_by_name(release: Release) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for parent in (release.root, *release.keys.values()):
+        for name in (*_spellings(parent), *_PARAMS.get(parent.path, ())) if parent.block else ():
+            if name not in _MEANINGLESS_ALONE and parent.path != "bfloat16":
+                found.setdefault(name, []).append(parent.path)
+    return found

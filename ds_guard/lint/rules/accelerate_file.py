@@ -1,0 +1,203 @@
+"""The file that `accelerate launch --config_file` takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ds_guard.config.conversion import one_of
+from ds_guard.config.document import KeyPath
+from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show
+from ds_guard.lint import accelerate
+from ds_guard.lint.finding import Fix, Severity
+from ds_guard.lint.options import LintOptions
+from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
+from ds_guard.lint.run import Run
+from ds_guard.lint.spelling import nearest
+
+BLOCK = "deepspeed_config"
+TOP_LEVEL_KEYS = (
+    *("compute_environment", "distributed_type", "mixed_precision", "use_cpu", "debug", "num_processes"),
+    *("machine_rank", "num_machines", "gpu_ids", "main_process_ip", "main_process_port", "rdzv_backend"),
+    *("same_network", "main_training_function", "enable_cpu_affinity", "fp8_config", "deepspeed_config"),
+    *("fsdp_config", "parallelism_config", "megatron_lm_config", "mpirun_config", "downcast_bf16"),
+    *("tpu_name", "tpu_zone", "tpu_use_cluster", "tpu_use_sudo", "command_file", "commands", "tpu_vm"),
+    *("tpu_env", "dynamo_config", "dynamo_backend", "fp16"),
+)
+# Accelerate builds a DeepSpeed config from these, and refuses them beside a file of your own.
+INLINE_KEYS = (
+    *("zero_stage", "gradient_accumulation_steps", "gradient_clipping", "zero3_save_16bit_model"),
+    *("offload_optimizer_device", "offload_param_device"),
+    *("offload_optimizer_nvme_path", "offload_param_nvme_path"),
+)
+BLOCK_KEYS = (
+    *INLINE_KEYS,
+    *("deepspeed_config_file", "zero3_init_flag", "deepspeed_hostfile", "deepspeed_multinode_launcher"),
+    *("deepspeed_exclusion_filter", "deepspeed_inclusion_filter", "deepspeed_moe_layer_cls_names"),
+)
+_DISTRIBUTED_TYPES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "NO")
+_REFUSED = "accelerate launch fails"
+_FILE = "distributed_type: DEEPSPEED\nnum_processes: 2\n%sdeepspeed_config:\n  %s\n"
+_STAGE_2 = _FILE % ("", "zero_stage: 2")
+
+
+def _launch_rule(severity: Severity, failing: str, passing: str) -> Callable[[Check], Check]:
+    options = LintOptions(frontend="accelerate")
+    return rule(severity, failing, passing, subject="accelerate", options=options)
+
+
+def _is_local(run: Run) -> bool:
+    return bool(run.data.get("compute_environment") != "AMAZON_SAGEMAKER")
+
+
+@_launch_rule("error", _FILE % ("mixed_precison: bf16\n", "zero_stage: 2"), _STAGE_2)
+def accelerate_key(run: Run) -> Reports:
+    """An unknown, misplaced or missing key in an Accelerate file.
+
+    Accelerate refuses unknown keys at the top level, and ignores those under `deepspeed_config`.
+    """
+    if not _is_local(run):
+        return
+    if "distributed_type" not in run.data:
+        help = "add distributed_type: DEEPSPEED"
+        yield error("config", ("distributed_type",), "distributed_type is required", help, label=_REFUSED)
+    for name in run.data:
+        if name not in TOP_LEVEL_KEYS:
+            help, fix = _meant((name,), TOP_LEVEL_KEYS)
+            if name in BLOCK_KEYS:
+                help, fix = f"move it under {BLOCK}", move((name,), (BLOCK, name))
+            yield error(
+                "config", (name,), f"unknown key {show(name)}", help, on_key=True, fix=fix, label=_REFUSED
+            )
+    for name in accelerate.deepspeed_block(run.document):
+        # The block's keys become arguments of the launcher, so the top level's work here too.
+        if name not in BLOCK_KEYS and name not in TOP_LEVEL_KEYS:
+            help, fix = _meant((BLOCK, name), BLOCK_KEYS)
+            if name in run.release.root.members:
+                help = "put it in a DeepSpeed config, and name that in deepspeed_config_file"
+            message, label = f"unknown key {show(name)} in {BLOCK}", "Accelerate silently ignores it"
+            yield warning((BLOCK, name), message, help, on_key=True, fix=fix, label=label)
+
+
+def _meant(path: KeyPath, names: Iterable[str]) -> tuple[str, Fix | None]:
+    close = nearest(str(path[-1]), names)
+    if not close:
+        return "delete it", None
+    return f"did you mean {show(close[0])}?", move(path, (*path[:-1], close[0])) if len(close) == 1 else None
+
+
+@_launch_rule(
+    "error",
+    _FILE % ("mixed_precision: no\n", "zero_stage: 2"),
+    _FILE % ("mixed_precision: 'no'\n", "zero_stage: 2"),
+)
+def accelerate_value(run: Run) -> Reports:
+    """A value in an Accelerate file that the launch fails on. YAML reads an unquoted `no` as false."""
+    if not _is_local(run):
+        return
+    kind = run.data.get("distributed_type", "NO")
+    if isinstance(kind, str) and kind not in _DISTRIBUTED_TYPES and not kind.startswith("MULTI_"):
+        close = nearest(kind, _DISTRIBUTED_TYPES)
+        fix = set_to(("distributed_type",), close[0]) if close else None
+        message = f"distributed_type cannot be {show(kind)}"
+        yield error("config", ("distributed_type",), message, "use DEEPSPEED", fix=fix, label=_REFUSED)
+    if not isinstance(run.data.get(BLOCK) or {}, dict):
+        help = "to name a file, put deepspeed_config_file: PATH under it"
+        yield error("config", (BLOCK,), f"{BLOCK} must be a mapping", help, label=_REFUSED)
+    precision = run.data.get("mixed_precision")
+    if precision is not None and str(precision).lower() not in ("no", "fp16", "bf16", "fp8"):
+        fix = set_to(("mixed_precision",), "no") if precision is False else None
+        message, help = (
+            f"mixed_precision cannot be {show(precision)}",
+            "use 'no' in quotes, bf16, fp16 or fp8",
+        )
+        yield error("config", ("mixed_precision",), message, help, fix=fix, label=_REFUSED)
+    for name, value in accelerate.deepspeed_block(run.document).items():
+        if value is not None and (wanted := _wanted_instead(name, str(value))):
+            message = f"{name} cannot be {show(value)}"
+            yield error("initialize", (BLOCK, name), message, f"use {wanted}", label=_REFUSED)
+
+
+def _wanted_instead(name: Any, text: str) -> str | None:
+    """Accelerate hands these values on as text, in environment variables."""
+    devices = ("none", "cpu", "nvme")
+    match name:
+        case "zero_stage" if text not in ("0", "1", "2", "3"):
+            return "0, 1, 2 or 3"
+        case "offload_optimizer_device" | "offload_param_device" if text.lower() not in devices:
+            return one_of(devices)
+        case "gradient_accumulation_steps" if text != "auto" and not (text.isdigit() and as_int(text)):
+            return 'a positive whole number, or "auto"'
+        case "gradient_clipping" if text.lower() != "auto" and as_float(text) is INVALID:
+            return 'a number, or "auto"'
+        case "zero3_init_flag" if as_bool(text) is INVALID:
+            return "true or false"
+    return None
+
+
+@_launch_rule(
+    "error",
+    _FILE % ("", "deepspeed_config_file: ds.json\n  zero_stage: 2"),
+    _FILE % ("", "deepspeed_config_file: ds.json"),
+)
+def accelerate_conflict(run: Run) -> Reports:
+    """An Accelerate file names a DeepSpeed config, and also sets what belongs in that config."""
+    if accelerate.named_file(run.document) is None:
+        return
+    block = accelerate.deepspeed_block(run.document)
+    paths: list[KeyPath] = [(BLOCK, name) for name in block if name in (*INLINE_KEYS, "mixed_precision")]
+    if run.data.get("mixed_precision") is not None:
+        paths.append(("mixed_precision",))
+    for path in paths:
+        message = f"{path[-1]} cannot be set beside deepspeed_config_file"
+        help, also = "delete it here, and set it in the DeepSpeed config", (BLOCK, "deepspeed_config_file")
+        fix, label = remove(path, safe=False), "Accelerate raises when the script starts"
+        yield error("initialize", path, message, help, on_key=True, also=also, fix=fix, label=label)
+
+
+@_launch_rule(
+    "warning",
+    _FILE % ("", "deepspeed_config_file: gone.json"),
+    _FILE % ("", "deepspeed_config_file: ds.json"),
+)
+def missing_config_file(run: Run) -> Reports:
+    """The `deepspeed_config_file` of an Accelerate file was not found, so it was not linted.
+
+    Accelerate resolves the path from the directory of the launch. The linter tries the working directory,
+    then the Accelerate file's directory and those above it.
+    """
+    name = accelerate.named_file(run.document)
+    if name is not None and accelerate.find_deepspeed_file(run.document) is None:
+        help = "correct the path, or lint from the directory of the launch"
+        label = "the launch fails unless it is there by then"
+        yield warning((BLOCK, "deepspeed_config_file"), f"cannot find {show(name)}", help, label=label)
+
+
+@_launch_rule("warning", _FILE % ("", "zero_stage: 2\n  offload_param_device: cpu"), _STAGE_2)
+def accelerate_effect(run: Run) -> Reports:
+    """A DeepSpeed setting in an Accelerate file that does not do what it says."""
+    if run.data.get(BLOCK) and run.data.get("distributed_type", "DEEPSPEED") != "DEEPSPEED":
+        message = f"{BLOCK} is ignored unless distributed_type is DEEPSPEED"
+        yield warning(
+            (BLOCK,), message, "set distributed_type: DEEPSPEED", on_key=True, also=("distributed_type",)
+        )
+    block = accelerate.deepspeed_block(run.document)
+    if not block or accelerate.named_file(run.document) is not None:
+        return
+    stage = as_int(block.get("zero_stage", 2))
+    for what, first_stage in (("optimizer", 1), ("param", 3)):
+        path = (BLOCK, f"offload_{what}_device")
+        device = str(block.get(path[1])).lower()
+        if device in ("cpu", "nvme") and stage in range(3 if device == "nvme" else first_stage):
+            message = f"{path[1]}: {device} does not take effect at ZeRO stage {stage}"
+            yield warning(path, message, "use zero_stage: 3, or delete the key", also=(BLOCK, "zero_stage"))
+        elif device == "nvme" and not block.get(f"offload_{what}_nvme_path"):
+            label = 'Accelerate swaps to a directory called "none"'
+            yield warning(path, "NVMe offload has no path", f"add offload_{what}_nvme_path", label=label)
+    if stage == 3 and str(block.get("zero3_save_16bit_model")).lower() != "true":
+        message = "at ZeRO stage 3 without zero3_save_16bit_model, saving the model writes no whole weights"
+        help = "add zero3_save_16bit_model: true, or rebuild the weights with zero_to_fp32.py"
+        yield warning((BLOCK, "zero3_save_16bit_model"), message, help)
+    if stage in range(3) and block.get("zero3_init_flag") is True:
+        path = (BLOCK, "zero3_init_flag")
+        yield advice(path, f"zero3_init_flag does nothing at stage {stage}", "delete it", fix=remove(path))

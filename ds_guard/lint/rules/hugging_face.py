@@ -1,0 +1,172 @@
+"""What Transformers and Accelerate fill in, require, and read differently."""
+
+from __future__ import annotations
+
+from ds_guard.config import changes
+from ds_guard.config.document import KeyPath
+from ds_guard.config.values import ABSENT, INVALID, is_number, show, unquoted
+from ds_guard.lint.frontends import (
+    ACCELERATE,
+    EVERY,
+    HUGGING_FACE,
+    PLAIN,
+    TRAINER_ARGUMENTS,
+    TRANSFORMERS,
+    fillers,
+    titles,
+)
+from ds_guard.lint.rule import Report, Reports, advice, error, remove, rule, set_to, warning
+from ds_guard.lint.rules.examples import UNDER_TRAINER, config, trainer
+from ds_guard.lint.run import Run, dotted
+
+_WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
+
+
+@rule("error", config(gradient_clipping="auto"), config(gradient_clipping=1.0))
+def auto_value(run: Run) -> Reports:
+    """An "auto" that nothing fills in.
+
+    Transformers and Accelerate fill "auto" at a fixed set of keys, and raise on one anywhere else. DeepSpeed
+    itself drops it in its pydantic blocks, so that the default applies, and elsewhere takes it as text. With
+    `--frontend auto`, a file that those front ends can fill is taken to be meant for them.
+    """
+    for path, text in run.texts:
+        if text != "auto":
+            continue
+        filling = fillers(dotted(path), run.data)
+        if not filling.isdisjoint(run.frontends):
+            if run.frontends == EVERY and "zero_optimization" not in run.data:
+                message = f'nothing fills this "auto", and {titles(filling)} would need zero_optimization'
+                yield warning(path, message, "write the value, or add a zero_optimization block", only=PLAIN)
+            continue
+        setting = run.settings.get(dotted(path))
+        default = setting.key.default if setting else None
+        if default != "auto" or run.is_for_hugging_face:
+            help = "write the value" + (
+                "" if default is None else f", or delete the key to get {show(default)}"
+            )
+            if filling:
+                help += f"; {titles(filling)} would fill it"
+            yield from _unfilled(run, path, help, deepspeed_takes_it=default == "auto")
+
+
+def _unfilled(run: Run, path: KeyPath, help: str, deepspeed_takes_it: bool) -> Reports:
+    message = f'nothing fills the "auto" of {path[-1]}'
+    setting = next((setting for setting in run.written_settings if setting.path == path), None)
+    is_dropped = setting is not None and setting.value is ABSENT
+    if run.frontends != PLAIN and (setting or run.is_for_hugging_face):
+        fix = remove(path) if is_dropped or deepspeed_takes_it else None
+        yield error(
+            "initialize", path, message, help, only=HUGGING_FACE, fix=fix, label="Accelerate raises on it"
+        )
+    elif run.frontends == PLAIN and (setting or path[1:2] == ("params",)):
+        label = (
+            f"DeepSpeed uses {show(setting.key.default)}" if setting and is_dropped else "it is taken as text"
+        )
+        yield warning(path, message, help, label=label)
+
+
+@rule("error", trainer(zero_optimization=None), trainer(), options=UNDER_TRAINER)
+def missing_zero_block(run: Run) -> Reports:
+    """Transformers and Accelerate require `zero_optimization`, as an object."""
+    path = ("zero_optimization",)
+    if run.is_for_hugging_face and "zero_optimization" not in run.data:
+        help = 'add "zero_optimization": {"stage": 0} to train without ZeRO'
+        fix = set_to(path, {"stage": 0}, safe=not run.strays)
+        message, label = "zero_optimization is required", "Accelerate refuses the config"
+        yield error("config", path, message, help, only=HUGGING_FACE, fix=fix, label=label)
+    elif isinstance(run.data.get("zero_optimization"), bool):
+        message, help = "zero_optimization must be an object", f'use {{"stage": {run.stage}}}'
+        fix = set_to(path, {"stage": run.stage})
+        yield error(
+            "config", path, message, help, only=HUGGING_FACE, fix=fix, label="Accelerate crashes on it"
+        )
+
+
+@rule("error", trainer(fp16={"enabled": "false"}), trainer(fp16={"enabled": False}), options=UNDER_TRAINER)
+def frontend_value(run: Run) -> Reports:
+    """A value that DeepSpeed understands, and Transformers or Accelerate misreads.
+
+    They look at the config before DeepSpeed converts anything, and the Trainer refuses a value that differs
+    from its own argument. Strict JSON also reads `1e3` as a float where Hjson reads a whole number.
+    """
+    for name in ("fp16.enabled", "bf16.enabled", "zero_optimization.stage"):
+        setting = run.settings.get(name)
+        if setting and isinstance(setting.written, str) and setting.written != "auto":
+            meant = unquoted(setting.written) if setting.key.raw else setting.value
+            if meant is not INVALID:
+                yield from _quoted(setting.path, setting.written, meant)
+    if run.written(("zero_optimization", "offload_optimizer")) is None and "optimizer" not in run.data:
+        path = run.at("zero_optimization.offload_optimizer")
+        message, label = "offload_optimizer cannot be null", "Accelerate crashes on it"
+        yield error(
+            "initialize", path, message, "delete the key", only=HUGGING_FACE, fix=remove(path), label=label
+        )
+    if report := _float_warmup(run):
+        yield report
+    rate, peak = run.params("optimizer").get("lr"), run.params("scheduler").get("warmup_max_lr")
+    if is_number(rate) and is_number(peak) and rate != peak and run.is_for_hugging_face:
+        message = (
+            f"lr and warmup_max_lr must both equal the Trainer's {TRAINER_ARGUMENTS['optimizer.params.lr']}"
+        )
+        peak_path, rate_path = ("scheduler", "params", "warmup_max_lr"), ("optimizer", "params", "lr")
+        label = "the Trainer refuses the config"
+        yield error(
+            "initialize",
+            peak_path,
+            message,
+            'set both to "auto"',
+            only=TRANSFORMERS,
+            also=rate_path,
+            label=label,
+        )
+
+
+def _quoted(path: KeyPath, written: str, meant: object) -> Reports:
+    message = f"the text {show(written)} is not read as {show(meant)}"
+    help, fix = f"write {show(meant)}, without quotes", set_to(path, meant)
+    if path[-1] == "stage":
+        yield warning(
+            path, message, help, only=HUGGING_FACE, fix=fix, label="their handling of ZeRO stays off"
+        )
+    else:
+        label = f"it can never match the Trainer's {TRAINER_ARGUMENTS.get(dotted(path), 'argument')}"
+        yield error("initialize", path, message, help, only=TRANSFORMERS, fix=fix, label=label)
+        if not meant:
+            yield warning(path, message, help, only=ACCELERATE, fix=fix, label="Accelerate takes it for true")
+
+
+def _float_warmup(run: Run) -> Report | None:
+    path = ("scheduler", "params", "warmup_num_steps")
+    steps = run.written(path)
+    if type(steps) is not int or not run.release.since(changes.WARMUP_STEPS_CHECKED):
+        return None
+    entry = run.document.entries.get(path)
+    token = run.document.text[slice(*entry.value)] if entry else ""
+    if run.document.syntax != "hjson" or token.lstrip("-").isdigit():
+        return None
+    message = f"{token} is read as a float, and warmup_num_steps must be a whole number"
+    return error("initialize", path, message, f"write {steps}", only=HUGGING_FACE, fix=set_to(path, steps))
+
+
+@rule("warning", trainer(gradient_clipping=None), trainer(), options=UNDER_TRAINER)
+def trainer_argument_ignored(run: Run) -> Reports:
+    """The config lacks the key through which a Trainer argument reaches DeepSpeed."""
+    if not run.is_for_hugging_face:
+        return
+    fallbacks = {"gradient_clipping": run.value("gradient_clipping"), "gradient_accumulation_steps": 1}
+    for name, fallback in fallbacks.items():
+        if name not in run.data:
+            message = f"without {name}, the Trainer's {TRAINER_ARGUMENTS[name]} does not reach DeepSpeed"
+            fix, label = set_to((name,), "auto", safe=False), f"DeepSpeed uses {show(fallback)}"
+            yield warning((name,), message, f'add "{name}": "auto"', only=TRANSFORMERS, fix=fix, label=label)
+
+
+@rule("advice", trainer(scheduler=_WARMUP), trainer(), options=UNDER_TRAINER)
+def trainer_schedule_replaced(run: Run) -> Reports:
+    """The config's scheduler replaces the Trainer's `lr_scheduler_type`."""
+    if run.is_for_hugging_face and isinstance(run.scheduler_type, str):
+        message = f"{run.scheduler_type} replaces the Trainer's lr_scheduler_type"
+        label = "the rate never decays" if run.scheduler_type == "WarmupLR" else ""
+        help = "delete the scheduler block to use the Trainer's schedule"
+        yield advice(("scheduler", "type"), message, help, only=TRANSFORMERS, label=label)

@@ -1,0 +1,242 @@
+"""Keys that DeepSpeed does not read, or no longer wants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ds_guard.config import fp16
+from ds_guard.config.schema import lifetime
+from ds_guard.config.values import ABSENT, INVALID, show
+from ds_guard.lint.finding import Fix, MoveKey, RemoveKey, SetValue
+from ds_guard.lint.key_search import guess, homes
+from ds_guard.lint.rule import RULES, Report, Reports, error, move, remove, rule, warning
+from ds_guard.lint.rules.examples import BF16, SAVES, config, on_release, zero
+from ds_guard.lint.run import Run, Setting, Stray, dotted, is_auto
+from ds_guard.lint.spelling import nearest
+
+_RENAMED = {
+    "aio.thread_count": "intra_op_parallelism",
+    "seq_parallel_comm_data_type": "seq_parallel_communication_data_type",
+}
+_INSTEAD = {
+    "amp": 'use "bf16", "fp16" or "torch_autocast"',
+    "curriculum_learning": "use data_efficiency.data_sampling.curriculum_learning",
+    "elasticity": "set the batch sizes directly",
+}
+_OFFLOAD_FLAGS = ("cpu_offload", "cpu_offload_param")
+
+
+def _full_name(stray: Stray) -> str:
+    return f"{stray.parent.path}.{stray.path[-1]}".removeprefix(".")
+
+
+def _is_refused(run: Run, stray: Stray) -> bool:
+    """Pydantic blocks refuse unknown keys, except those that their constructor takes away first."""
+    swallowed = is_auto(stray.written) or stray.path[-1] == "strict"
+    return stray.parent.block == "strict" and not swallowed and not run.release.is_newer_than_data
+
+
+def _unread(run: Run, stray: Stray, message: str, help: str, fix: Fix | None) -> Report:
+    if _is_refused(run, stray):
+        return error("config", stray.path, message, help, on_key=True, fix=fix)
+    if run.release.is_newer_than_data:
+        message += f" (DeepSpeed {run.release.name} is newer than ds_guard's data, and may know it)"
+        return warning(stray.path, message, help, on_key=True)
+    return warning(stray.path, message, help, on_key=True, fix=fix, label="DeepSpeed silently ignores it")
+
+
+def _never_read(run: Run) -> Iterator[Stray]:
+    """The stray keys that no release reads, comments and the guard's own block aside."""
+    for stray in run.strays:
+        name = str(stray.path[-1])
+        is_comment = name.startswith("_") and stray.parent.block != "strict"
+        is_ours = stray.path in (("$schema",), ("ds_guard",))
+        is_known = name in stray.parent.members or any(lifetime("keys", _full_name(stray)))
+        if not (is_comment or is_ours or is_known or stray.parent.name == "params"):
+            yield stray
+
+
+def _is_loss_scale_in_bf16(stray: Stray) -> bool:
+    return stray.parent.path == "bf16" and stray.path[-1] in fp16.DEFAULTS
+
+
+@rule("error", zero(2, overlap_com=True), zero(2, overlap_comm=True))
+def unknown_key(run: Run) -> Reports:
+    """A key that DeepSpeed does not know, often a misspelling.
+
+    Blocks such as `zero_optimization` and `fp16` refuse it, which is an error. The top level and blocks such
+    as `aio` ignore it, so the run goes on without the setting, which is a warning. Where keys are ignored,
+    those that start with `_` count as comments.
+    """
+    for stray in _never_read(run):
+        name, block = str(stray.path[-1]), stray.path[:-1]
+        if _is_loss_scale_in_bf16(stray):
+            message = f"bf16 has no loss scaling, so it has no {name}"
+            yield _unread(run, stray, message, "delete the key; it belongs to fp16", remove(stray.path))
+        elif not homes(run, name, block):
+            paths, is_sure = guess(run, stray)
+            if stray.parent.block == "open" and not (paths and paths[0][:-1] == block):
+                continue
+            names = [show(path[-1] if path[:-1] == block else dotted(path)) for path in paths[:3]]
+            help = f"did you mean {' or '.join(names)}?" if names else "delete it"
+            if not names and stray.parent.block != "strict":
+                help += ', or start its name with "_" if your own code reads it'
+            message = f"unknown key {show(name)}" + (f" in {dotted(block)}" if block else "")
+            yield _unread(run, stray, message, help, move(stray.path, paths[0]) if is_sure else None)
+
+
+@rule("error", zero(2, gradient_clipping=1.0), zero(2) | {"gradient_clipping": 1.0})
+def misplaced_key(run: Run) -> Reports:
+    """A real key in the wrong block.
+
+    As with an unknown key, the block decides whether DeepSpeed refuses it or ignores it.
+    """
+    for stray in _never_read(run):
+        name, block = str(stray.path[-1]), stray.path[:-1]
+        if stray.parent.block != "open" and not _is_loss_scale_in_bf16(stray) and homes(run, name, block):
+            paths, is_sure = guess(run, stray)
+            message = f"{name} is not read " + (f"in {dotted(block)}" if block else "at the top level")
+            places = [dotted(path) if len(path) > 1 else f"the top level, as {name}" for path in paths[:3]]
+            help = f"move it to {' or '.join(places)}"
+            if all(run.written(path) is not ABSENT for path in paths):
+                help = f"delete it: {dotted(paths[0])} is the one that counts"
+            yield _unread(run, stray, message, help, move(stray.path, paths[0]) if is_sure else None)
+
+
+@rule("error", config(amp={"enabled": False}), config())
+def removed_key(run: Run) -> Reports:
+    """A key that an earlier release read, and this one does not.
+
+    DeepSpeed refuses the keys of most removed features even when they are switched off.
+    """
+    for stray in run.strays:
+        name, full_name = str(stray.path[-1]), _full_name(stray)
+        key = stray.parent.members.get(name)
+        removed = lifetime("keys", full_name)[1]
+        if not key and not (removed and run.release.since(removed)):
+            continue
+        message = f"{name} was removed" + (f" in DeepSpeed {removed}" if removed else " from DeepSpeed")
+        help = f"delete it and {_INSTEAD[name]}" if name in _INSTEAD else "delete it"
+        fix = remove(stray.path, safe=_is_switched_off(stray.written))
+        if full_name in _RENAMED:
+            help = f"rename it to {show(_RENAMED[full_name])}"
+            fix = move(stray.path, (*stray.path[:-1], _RENAMED[full_name]))
+        elif not fix.safe and removed:
+            help += f", or stay on a release before {removed}"
+        if key:
+            yield error("config", stray.path, message, help, on_key=True, fix=fix)
+        else:
+            yield _unread(run, stray, message, help, fix)
+
+
+def _is_switched_off(value: Any) -> bool:
+    return (value.get("enabled") is False or not value) if isinstance(value, dict) else value in (None, 0, -1)
+
+
+@rule("error", zero(2, compute_grad_norm=True), zero(2), options=on_release("0.18.9"))
+def newer_key(run: Run) -> Reports:
+    """A key that only later releases read."""
+    for stray in run.strays:
+        added, removed = lifetime("keys", _full_name(stray))
+        if added and not (removed and run.release.since(removed)):
+            message = f"{stray.path[-1]} was added in DeepSpeed {added}, and {run.release.name} lacks it"
+            yield _unread(run, stray, message, f"upgrade to {added} or later, or delete the key", None)
+
+
+@rule("warning", zero(3, stage3_gather_fp16_weights_on_model_save=True), zero(3, **SAVES))
+def deprecated_key(run: Run) -> Reports:
+    """An old spelling that still works."""
+    for setting in run.written_settings:
+        path, key = setting.path, setting.key
+        if key.deprecated and key.replacement:
+            new = run.at(f"{dotted(path[:-1])}.{key.replacement}")
+            help, fix = f"use {show(new[-1])}", move(path, new)
+            if key.name in _OFFLOAD_FLAGS:
+                help = f'use {show(new[-1])}: {{"device": "cpu"}}' if setting.value else "delete it"
+                fix = (
+                    Fix((MoveKey(path, new), SetValue(new, {"device": "cpu"})))
+                    if setting.value
+                    else remove(path)
+                )
+            usable = setting.value is not INVALID and not _replacement_of(run, setting)
+            yield warning(path, f"{key.name} is deprecated", help, on_key=True, fix=fix if usable else None)
+        elif key.deprecated:
+            pins = key.name == "cpu_offload_use_pin_memory"
+            help = 'set "pin_memory" in offload_optimizer or offload_param' if pins else "delete it"
+            fix = remove(path, safe=pins or setting.value == key.default)
+            yield warning(path, f"{key.name} is deprecated", help, on_key=True, fix=fix)
+    if "bfloat16" in run.data:
+        shadowed = run.data.get("bf16") is not None
+        message = "bfloat16 is " + ("ignored beside bf16" if shadowed else "the old name of bf16")
+        fix = remove(("bfloat16",)) if shadowed else move(("bfloat16",), ("bf16",))
+        yield warning(("bfloat16",), message, 'use only "bf16"', on_key=True, fix=fix)
+    if isinstance(run.data.get("zero_optimization"), bool):
+        path = ("zero_optimization",)
+        rewrite = None if "allgather_size" in run.data else Fix((SetValue(path, {"stage": run.stage}),))
+        yield warning(
+            path, "a bare true or false is deprecated here", f'use {{"stage": {run.stage}}}', fix=rewrite
+        )
+
+
+def _replacement_of(run: Run, setting: Setting) -> Setting | None:
+    """The key that is given beside `setting` and takes its place."""
+    key = setting.key
+    if setting.value is ABSENT:
+        return None
+    if key.replacement:
+        other = run.settings.get(f"{key.path.rpartition('.')[0]}.{key.replacement}")
+        return other if other and other.value is not ABSENT else None
+    if key.alias and setting.path[-1] != key.alias:
+        twins = (other for other in run.written_settings if other.key is key and other is not setting)
+        return next((other for other in twins if other.value is not ABSENT), None)
+    return None
+
+
+@rule(
+    "error",
+    zero(3, stage3_gather_fp16_weights_on_model_save=True, **SAVES),
+    zero(3, **SAVES),
+)
+def repeated_setting(run: Run) -> Reports:
+    """One setting is given under two of its names."""
+    for setting in run.written_settings:
+        if (setting.key.alias or setting.key.replacement) and (other := _replacement_of(run, setting)):
+            message = f"{setting.path[-1]} and {other.path[-1]} are the same setting"
+            fix = Fix((RemoveKey(setting.path),), safe=setting.value == other.value)
+            help = f"keep only {show(other.path[-1])}"
+            yield error("config", setting.path, message, help, on_key=True, also=other.path, fix=fix)
+
+
+@rule(
+    "error",
+    config(bf16=BF16, ds_guard={"on_nonfinite": "stop"}),
+    config(bf16=BF16, ds_guard={"on_nonfinite": "raise"}),
+    needs="ds_guard.initialize, since DeepSpeed itself ignores the block",
+)
+def guard_settings(run: Run) -> Reports:
+    """The `ds_guard` block is no valid `GuardConfig`, or names a rule that does not exist."""
+    if run.data.get("ds_guard") is None:
+        return
+    from pydantic import ValidationError  # slow to import, and most configs have no such block
+
+    from ds_guard.config.guard_config import GuardConfig
+
+    try:
+        ignored = GuardConfig.model_validate(run.data["ds_guard"]).ignore
+    except ValidationError as refusal:
+        for problem in refusal.errors():
+            path = ("ds_guard", *problem["loc"])
+            message, help, fix = f"{dotted(path)}: {problem['msg']}", "see ds_guard.GuardConfig", None
+            if unknown := problem["type"] == "extra_forbidden":
+                message = f"unknown key {show(path[-1])} in ds_guard"
+                if close := nearest(str(path[-1]), GuardConfig.model_fields):
+                    help, fix = f"did you mean {show(close[0])}?", move(path, ("ds_guard", close[0]))
+            label = "ds_guard.initialize refuses the config"
+            yield error("initialize", path, message, help, on_key=unknown, fix=fix, label=label)
+        return
+    for index, name in enumerate(ignored):
+        if name not in RULES:
+            close = nearest(name, RULES)
+            help = f"did you mean {show(close[0])}?" if close else "`ds-guard rule` lists the rules"
+            yield warning(("ds_guard", "ignore", index), f"there is no rule {show(name)}", help)

@@ -1,0 +1,146 @@
+"""What differs between DeepSpeed releases: known bugs, changed defaults, coming removals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ds_guard.config import changes
+from ds_guard.config.raw_values import dtype_name
+from ds_guard.config.schema import history, known_releases, lifetime
+from ds_guard.config.values import UNKNOWN, is_number, show
+from ds_guard.lint.rule import Reports, advice, rule, set_to, warning
+from ds_guard.lint.rules.examples import config, on_release, zero
+from ds_guard.lint.run import Run
+
+
+class Bug(NamedTuple):
+    first: str
+    fixed: str | None
+    key: str
+    applies: Callable[[Run], Any]
+    effect: str
+    way_out: str
+
+
+def _accumulates(run: Run) -> bool:
+    steps, total = run.value("gradient_accumulation_steps"), run.value("train_batch_size")
+    if steps is None and is_number(total) and is_number(micro := run.value("train_micro_batch_size_per_gpu")):
+        ranks = run.caller.data_parallel_size if run.caller else run.world_size
+        return total / (ranks or 1) > micro if total < 2**63 else True
+    return steps is UNKNOWN or (is_number(steps) and steps > 1)
+
+
+BUGS = (
+    Bug(
+        changes.FP16_UNSCALED_WITHOUT_ZERO,
+        None,
+        "fp16.enabled",
+        lambda run: run.stage == 0 and not run.is_off("fp16.enabled") and run.value("fp16.loss_scale") != 1,
+        "fp16 without ZeRO divides the gradients by a loss scale that it never applied",
+        "use ZeRO stage 1, or bf16",
+    ),
+    Bug(
+        "0.17.6",
+        "0.18.3",
+        "zero_optimization.stage",
+        lambda run: run.stage == 2 and _accumulates(run),
+        "ZeRO-2 keeps only the last micro-batch of an accumulated step",
+        "use stage 1",
+    ),
+    Bug(
+        "0.17.6",
+        "0.18.6",
+        "bf16.enabled",
+        lambda run: run.stage == 0 and not run.is_off("bf16.enabled"),
+        "bf16 without ZeRO never clears its gradients between steps",
+        "use ZeRO stage 1",
+    ),
+    Bug(
+        "0.18.3",
+        "0.18.5",
+        "data_types.grad_accum_dtype",
+        lambda run: (
+            run.stage == 1
+            and not run.is_off("bf16.enabled")
+            and dtype_name(run.value("data_types.grad_accum_dtype")) == "fp32"
+        ),
+        "ZeRO-1 in bf16 with fp32 gradients divides them by 65536",
+        "use stage 2",
+    ),
+)
+_DEFAULTS_THAT_MATTER = (
+    "gradient_clipping",
+    "zero_optimization.offload_optimizer.pin_memory",
+    "zero_optimization.offload_param.pin_memory",
+    "bf16.check_grad_overflow",
+)
+
+
+@rule("warning", config(fp16={"enabled": True}), zero(1) | {"fp16": {"enabled": True}})
+def upstream_bug(run: Run) -> Reports:
+    """This release of DeepSpeed trains this config wrongly, without a word.
+
+    From 0.18.3 on, fp16 without ZeRO never scales the loss but still unscales. From 0.17.6 to 0.18.2, ZeRO-2
+    keeps only the last micro-batch of a step. From 0.17.6 to 0.18.5, bf16 without ZeRO never clears its
+    gradients. In 0.18.3 and 0.18.4, ZeRO-1 in bf16 with fp32 gradients divides them by 65536.
+    """
+    release = run.release
+    for bug in BUGS:
+        if (
+            release.since(bug.first)
+            and not (bug.fixed and release.since(bug.fixed))
+            and run.trains
+            and bug.applies(run)
+        ):
+            message = f"in DeepSpeed {release.data_from}, {bug.effect}"
+            help = bug.way_out + (f", or upgrade to {bug.fixed}" if bug.fixed else "")
+            yield warning(run.at(bug.key), message, help, label=f"a bug since {bug.first}")
+
+
+@cache
+def _default_change(name: str) -> tuple[str, Any, Any]:
+    """The last release that changed a default, with the old and the new value."""
+    specs = [(version, spec) for version, spec in history("keys", name).items() if spec]
+    steps = [
+        (version, old.get("default"), new.get("default")) for (_, old), (version, new) in pairwise(specs)
+    ]
+    return [step for step in steps if step[1] != step[2]][-1]
+
+
+@rule("advice", config(), config(gradient_clipping=1.0))
+def changed_default(run: Run) -> Reports:
+    """An absent key whose default differs between releases, so that an upgrade changes the run."""
+    for name in _DEFAULTS_THAT_MATTER:
+        block = name.rpartition(".")[0]
+        is_used = (
+            not block or run.value(f"{block}.device") in ("cpu", "nvme") or run.value(f"{block}.enabled")
+        )
+        if is_used and name in run.release.keys and not run.has(name):
+            version, old, new = _default_change(name)
+            path, now = run.at(name), run.value(name)
+            message = (
+                f"{path[-1]} is absent, and its default changed in {version} from {show(old)} to {show(new)}"
+            )
+            help = f'write "{path[-1]}": {show(now)} to keep what {run.release.name} does'
+            yield advice(path, message, help, fix=set_to(path, now))
+
+
+@rule("advice", config(sparse_gradients=False), config(), options=on_release("0.18.9"))
+def removed_later(run: Run) -> Reports:
+    """A key or an optimizer that works in this release, and is gone from a later one."""
+    if run.release.since(known_releases()[-1]):
+        return
+    for setting in run.written_settings:
+        removed = lifetime("keys", setting.key.path)[1]
+        if removed and removed != lifetime("keys", setting.key.path.rpartition(".")[0])[1]:
+            message = f"{setting.path[-1]} is removed in DeepSpeed {removed}"
+            yield advice(setting.path, message, "delete it before you upgrade", on_key=True)
+    if isinstance(name := run.optimizer_type, str) and (removed := lifetime("optimizers", name.lower())[1]):
+        yield advice(
+            ("optimizer", "type"),
+            f"{name} is removed in DeepSpeed {removed}",
+            "replace it before you upgrade",
+        )

@@ -1,0 +1,266 @@
+"""Checks the config that `deepspeed.initialize` is about to get, and blocks no run that would work."""
+
+from __future__ import annotations
+
+import base64
+import logging
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime import lr_schedules
+from deepspeed.runtime.config import DeepSpeedConfig
+from pydantic import ValidationError
+
+from ds_guard.config import changes, fp16, fp16_model
+from ds_guard.config.document import Document
+from ds_guard.config.guard_config import GuardConfig
+from ds_guard.config.raw_values import BATCH_KEYS
+from ds_guard.config.reading import dict_document, parse_document, read_document
+from ds_guard.config.schema import Release, known_releases, parse_version
+from ds_guard.config.signatures import signatures_in
+from ds_guard.errors import ConfigError, UsageError
+from ds_guard.lint.api import release_for
+from ds_guard.lint.engine import collect_reports, place
+from ds_guard.lint.frontends import PLAIN
+from ds_guard.lint.rule import Report, error
+from ds_guard.lint.run import Caller, Run
+from ds_guard.lint.suppression import suppressed_rules
+
+logger = logging.getLogger("ds_guard")
+
+_DICT_NAME = "<config>"
+_BATCH_RULES = ("batch-size", "batch-mismatch")
+
+
+def load_config(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A copy of the config as DeepSpeed will read it; None if there is none, or it cannot be read."""
+    document = _document(arguments)
+    return _copied(document.data) if document and isinstance(document.data, dict) else None
+
+
+def resolve_settings(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig:
+    """The config's "ds_guard" block, overlaid by the fields that were set on `guard`."""
+    if (settings := _overlay(config, guard)) is None:
+        run = Run(dict_document({"ds_guard": config["ds_guard"]}, _DICT_NAME), _installed_release(), PLAIN)
+        raise _config_error([r for r in collect_reports(run) if r.rule == "guard-settings"], run.document)
+    return settings
+
+
+def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig:
+    """Raises one ConfigError with every error, logs the warnings on rank 0, and returns the settings."""
+    document = _document(arguments)
+    if document is None or (document.unreadable and document.unreadable.over_limit):
+        return guard or GuardConfig()  # DeepSpeed decides
+    config = document.data if isinstance(document.data, dict) else {}
+    settings = _overlay(config, guard) or guard or GuardConfig()
+    ignored = suppressed_rules(document).union(settings.ignore)
+    if settings.on_nonfinite != "warn":
+        ignored |= {"overflow-check"}  # the guard is that check
+    try:
+        reports = [report for report in _reports(document, arguments) if report.rule not in ignored]
+    except Exception:
+        logger.warning(
+            "ds_guard: the config could not be checked, and goes to DeepSpeed as it is", exc_info=True
+        )
+        reports = []
+    if _rank() == 0:
+        for report in reports:
+            if report.severity == "warning":
+                logger.warning("ds_guard: %s", place(report, document))
+    if errors := [report for report in reports if report.severity == "error"]:
+        raise _config_error(errors, document)
+    return resolve_settings(config, guard)
+
+
+def _overlay(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig | None:
+    if config.get("ds_guard") is None:
+        return guard or GuardConfig()
+    try:
+        block = GuardConfig.model_validate(config["ds_guard"])
+    except ValidationError:
+        return None
+    return (
+        block.model_copy(update={name: getattr(guard, name) for name in guard.model_fields_set})
+        if guard
+        else block
+    )
+
+
+def _config_error(reports: list[Report], document: Document) -> ConfigError:
+    findings = sorted((place(report, document) for report in reports), key=lambda finding: finding.line or 0)
+    count = f"{len(findings)} error{'s' * (len(findings) != 1)}"
+    return ConfigError("\n  ".join([f"the DeepSpeed config has {count}:", *map(str, findings)]), findings)
+
+
+def _document(arguments: Mapping[str, Any]) -> Document | None:
+    namespace = arguments.get("args")
+    sources = [arguments.get("config"), arguments.get("config_params")]
+    sources += [getattr(namespace, name, None) for name in ("deepspeed_config", "deepscale_config")]
+    source = next((source for source in sources if source is not None), None)
+    if isinstance(source, dict):
+        return dict_document(source, _DICT_NAME)
+    if not isinstance(source, (str, os.PathLike)):
+        return None
+    if os.path.exists(source):
+        # DeepSpeed reads Hjson whatever the file is called, and the reader goes by the name.
+        return replace(read_document(source, "config.json"), name=os.fspath(source))
+    try:
+        text = base64.urlsafe_b64decode(os.fspath(source)).decode("utf-8")
+    except ValueError:
+        return read_document(source)
+    document = parse_document(text, "config.json")
+    if not isinstance(document.data, dict) and not text.lstrip().startswith("{"):
+        return read_document(source)  # a missing path that happens to decode
+    return replace(document, name="<base64>", duplicates=[])
+
+
+def _copied(value: Any) -> Any:
+    """Copies the containers only: a config may hold process groups and other things that cannot be copied."""
+    if isinstance(value, dict):
+        return {name: _copied(member) for name, member in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
+
+
+def _installed_release() -> Release:
+    """The bundled data for the imported DeepSpeed, with the optimizers and schedulers that it has."""
+    try:
+        release = release_for(deepspeed.__version__)
+    except UsageError:
+        release = release_for(f"{parse_version(known_releases()[-1])[0] + 1}.0.0")
+    signatures = {name: signature for name, signature in release.signatures.items() if "." not in name}
+    signatures |= signatures_in(lr_schedules, "lr_schedules")
+    signatures |= signatures_in(torch.optim, "torch.optim")
+    signatures |= signatures_in(torch.optim.lr_scheduler, "torch.optim.lr_scheduler")
+    optimizers = frozenset(deepspeed.runtime.config.DEEPSPEED_OPTIMIZERS)
+    return replace(release, signatures=signatures, optimizers=optimizers)
+
+
+def _reports(document: Document, arguments: Mapping[str, Any]) -> list[Report]:
+    world_size = _world_size()
+    config = document.data if isinstance(document.data, dict) else {}
+    release = _installed_release()
+    run = Run(document, release, PLAIN, world_size, _caller(arguments, config, world_size))
+    reports = collect_reports(run)
+    refusals = [
+        r for r in reports if r.phase == "config" and r.path and not r.span and r.rule not in _BATCH_RULES
+    ]
+    doubted = [r for r in refusals if r.path and r.path[0] not in BATCH_KEYS]
+    if doubted and not _deepspeed_accepts(config):
+        doubted = []
+    # The later checks are known only for the releases in the data, and most come only with an optimizer.
+    is_covered = (
+        parse_version(release.name) >= parse_version(release.data_from) and not release.is_newer_than_data
+    )
+    if (
+        not is_covered
+        or parse_version(deepspeed.__version__) < parse_version(known_releases()[0])
+        or not run.trains
+    ):
+        doubted += [
+            r for r in reports if r.phase in ("initialize", "training") and r.rule != "guard-settings"
+        ]
+    for report in doubted:
+        report.severity, report.phase, report.label = "warning", None, ""
+    return _with_fp16_verdict(run, reports)
+
+
+def _deepspeed_accepts(config: dict[str, Any]) -> bool:
+    """The installed DeepSpeed outranks the data. The batch sizes, which need the ranks, are left out."""
+    trial = {name: value for name, value in _copied(config).items() if name not in BATCH_KEYS}
+    trial.pop("sequence_parallel_size", None)
+    try:
+        DeepSpeedConfig({**trial, "train_micro_batch_size_per_gpu": 1})
+    except Exception:
+        return False
+    return True
+
+
+def _with_fp16_verdict(run: Run, reports: list[Report]) -> list[Report]:
+    """Validates the fp16 block through GuardedFP16Config, whose refusals hold on every release."""
+    block = run.data.get("fp16")
+    if not isinstance(block, dict):
+        return reports
+    model = fp16_model.GuardedFP16Config
+    is_raw = not run.release.since(changes.FP16_IS_PYDANTIC)
+    if is_raw:
+        # These releases ignore unknown keys and disabled blocks, and take fractions.
+        kept = {
+            name: value for name, value in block.items() if name in fp16.DEFAULTS and not _is_fraction(value)
+        }
+        block = kept if block.get("enabled") else {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", fp16_model.LossScaleWarning)  # the rules say the same, once
+            model(**block)
+    except ValidationError as refusal:
+        for problem in refusal.errors():
+            named = [field for field in fp16.DEFAULTS if f"fp16.{field} " in problem["msg"]]
+            if named or not is_raw:
+                for field in named or problem["loc"][:1]:
+                    _refuse_field(str(field), problem["msg"], reports)
+    return reports
+
+
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and value > 0 and 0 < value % 1 < 1
+
+
+def _refuse_field(field: str, message: str, reports: list[Report]) -> None:
+    """Makes the rules' report on a field an error, or adds one in the model's own words."""
+    path = ("fp16", field)
+    own = [report for report in reports if report.path == path and report.severity != "advice"]
+    if not own:
+        own.append(replace(error("config", path, message, "correct the value"), rule="wrong-type"))
+        reports.append(own[0])
+    if all(report.severity != "error" for report in own):
+        own[0].severity = "error"
+
+
+def _caller(arguments: Mapping[str, Any], config: dict[str, Any], world: int | None) -> Caller:
+    model, mpu, mesh = arguments.get("model"), arguments.get("mpu"), arguments.get("mesh_param")
+    if isinstance(model, deepspeed.PipelineModule):
+        mpu = model.mpu()
+    return Caller(
+        data_parallel_size=_data_parallel_size(mpu, mesh, config, world),
+        has_optimizer=arguments.get("optimizer") is not None,
+        has_scheduler=arguments.get("lr_scheduler") is not None,
+        has_own_groups=mpu is not None or bool(mesh),
+    )
+
+
+def _data_parallel_size(mpu: Any, mesh: Any, config: dict[str, Any], world: int | None) -> float | None:
+    """The size that DeepSpeedConfig will use; None where that is not sure."""
+    if mpu is not None:
+        try:
+            return float(mpu.get_data_parallel_world_size())
+        except Exception:
+            return None  # a sequence-parallel mpu, or one whose groups are not formed yet
+    if mesh:
+        return float(mesh[0])
+    if "sequence_parallel_size" in config:
+        size = config.get("data_parallel_size")
+        return size if isinstance(size, int) and size > 0 else None
+    return world
+
+
+def _world_size() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_world_size()
+    size = os.environ.get("WORLD_SIZE", "")
+    # Without all of these, DeepSpeed asks MPI or the cloud instead.
+    is_launched = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"))
+    return int(size) if is_launched and size.isdecimal() and int(size) > 0 else None
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    ranks = (
+        os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+    )
+    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
