@@ -228,6 +228,12 @@ def test_a_file_that_cannot_be_written_is_reported_and_the_rest_are_fixed(projec
     assert "stgae" in out
 
 
+def test_a_misspelt_key_keeps_its_value_where_advice_would_add_the_default(project):
+    path = project.write("ds.json", WITH_WARNING.replace("1.0", "0.5"))
+    project.run("--fix", "--unsafe-fixes", "--advice")
+    assert json.loads(path.read_text())["gradient_clipping"] == 0.5
+
+
 FULL = {
     "train_micro_batch_size_per_gpu": 2,
     "steps_per_print": 10,

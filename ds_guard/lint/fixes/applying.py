@@ -12,7 +12,7 @@ from ds_guard.lint.finding import Edit, Finding, Fix, MoveKey, RemoveKey, SetVal
 from ds_guard.lint.fixes import editing
 from ds_guard.lint.fixes.layout import Layout
 
-MAX_ROUNDS = 20
+MAX_ROUNDS = 30
 
 
 class Fixed(NamedTuple):
@@ -53,11 +53,19 @@ def apply_fix(document: Document, fix: Fix) -> Document | None:
 
 
 def _apply_round(document: Document, findings: list[Finding], unsafe: bool) -> tuple[Document, int]:
+    """The gravest come first, so that advice never fills in a key that a misspelt one was meant to be."""
+    for severity in ("error", "warning", "advice"):
+        fixes = [f.fix for f in findings if f.fix and f.severity == severity and (f.fix.safe or unsafe)]
+        edited, applied = _apply_together(document, fixes)
+        if applied:
+            return edited, applied
+    return document, 0
+
+
+def _apply_together(document: Document, fixes: list[Fix]) -> tuple[Document, int]:
     touched: list[KeyPath] = []
     applied = 0
-    for fix in (finding.fix for finding in findings):
-        if fix is None or not (fix.safe or unsafe):
-            continue
+    for fix in sorted(fixes, key=lambda fix: not any(isinstance(edit, MoveKey) for edit in fix.edits)):
         paths = [edit.path for edit in fix.edits] + [e.to for e in fix.edits if isinstance(e, MoveKey)]
         if any(path[: len(other)] == other[: len(path)] for path in paths for other in touched):
             continue  # its finding is stale; the next round decides afresh
