@@ -6,6 +6,7 @@ python benchmarks/lint_speed.py [--rounds N]
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import random
 import sys
@@ -48,6 +49,8 @@ def main() -> int:
     sample = max(
         (path for path in examples if '"auto"' not in path.read_text()), key=lambda p: p.stat().st_size
     )
+    # pip compiles what it installs, DeepSpeed included; a checkout must not pay for that on every run.
+    compileall.compile_dir(EXAMPLES.parents[1] / "ds_guard", quiet=1)
     lint = SCRIPTS / "validate-config"
     with tempfile.TemporaryDirectory() as scratch:
         runs: dict[str, tuple[list[str | Path], int]] = {

@@ -68,8 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
                 document, findings = _fix(source, findings, arguments, totals)
             except BrokenPipeError:
                 raise
-            except OSError as error:
-                _warn(f"cannot fix {document.name}: {error.strerror}")
+            except (OSError, UsageError) as error:
+                _warn(f"cannot fix {document.name}: {getattr(error, 'strerror', error)}")
                 status = 2
         reporter.add_file(document, findings, source.settings.strict)
         _count(totals, findings, arguments)

@@ -15,6 +15,7 @@ MAX_BYTES = 4 * 2**20
 MAX_YAML_BYTES = 256 * 2**10
 MAX_DEPTH = 100
 MAX_VALUES = 20_000
+MAX_YAML_VALUES = 5_000
 
 LINE_BREAK = re.compile(r"\r\n?|\n")
 BOM = "\ufeff"

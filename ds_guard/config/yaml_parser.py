@@ -8,7 +8,7 @@ import yaml
 
 from ds_guard.config.document import (
     MAX_DEPTH,
-    MAX_VALUES,
+    MAX_YAML_VALUES,
     Document,
     Duplicate,
     Entry,
@@ -60,6 +60,7 @@ class _LocatingLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._open_nodes = 0
+        self._values = 0
         self._sizes: dict[yaml.Node, int] = {}
         self._heights: dict[yaml.Node, int] = {}
         self._written_keys: dict[yaml.Node, list[yaml.Node]] = {}
@@ -81,8 +82,10 @@ class _LocatingLoader(yaml.SafeLoader):
             self._measure(node)
         if self._open_nodes + self._heights[node] > MAX_DEPTH:
             raise UnreadableError.past_limit(too_deep, offset)
-        if self._sizes[node] > MAX_VALUES:
-            raise UnreadableError.past_limit(f"expands to more than {MAX_VALUES:,} values", offset)
+        if is_alias or not (isinstance(parent, yaml.MappingNode) and index is None):  # not a key
+            self._values += self._sizes[node] if is_alias else 1
+        if self._values > MAX_YAML_VALUES:
+            raise UnreadableError.past_limit(f"expands to more than {MAX_YAML_VALUES:,} values", offset)
         return node
 
     def _measure(self, node: yaml.Node) -> None:

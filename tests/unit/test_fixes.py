@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_guard.config.reading import parse_document
+from ds_guard.errors import UsageError
 from ds_guard.lint.finding import Finding, Fix, MoveKey, RemoveKey, SetValue
 from ds_guard.lint.fixes.applying import apply_fix, fix_document
 from ds_guard.lint.fixes.writing import write_fixed
@@ -187,6 +188,12 @@ def test_fixes_run_until_none_is_left_and_unsafe_ones_wait():
 def test_fixes_that_undo_each_other_change_nothing():
     lint = linter(lambda data: [Fix((SetValue(("a",), not data["a"]),))])
     assert fix_document(parse_document('{"a": true}', "f"), lint, unsafe=False).applied == 0
+
+
+def test_a_flood_of_fixes_is_refused():
+    document = parse_document(json.dumps(dict.fromkeys(range(501), 1)), "f")
+    with pytest.raises(UsageError, match="more than 500 fixes"):
+        fix_document(document, linter(lambda data: [Fix((RemoveKey((key,)),)) for key in data]), unsafe=False)
 
 
 def test_a_write_keeps_the_mode_and_the_link(tmp_path):

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from ds_guard.config.document import Document, KeyPath
 from ds_guard.config.reading import parse_document
+from ds_guard.errors import UsageError
 from ds_guard.lint.finding import Edit, Finding, Fix, MoveKey, RemoveKey, SetValue
 from ds_guard.lint.fixes import editing
 from ds_guard.lint.fixes.layout import Layout
 
 MAX_ROUNDS = 30
+# Each fix parses the file again. Real configs need a few dozen at most.
+MAX_FIXES = 500
 
 
 class Fixed(NamedTuple):
@@ -56,6 +59,8 @@ def _apply_round(document: Document, findings: list[Finding], unsafe: bool) -> t
     """The gravest come first, so that advice never fills in a key that a misspelt one was meant to be."""
     for severity in ("error", "warning", "advice"):
         fixes = [f.fix for f in findings if f.fix and f.severity == severity and (f.fix.safe or unsafe)]
+        if len(fixes) > MAX_FIXES:
+            raise UsageError(f"it needs more than {MAX_FIXES} fixes; check that it is a config")
         edited, applied = _apply_together(document, fixes)
         if applied:
             return edited, applied

@@ -46,7 +46,7 @@ class Timeline:
 
 
 def figure(title: str, remark: str, height: float, *content: Markup) -> Markup:
-    svg = tag("svg", *content, viewBox=f"0 0 {WIDTH} {height}", role="img", aria_label=f"{title} by step")
+    svg = tag("svg", *content, viewBox=f"0 0 {WIDTH} {height}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title, tag("small", remark)), tag("div", svg, class_="scroll"))
 
 

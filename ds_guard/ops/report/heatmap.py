@@ -64,7 +64,7 @@ def heat_map(timeline: Timeline) -> Markup:
         join(_row_label(row, _TOP + index * height, height, grid) for index, row in enumerate(rows)),
         timeline.markers(_TOP - 2),
         timeline.axis.labels(bottom + 15),
-        _legend(low, high, bottom + 30),
+        _legend(low, high, bottom + 30, has_nonfinite=None in shapes),
     )
 
 
@@ -134,16 +134,19 @@ def _row_label(row: _Row, y: float, height: float, grid: LayerGrid) -> Markup:
     )
 
 
-def _legend(low: float, high: float, y: float) -> Markup:
+def _legend(low: float, high: float, y: float, has_nonfinite: bool) -> Markup:
     left = LEFT + 60
     right = left + 8 * LEVELS
     swatches = (tag("rect", x=left + 8 * n, y=y, width=8, height=9, fill=_colour(n)) for n in range(LEVELS))
+    nonfinite = [
+        tag("rect", x=right + 70, y=y, width=16, height=9, class_="overflowed"),
+        tag("text", "NaN or inf", x=right + 92, y=y + 9),
+    ]
     return join(
         [
             tag("text", f"{low:.2g}", x=left - 6, y=y + 9, text_anchor="end"),
             tag("g", *swatches, shape_rendering="crispEdges"),
             tag("text", f"{high:.2g}", x=right + 6, y=y + 9),
-            tag("rect", x=right + 70, y=y, width=16, height=9, class_="overflowed"),
-            tag("text", "NaN or inf", x=right + 92, y=y + 9),
+            *(nonfinite if has_nonfinite else []),
         ]
     )

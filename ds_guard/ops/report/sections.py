@@ -29,7 +29,7 @@ def incidents(history: History) -> Markup | None:
         return None
     parts = [_cards(history.faults, history, _OPEN_INCIDENTS, _INCIDENT_BYTES)]
     if history.overflows.count:
-        title = f"{count(history.overflows.count, 'fp16 overflow')}, each of which lowered the loss scale"
+        title = f"{count(history.overflows.count, 'fp16 overflow')} in the routine search for a loss scale"
         cards = _cards(history.overflows, history, 0, _INCIDENT_BYTES // 5)
         parts.append(tag("details", tag("summary", title), cards, class_="group"))
     return _section("Incidents", *parts)
@@ -66,7 +66,7 @@ def _card(event: IncidentEvent, history: History, is_open: bool) -> Markup:
         ("Loss", number(incident.loss)),
         ("Loss scale", number(incident.loss_scale)),
         ("In a row", incident.consecutive or None),
-        ("Attempt", event.attempt + 1 if history.restarts.count else None),
+        ("Attempt", event.attempt or None),
         ("Engine", event.engine if len(history.engines) > 1 else None),
         ("Counts from", incident.counts_from if incident.counts_from not in ("hook", "none") else None),
         ("Replay file", incident.replay_file and tag("code", clip(incident.replay_file))),
@@ -74,7 +74,7 @@ def _card(event: IncidentEvent, history: History, is_open: bool) -> Markup:
     advice = (
         tag("p", tag("b", "Advice "), clip(incident.hint, 800), class_="advice") if incident.hint else None
     )
-    body = tag("div", facts(details), _tensors(incident), advice, id=incident_id(event))
+    body = tag("div", facts(details), advice, _tensors(incident), id=incident_id(event))
     return tag("details", summary, body, class_="card", open="" if is_open else None)
 
 
