@@ -34,7 +34,7 @@ def choose(
 
     Of the processes that share a `cache`, only one reads the shards. `tick` is called while reading.
     """
-    rejected = []
+    rejected: list[tuple[Checkpoint, str]] = []
     for checkpoint in _candidates(directory):
         if checkpoint.modified < since:
             continue
@@ -51,13 +51,13 @@ def _candidates(directory: Path) -> list[Checkpoint]:
     latest = next((one for one in found if tag and one.path == directory / tag), None)
     if latest is None or not latest.files:
         return found
-    # A tag ahead of `latest` counts only if it is a later save of the same series, cut off before
-    # `latest` was moved. The others were left by an earlier run, or saved with save_latest=False.
+    # A tag goes before `latest` only if it is a later save of the same series, cut off before `latest`
+    # was moved. One left by an earlier run, or saved with save_latest=False, is a last resort.
     place = found.index(latest)
     ahead = [
         one for one in found[:place] if one.modified > latest.modified and _series(one) == _series(latest)
     ]
-    return ahead + found[place:]
+    return ahead + found[place:] + [one for one in found[:place] if one not in ahead]
 
 
 def _series(checkpoint: Checkpoint) -> str:

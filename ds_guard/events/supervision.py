@@ -57,6 +57,11 @@ def stack_file(directory: Path, rank: int) -> Path:
     return directory / f"rank-{rank}.stack"
 
 
+def step_file(directory: Path, rank: int) -> Path:
+    """Eight little-endian bytes, written at every step: a killed rank's last heartbeat is older."""
+    return directory / f"rank-{rank}.step"
+
+
 def verdict_dir(run_dir: Path) -> Path:
     return run_dir / "supervisor" / "scans"
 

@@ -51,8 +51,9 @@ def watch(engine: Any, run_dir: Path | None) -> None:
     if plan:
         with never_failing("setting up supervision"):
             if _pulse is None:
-                _pulse = Pulse(plan, engine.global_rank)
-                _pulse.start()
+                pulse = Pulse(plan, engine.global_rank)
+                pulse.start()
+                _pulse = pulse
             _pulse.follow(engine)
 
 

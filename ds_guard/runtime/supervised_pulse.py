@@ -1,4 +1,4 @@
-"""Tells the supervisor where this rank is. A step only counts marks; a thread does the writing."""
+"""Tells the supervisor where this rank is. A step costs a few counts; a thread writes the heartbeats."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from ds_guard.events.supervision import (
     Plan,
     heartbeat_file,
     stack_file,
+    step_file,
 )
 
 _STACK_FRAMES = 40
@@ -52,6 +53,7 @@ class Pulse:
         # For a rank that is frozen or holds the GIL, so that the thread cannot report its stack.
         self._stack_file = stack_file(self._plan.heartbeat_dir, self._beat.rank).open("w")
         faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        self._step_file = step_file(self._plan.heartbeat_dir, self._beat.rank).open("wb", buffering=0)
         self._write()
         threading.Thread(target=self._run, name="ds_guard-pulse", daemon=True).start()
         atexit.register(self.pause, "finishing")
@@ -116,6 +118,8 @@ class Pulse:
     def _stepped(self, engine: Any) -> None:
         self._step = engine.global_steps
         self._marks_in_step = 0
+        with contextlib.suppress(OSError):
+            os.pwrite(self._step_file.fileno(), int(self._step).to_bytes(8, "little"), 0)
         self._training_thread = threading.get_ident()
         self._trained_module = weakref.ref(engine.module)
         self._trains_in_train_mode = engine.module.training

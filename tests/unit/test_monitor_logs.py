@@ -128,6 +128,9 @@ def test_no_event(line):
         ),
         ([bar(step, 9) + "{'loss': nan, 'epoch': 0.1}" for step in (1, 2)], (2, 2)),
         ([bar(step, 9, postfix=", loss=nan") for step in (1, 1, 1, 2)], (2, 2)),
+        (["[n0]:ds_guard: step 1 raised: x", "[n0]:  stopped  loss=nan", "[n0]:loss=nan"], (1, 1)),
+        (["step 7 loss nan", "ds_guard: restart 1 of 3 in 1 s", "step 7 loss nan"], (2, 2)),
+        (["ds_guard: step 1 skipped: x", "  hint     loss=nan", "  step 1 loss=nan"], (1, 1)),
         (["no metrics here"], (0, None)),
     ],
 )
@@ -150,6 +153,20 @@ def test_without_a_bar_the_rate_comes_from_timestamps():
     status = parse(bar(3, 3) + "\n" + "".join(lines))
     status.fill_in_eta()
     assert (status.step, status.total_steps, status.eta_seconds, status.loss) == (10, 50, 80, 10)
+
+
+@pytest.mark.parametrize(
+    ("line", "step"),
+    [
+        ("Step 7/9", 7),
+        ("2026-01-01 10:00:00 - INFO - epoch 2, step 7", 7),
+        ("[rank 0] iteration 7 done", 7),
+        ("Resuming training from checkpoint with epoch 0 and global step 7", None),
+        ("  Total optimization steps = 7", None),
+    ],
+)
+def test_steps_without_a_metric(line, step):
+    assert parse(line + "\n").step == step
 
 
 def test_fp16_scale_search_is_not_divergence():
@@ -203,6 +220,7 @@ def test_skimming_a_large_log_misses_nothing(bad, tail, evaluating, piece):
     for step in range(1, 901):
         text += f"{bar(step, 1000)}\r  \r{{'loss': {'nan' if step in bad else step}, 'epoch': 0.1}}\n"
         text += "[INFO] inference on nanoGPT\n" * (step % 3)
+        text += f"ds_guard: step {step} skipped: x\n  w 1 2\n  hint  loss=nan\n" * (step in bad)
     text += bar(905, 1000) + "".join(f"\n{bar(done, 2000)}\x1b[A" for done in range(1500 * evaluating))
     status = parse(text, piece)
     streak = next(count for count in range(901) if 900 - count not in bad)

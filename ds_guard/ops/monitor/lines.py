@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 GUARD_PREFIX = "ds_guard:"
@@ -16,7 +17,7 @@ _BAR = re.compile(
 )
 _VALUE = r"[+-]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)"
 _METRIC = re.compile(
-    r"(?<![\w-])(?<!best )(?<!min )(?<!max )"
+    r"(?=[elg])(?<![\w-])(?<!best )(?<!min )(?<!max )"
     r"(eval[_/ ]loss|loss|grad[_ ]norm)(?:\\?[\"'])?( *[:=] *| +)"
     rf"(?:\\?[\"']|[\w.]+\(\[?)?({_VALUE})(?![\w/-]|\.\w)"
 )
@@ -24,15 +25,22 @@ _STEP = re.compile(
     r"(?<![\w-])(?<!per )(?<!max )(?<!total )(?<!warmup )(?:global[_ ])?(?:steps?|iter(?:ation)?)"
     r"[\"']?[ :=\[]+[\"']?(\d{1,12})(?![\d]|\.\d)(?: */ *(\d{1,12}))?"
 )
-_EPOCH = re.compile(r"(?<![\w-])epoch[\"']?[ :=\[]+[\"']?([\d.]+(?:e-\d+)?)")
-# The prefixes of torch and torchrun --tee, of mpirun, of srun --label and of pdsh; then "rank 3" anywhere.
-_RANK = re.compile(r"^\[[a-z_]*(\d+)\]:|^\[\d+,(\d+)\]<|^ *(\d+): |^([\w.-]*\d): |\brank[\"']?[ _:=]*(\d+)")
+_EPOCH = re.compile(r"epoch(?<![\w-]epoch)[\"']?[ :=\[]+[\"']?([\d.]+(?:e-\d+)?)")
+# Those of torch and torchrun --tee, of mpirun, of srun --label and of pdsh.
+_RANK_PREFIX = re.compile(r"\[[a-z_]*(\d+)\]:|\[\d+,(\d+)\]<\w+>:| *(\d+): |([\w.-]*\d): ")
+_RANK_WORD = re.compile(r"rank(?<![a-z0-9_]rank)[\"']?[ _:=]*(\d+)")
+# With no metric beside it, a step counts only at the head of the message, not in a sentence.
+_STEP_MESSAGE = re.compile(
+    r"(?:\[[^\]]*\]|[^a-z\[]|rank|epoch|training|train|info|root|__main__|finished|completed){0,80}?"
+    r"(?:global_)?(?:step|iter(?:ation)?)\b"
+)
 _LOSS_SCALE = re.compile(
     r"(?:loss[_ ]scale[\"']?[ :=]+[\"']?(?:from [\d.]+ to |[\d.]+, reducing to )?|cur_scale[ :=]+)"
     r"(\d+\.?\d*(?:e[+-]?\d+)?)"
 )
 _TIMING = re.compile(r"(?:runtime|_per_second|_time)[\"']?[:=] ?[\"']?[\d.e+-]+")
 _TABLE_ROW = re.compile(r"  eval_loss +=  +\S+ *$")
+_REPORT_ROW = re.compile(r"  \S+  ")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{3})?")
 _OTHER_WORK = re.compile(
     r"eval|valid|\bval\b|test|predict|infer|generat|load|fetch|writ|sav|token|\bmap\b|filter|process|pack"
@@ -73,10 +81,9 @@ def split_bar(line: str, is_nested: bool) -> tuple[Bar | None, str, str]:
     if match is None:
         return None, "", line
     step, total, remaining, rate, inverted, unit, postfix = match.groups()
-    label = line[: match.start()]
+    label = line[: match.start()].rstrip("0123456789 ")
     speed = _number(rate or "")
-    is_other_work = bool(_OTHER_WORK.search(label)) or (unit or "").strip().startswith(("examples", "file"))
-    is_training = not is_other_work and bool(re.search("train|step", label))
+    is_other_work, is_training = _read_label(label, unit or "")
     bar = Bar(
         step=int(step),
         total=int(total),
@@ -88,6 +95,16 @@ def split_bar(line: str, is_nested: bool) -> tuple[Bar | None, str, str]:
     return bar, f"{label} {postfix}", line[match.end() :]
 
 
+@lru_cache(maxsize=64)
+def _read_label(label: str, unit: str) -> tuple[bool, bool]:
+    """Whether a bar says that it is about something else, and whether it says that it is training."""
+    if label.lstrip().startswith("train"):
+        return False, True
+    is_other_work = bool(_OTHER_WORK.search(label)) or unit.strip().startswith(("examples", "file"))
+    return is_other_work, not is_other_work and ("train" in label or "step" in label)
+
+
+@lru_cache(maxsize=64)  # a diverged run prints the same line again and again
 def find_metrics(line: str) -> Metrics | None:
     """The losses and gradient norm in a lower-case line."""
     values = {}
@@ -103,7 +120,10 @@ def find_metrics(line: str) -> Metrics | None:
         is_bad |= value[-1].isalpha()
     if not values:
         return None
-    step, epoch, rank = _STEP.search(line), _EPOCH.search(line), _RANK.search(line)
+    step = _STEP.search(line) if "step" in line or "iter" in line else None
+    rank = _RANK_PREFIX.match(line) or _RANK_WORD.search(line)
+    epoch = _EPOCH.search(line)
+    text = line[start:].partition("}")[0].strip()
     return Metrics(
         loss=values.get("l"),
         is_bad=is_bad,
@@ -112,8 +132,8 @@ def find_metrics(line: str) -> Metrics | None:
         total=int(step[2]) if step and step[2] else None,
         epoch=epoch[1] if epoch else None,
         rank=rank[rank.lastindex or 0] if rank else None,
-        text=_TIMING.sub("", line[start:].partition("}")[0]).strip(),
-        is_table_row=bool(_TABLE_ROW.search(line)),
+        text=_TIMING.sub("", text) if "time" in text or "second" in text else text,
+        is_table_row=is_table_row(line),
     )
 
 
@@ -122,8 +142,22 @@ def find_step(line: str) -> tuple[int, int | None] | None:
     return (int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
+def announces_step(line: str) -> bool:
+    return ("step" in line or "iter" in line) and bool(_STEP_MESSAGE.match(line))
+
+
+def is_table_row(line: str) -> bool:
+    return "  eval_loss " in line and bool(_TABLE_ROW.search(line))
+
+
+def is_continuation(line: str) -> bool:
+    """Whether the line can belong to the guard's report above it."""
+    prefix = _RANK_PREFIX.match(line)
+    return bool(_REPORT_ROW.match(line, prefix.end() if prefix else 0)) and not is_table_row(line)
+
+
 def find_loss_scale(line: str) -> float | None:
-    match = _LOSS_SCALE.search(line)
+    match = _LOSS_SCALE.search(line) if "scale" in line else None
     return _number(match[1]) if match else None
 
 
@@ -144,7 +178,9 @@ def _number(text: str) -> float | None:
 
 
 def _seconds(clock: str) -> float | None:
-    parts = clock.split(":")
-    if len(clock) > 16 or not all(part.isdecimal() for part in parts):
-        return None
-    return float(sum(int(part) * 60**place for place, part in enumerate(reversed(parts))))
+    seconds = 0.0
+    for part in clock.split(":"):
+        if not part.isdecimal() or len(clock) > 16:
+            return None
+        seconds = 60 * seconds + int(part)
+    return seconds

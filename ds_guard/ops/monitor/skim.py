@@ -16,6 +16,7 @@ _MAX_LINE_BYTES = 2**13
 # Each pattern starts with a literal, which the regex engine skips ahead to.
 _NONFINITE = (re.compile(rb"nan(?![a-z0-9_])"), re.compile(rb"inf(?![a-hj-z0-9_])"))
 _EVERY = (b"ds_guard:", b"overflow", b"error:")
+_UNINDENTED = re.compile(rb"\n(?=[^\n])(?!\S* {2})")
 _LOSS = re.compile(rb"loss(?<!eval_loss)(?![a-z_]| scale)")
 _METRIC = re.compile(rb"loss(?![a-z_]| scale)")
 _LAST_ONLY = (b"loss_scale", b"loss scale", b"skipped=", b"train_runtime", b"saving model checkpoint")
@@ -32,7 +33,8 @@ def skim(block: bytes, bar_total: int | None) -> list[bytes]:
     for literal in _EVERY:
         end = len(lower)
         while (end := _last_literal(literal, lower, end)) >= 0:
-            spans.append((end, end))
+            # The guard's report goes on over indented lines, and its end must be seen.
+            spans.append((end, _report_end(lower, end) if literal == b"ds_guard:" else end))
     if (place := _last(_LOSS, lower, 0, len(lower))) >= 0:
         spans.append((max(0, place - _CONTEXT_BYTES), place + _CONTEXT_BYTES))
     places = [
@@ -52,6 +54,11 @@ def _bad_metric_lines(pattern: re.Pattern[bytes], text: bytes) -> Iterator[int]:
             before = _last(_METRIC, text, picked, start), text.rfind(b"%|", picked, start)
             yield from (place for place in (*before, start) if place >= 0)
             picked = end
+
+
+def _report_end(text: bytes, start: int) -> int:
+    match = _UNINDENTED.search(text, start, start + _MAX_LINE_BYTES)
+    return match.end() if match else start + _MAX_LINE_BYTES
 
 
 def _last_literal(literal: bytes, text: bytes, end: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import OrderedDict
 
 from ds_guard.ops.monitor.lines import Metrics
 
@@ -20,7 +20,8 @@ class Tally:
         self.events = 0
         self.consecutive: int | None = None
         self._without_healthy_loss = 0
-        self._reports: dict[_Moment, Counter[str | None]] = {}
+        self._reports: OrderedDict[_Moment, dict[str | None, int]] = OrderedDict()
+        """How many bad lines each rank has printed for a moment."""
         self._last_bad: _Moment | None = None
         self._last_bad_rank: str | None = None
         self._interrupted: tuple[_Moment, int, int] | None = None
@@ -65,7 +66,7 @@ class Tally:
         self._previous = metrics
 
     def _add_healthy(self, metrics: Metrics, moment: _Moment) -> None:
-        reports, previous = self._reports.get(moment, Counter()), self._previous
+        reports, previous = self._reports.get(moment, {}), self._previous
         is_another_ranks_view = metrics.step is not None or (
             metrics.rank is not None and metrics.rank not in reports
         )
@@ -92,14 +93,17 @@ class Tally:
         # Trainer.log_metrics prints the last evaluation again, as a table.
         if previous and previous.is_bad and previous.is_evaluation and metrics.is_table_row:
             return previous.is_table_row and previous.rank == metrics.rank
-        if len(self._reports) >= _REMEMBERED:
-            del self._reports[next(iter(self._reports))]
-        reports = self._reports.setdefault(moment, Counter())
-        most = max(reports.values(), default=0)
-        reports[metrics.rank] += 1
+        if moment not in self._reports:
+            if len(self._reports) >= _REMEMBERED:
+                self._reports.popitem(last=False)
+            self._reports[moment] = {metrics.rank: 1}
+            return True
+        reports = self._reports[moment]
+        most = max(reports.values())
+        reports[metrics.rank] = reports.get(metrics.rank, 0) + 1
         if metrics.step is not None:
-            return most == 0
+            return False
         if metrics.rank is None and metrics.epoch is not None and self._epoch_tells_steps_apart:
-            return most == 0 or previous is None or previous.text != metrics.text
+            return previous is None or previous.text != metrics.text
         # Every rank prints each step once, so only a rank's further line is a further step.
         return reports[metrics.rank] > most

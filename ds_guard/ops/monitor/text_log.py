@@ -24,6 +24,8 @@ _CONFIG_ERRORS = re.compile(r"(?:ds_guard\.(?:errors\.)?)?ConfigError|(?:\w+\.)*
 _SAVING = re.compile(r"Saving model checkpoint(?:: (.+)/[^/]+| to (.+))$")
 _OVERFLOW = re.compile(r"overflow!(?: rank 0)? skipping|grad overflow on iteration:? (\d+)")
 _SKIPPED = re.compile(r"\bskipped=(\d{1,12})")
+_RESTART = re.compile(r"ds_guard: restart \d+ of ")
+_KILLED_RANK = re.compile(r"failed \(exitcode: -(\d{1,2})\) local_rank: (\d+)")  # from torchrun
 _GUARD_STEP = re.compile(r"ds_guard: step (\d{1,12}) skipped")
 
 
@@ -51,6 +53,8 @@ class LogParser:
         """Grows whenever the run is seen to get on."""
         self.failure: Literal["nonfinite", "config", "error"] | None = None
         self.failure_message = ""
+        self.killed_rank: str | None = None
+        """The launcher's word on a rank that left no traceback; the others' errors only follow from it."""
         self.saved: list[Path] = []
         """The last few checkpoints that it began to save."""
         self.has_ended = False
@@ -60,6 +64,7 @@ class LogParser:
         self._bar_is_confirmed = False
         self._recent_bar: Bar | None = None
         self._own_skips = self._guard_skips = self._unnumbered_steps = 0
+        self._in_guard_report = False
         self._last_overflow: str | None = None
 
     @property
@@ -98,27 +103,35 @@ class LogParser:
     def _add_line(self, raw: str) -> None:
         text = lines.plain(raw)
         line = text.lower()
-        if lines.GUARD_PREFIX in line and not _EXCEPTION.match(text):
-            # The guard repeats what the metrics show. Only its count of skips is news.
-            self._guard_skips += bool(_GUARD_STEP.search(line))
-            line = line[: line.find(lines.GUARD_PREFIX)]
-        elif line.startswith(("  origin ", "  hint ", "  tensor ")):
+        if self._in_guard_report and lines.is_continuation(line):
             return
+        self._in_guard_report = lines.GUARD_PREFIX in line and not _EXCEPTION.match(text)
+        if self._in_guard_report:
+            self._add_guard_line(line)
+            line = line[: line.find(lines.GUARD_PREFIX)]
         elif ("Error" in text or "Exception" in text) and (match := _EXCEPTION.match(text)):
             self._add_exception(match[1], match[2])
             return
         bar, inside, line = lines.split_bar(line, _CURSOR_UP in raw)
         if bar:
             self._add_bar(bar)
-            if metrics := lines.find_metrics(inside):
+            if inside.strip() and (metrics := lines.find_metrics(inside)):
                 self._add_metrics(metrics._replace(step=bar.step, total=None), inside, bar.is_other_work)
         if "loss" in line or "norm" in line:
-            self._status.loss_scale = lines.find_loss_scale(line) or self._status.loss_scale
+            if scale := lines.find_loss_scale(line):
+                self._status.loss_scale = scale
             if metrics := lines.find_metrics(line):
                 self._add_metrics(metrics, line, metrics.is_evaluation)
                 return
         if line:
             self._add_message(text, line)
+
+    def _add_guard_line(self, line: str) -> None:
+        """The guard repeats what the metrics show, so only its skips and restarts are news."""
+        self._guard_skips += bool(_GUARD_STEP.search(line))
+        if _RESTART.search(line):
+            self._status.restarts = (self._status.restarts or 0) + 1
+            self.tally.forget_steps()
 
     def _add_message(self, text: str, line: str) -> None:
         if "overflow" in line and (match := _OVERFLOW.search(line)):
@@ -128,6 +141,8 @@ class LogParser:
             self._status.skipped_steps = self._own_skips = int(match[1])
             if step := lines.find_step(line):
                 self._add_step(*step, line)
+        elif match := _KILLED_RANK.search(line):
+            self.killed_rank = f"local rank {match[2]} was killed by signal {match[1]}"
         elif "train_runtime" in line:
             self.has_ended = self._bar_is_confirmed = True
             self.tally.forget_steps()
@@ -137,7 +152,7 @@ class LogParser:
             self._enter("saving")
         elif "***** running" in line and "training" not in line:
             self._enter("evaluation")
-        elif re.match(r"(?:\[[^\]]*\]:? *)*(?:global_)?step\b", line) and (step := lines.find_step(line)):
+        elif lines.announces_step(line) and (step := lines.find_step(line)):
             self._add_step(*step, line)
 
     def _add_exception(self, name: str, message: str) -> None:
@@ -150,7 +165,7 @@ class LogParser:
             self.failure = "error"
         else:
             return
-        self.failure_message = f"{name.rpartition('.')[2]}: {message}"[:500]
+        self.failure_message = f"{name.rpartition('.')[2]}: {message}"[:500].rstrip(": ")
 
     def _add_bar(self, bar: Bar) -> None:
         current = self._bar
@@ -203,9 +218,10 @@ class LogParser:
 
     def _move_to(self, step: int, total: int | None) -> None:
         status = self._status
-        has_moved = step != status.step
-        status.step, status.total_steps = step, total or status.total_steps
-        if has_moved:
+        if total and total != status.total_steps:
+            status.total_steps = total
+        if step != status.step:
+            status.step = step
             self.failure, self.has_ended = None, False
             is_last = status.total_steps is not None and step >= status.total_steps
             self._enter("finishing" if is_last else "start-up" if self._bar and not step else "training")

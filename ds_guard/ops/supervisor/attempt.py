@@ -81,6 +81,7 @@ class Attempt:
         for stream in self._buffers:
             self._hear(stream, b"\n")
         self._catch_up(is_last=True)
+        self._heartbeats.read_last_steps()
         outcome = self._explain(outcome, tree.exit_code)
         outcome.exit_code = tree.exit_code
         return outcome
@@ -176,7 +177,7 @@ class Attempt:
             return outcome
         if self._output.failure in ("config", "nonfinite"):
             return Outcome(self._output.failure, self._output.failure_message)
-        detail = self._output.failure_message if self._output.failure else ""
+        detail = self._output.killed_rank or (self._output.failure_message if self._output.failure else "")
         return self._divergence() or Outcome("crash", _describe_exit(exit_code) + (detail and f" ({detail})"))
 
     def _record_output(self, is_last: bool) -> None:

@@ -38,7 +38,7 @@ class History:
                 self._forget_run()
 
     def _forget_run(self) -> None:
-        self.began = time.time() - 0.05  # file times lag the clock by a tick
+        self.began: float = time.time() - 0.05  # file times lag the clock by a tick
         self.is_restart = False
         self.config: dict[str, Any] | None = None
         self.total_steps: int | None = None

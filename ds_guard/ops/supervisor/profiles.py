@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_guard.events.supervision import with_overlay
+from ds_guard.events.supervision import Plan, with_overlay
 
 Config = dict[str, Any]
 Linter = Callable[[Config], list[str]]
@@ -72,6 +72,14 @@ class Recovery:
             merged = with_overlay(merged, overlay)
         return merged
 
+    def applied_to(self, plan: Plan) -> Plan:
+        changes = {
+            "overlay": self.overlay,
+            "learning_rate_factor": LEARNING_RATE_FACTOR if "lower-lr" in self.in_force else 1.0,
+            "reset_optimizer": "reset-optimizer" in self.in_force,
+        }
+        return plan.model_copy(update=changes)
+
     def advance(self, config: Config | None) -> list[str]:
         """Put the next profile that suits `config` in force. Returns what to tell the user."""
         if config is None and self.untried:
@@ -93,17 +101,17 @@ class Recovery:
         """Keep the profiles of an interrupted supervisor, whose checkpoints were made under them."""
         for name in [name for name in names if name in self.untried]:
             self.untried.remove(name)
-            belongs_to_clip = {key: key == "gradient_clipping" for key in overlay}
-            owned = [
-                key for key, is_clip in belongs_to_clip.items() if name == ("clip" if is_clip else "bf16")
-            ]
-            self.in_force[name] = {key: overlay[key] for key in owned}
+            self.in_force[name] = {key: value for key, value in overlay.items() if _owner(key) == name}
 
     def _check(self, config: Config, overlay: Config) -> None:
         before = self.lint(config) if overlay else []
         for error in self.lint(with_overlay(config, overlay)) if overlay else []:
             if error not in before:
                 raise NotApplicableError(error)
+
+
+def _owner(key: str) -> str:
+    return "clip" if key == "gradient_clipping" else "bf16"
 
 
 def _block(config: Config, name: str) -> Config:

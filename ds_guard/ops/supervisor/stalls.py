@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ds_guard.events.supervision import STACK_SIGNAL, Heartbeat, Phase, stack_file
+from ds_guard.events.supervision import STACK_SIGNAL, Heartbeat, Phase, stack_file, step_file
 from ds_guard.ops.supervisor.processes import ProcessTree, send
 
 _MISSED_PULSES = 4
@@ -52,6 +52,12 @@ class Heartbeats:
                 self.beats[beat.rank] = beat
                 self.highest_step = max(self.highest_step, beat.step)
         return moved
+
+    def read_last_steps(self) -> None:
+        for rank in self.beats:
+            with contextlib.suppress(OSError):
+                step = int.from_bytes(step_file(self._directory, rank).read_bytes()[:8], "little")
+                self.highest_step = max(self.highest_step, step)
 
     def phase(self) -> Phase:
         """One rank's slow phase keeps the others waiting, so it holds for all."""

@@ -25,7 +25,7 @@ from ds_guard.ops.supervisor.attempt import Attempt, Outcome
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, write_all
-from ds_guard.ops.supervisor.profiles import LEARNING_RATE_FACTOR, Linter, Recovery
+from ds_guard.ops.supervisor.profiles import Linter, Recovery
 from ds_guard.ops.supervisor.resume_point import repair, save_directories
 
 MAX_BACKOFF_SECONDS = 300.0
@@ -63,6 +63,7 @@ class Supervisor:
         history = self._history
         if history.last_restart:
             self._recovery.carry_over(history.last_restart.profiles, history.last_restart.overlay)
+            self._expire_reset()
         self._find_resume_point(is_guarded=history.config is not None)
         stop = None
         while stop is None and not self._stops.received:
@@ -105,19 +106,20 @@ class Supervisor:
         return None if self._stops.received else self._restart(outcome, notes)
 
     def _plan(self) -> Plan:
-        history, in_force = self._history, self._recovery.in_force
-        if history.saved_since_restart:
-            in_force.pop("reset-optimizer", None)
+        history = self._history
         heartbeat_dir = self._options.run_dir / "supervisor" / f"attempt-{history.attempt}"
         shutil.rmtree(heartbeat_dir, ignore_errors=True)
-        return Plan(
+        plan = Plan(
             heartbeat_dir=heartbeat_dir,
             pulse_seconds=min(max((self._options.stall_timeout or 600) / 20, 0.1), 2.0),
             run_began=history.began if history.is_restart or self._restarts else None,
-            overlay=self._recovery.overlay,
-            learning_rate_factor=LEARNING_RATE_FACTOR if "lower-lr" in in_force else 1.0,
-            reset_optimizer="reset-optimizer" in in_force,
         )
+        return self._recovery.applied_to(plan)
+
+    def _expire_reset(self) -> None:
+        """A checkpoint saved since the reset holds the new state, which must not be reset again."""
+        if self._history.saved_since_restart:
+            self._recovery.in_force.pop("reset-optimizer", None)
 
     def _withdraw_broken_profile(self, outcome: Outcome, step: int) -> list[str]:
         name, self._profile_on_trial = self._profile_on_trial, None
@@ -130,8 +132,7 @@ class Supervisor:
         options, history, recovery = self._options, self._history, self._recovery
         if self._restarts >= options.max_restarts:
             return _gave_up(f"the limit of {options.max_restarts} restarts is reached", outcome)
-        if history.saved_since_restart:  # the checkpoint to resume from has the reset state already
-            recovery.in_force.pop("reset-optimizer", None)
+        self._expire_reset()
         if outcome.ending == "nonfinite" or notes:
             before = set(recovery.in_force)
             notes += recovery.advance(history.config)

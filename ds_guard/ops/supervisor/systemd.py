@@ -1,4 +1,4 @@
-"""A systemd user unit that runs the supervisor. The quoting follows systemd.syntax(7) and systemd.service(5)."""
+"""A systemd user unit that runs the supervisor."""
 
 from __future__ import annotations
 
