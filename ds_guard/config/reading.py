@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ds_guard.config.document import MAX_BYTES, MAX_YAML_BYTES, Document, Problem, Span, UnreadableError
 from ds_guard.config.hjson_parser import parse_hjson
+from ds_guard.config.paste_marks import paste_mark
 from ds_guard.config.strict_json import strict_json_problem
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -56,7 +57,8 @@ def parse_document(data: bytes | str, name: str) -> Document:
             _require_utf8(data)
         document = _parse(text, name, syntax)
     except UnreadableError as error:
-        document = Document(name, None, text, syntax, unreadable=error.problem)
+        mark = None if error.problem.over_limit else paste_mark(text, error.problem.span.start)
+        document = Document(name, None, text, syntax, unreadable=mark or error.problem)
     if not isinstance(document.data, dict) and (problem := _not_text(data)):
         return Document(name, None, "", syntax, unreadable=problem)
     return document

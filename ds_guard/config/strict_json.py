@@ -6,6 +6,7 @@ import json
 import re
 
 from ds_guard.config.document import BOM, Document, Problem, Span
+from ds_guard.config.paste_marks import paste_mark
 
 _TOKEN = re.compile(r"[^\s,:{}\[\]]+|.?", re.DOTALL)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -19,7 +20,7 @@ def strict_json_problem(document: Document) -> Problem | None:
     try:
         json.loads(document.text)
     except json.JSONDecodeError as error:
-        return _explain(document, error.pos)
+        return paste_mark(document.text, error.pos) or _explain(document, error.pos)
     except ValueError:  # an integer with more digits than Python converts, which hjson took for text
         return Problem("a number is too long", "shorten it", document.entries[()].value)
     return None
