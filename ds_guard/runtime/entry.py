@@ -141,6 +141,6 @@ def _copy_containers(value: Any) -> Any:
 
 def _record_config_error(error: ConfigError, guard: GuardConfig | None) -> None:
     """Tells a supervisor that a restart would not help. There may be no process group yet."""
-    run_dir = resolve_run_dir(guard and guard.run_dir)
+    run_dir = resolve_run_dir(guard.run_dir if guard else None)
     if run_dir is not None and os.environ.get("RANK", "0") == "0":
         EventWriter(run_dir).write(StopEvent(reason="config", message=redact_text(str(error))))

@@ -31,7 +31,8 @@ _engine_numbers = itertools.count()
 
 def guard_of(engine: Any) -> Guard | None:
     # Not getattr: the engine passes unknown names on to the model.
-    return vars(engine).get("ds_guard")
+    guard: Guard | None = vars(engine).get("ds_guard")
+    return guard
 
 
 class Guard:

@@ -19,7 +19,7 @@ class Precision:
 
 def hint_for(incident: Incident, precision: Precision) -> str:
     if incident.kind == "spike":
-        return "the values were finite, so a lower loss scale will not help; check this batch and the learning rate"
+        return "the values were finite, so a lower loss scale will not help; check this batch"
     if incident.kind == "input":
         return _input_hint(incident)
     if incident.kind == "loss":
@@ -48,7 +48,8 @@ def _about_scale(incident: Incident, precision: Precision) -> str:
         )
         return f"{cause}, so a lower loss scale will not help"
     if incident.loss is not None and not math.isfinite(incident.loss):
-        return f"the loss was already {'NaN' if math.isnan(incident.loss) else 'inf'}, so a lower loss scale will not help"
+        value = "NaN" if math.isnan(incident.loss) else "inf"
+        return f"the loss was already {value}, so a lower loss scale will not help"
     if incident.origin and incident.origin.phase in ("input", "forward"):
         return "the fault arose before the loss was scaled, so a lower loss scale will not help"
     if precision.dynamic or (incident.loss_scale or 1) <= 1:

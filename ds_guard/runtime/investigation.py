@@ -11,7 +11,7 @@ import torch
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Incident, Kind, Origin, TensorReport
-from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.engine import EngineAdapter, local_part
 from ds_guard.runtime.diagnosis.rows import MOST_SAMPLES
 from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.gradients import full_size
@@ -19,7 +19,7 @@ from ds_guard.runtime.limits import Allowance
 from ds_guard.runtime.observer import Observation, Observer
 from ds_guard.runtime.policy import Verdict
 from ds_guard.runtime.ranges import FP16_MAX
-from ds_guard.runtime.ranks import gather_rows, group_device, never_failing, own_rank, share_from
+from ds_guard.runtime.ranks import gather_rows, group_device, never_failing, own_rank, ranks_where, share_from
 from ds_guard.runtime.recorder import MOST_RANKS
 from ds_guard.runtime.stats import TensorStats, is_finite, tensor_stats
 from ds_guard.runtime.wording import name_ranks
@@ -237,6 +237,8 @@ class Investigator:
             handed = [other for other, cause in culprits.items() if cause.from_peer]
             incident.ranks = [other for other in incident.ranks if other not in handed]
             incident.rank_count -= len(handed)
+        if culprit.stored and self._adapter.stage == 3 and (owners := self._owners_of_bad(culprit.stored)):
+            rank, culprit.detail = owners[0], f"{culprit.detail} in the shard of {name_ranks(owners)}"
         detail = f"{culprit.detail} ({Path(culprit.source).name})" if culprit.source else culprit.detail
         module = culprit.module or None if culprit.phase == "loss" else culprit.module
         incident.origin = Origin(
@@ -244,15 +246,20 @@ class Investigator:
         )
         incident.samples = culprit.samples or []
 
+    def _owners_of_bad(self, name: str) -> list[int]:
+        """ZeRO-3 gathers one rank's bad shard to all."""
+        weights = dict(self._adapter.engine.module.named_parameters()).get(name)
+        return ranks_where(weights is not None and not is_finite(local_part(weights)))
+
     def _save(self, incident: Incident, seen: Observation, micro_batch: int) -> None:
-        saver = incident.origin.rank if incident.origin and incident.origin.rank else incident.ranks[0]
+        saver = incident.ranks[0]
         path = None
         if own_rank() == saver and self._run_dir is not None:
             with never_failing("saving the micro-batch"):
                 path = self._observer.replay.save(
                     self._run_dir, seen.step, micro_batch, micro_batch in self._observer.bad_losses()
                 )
-        incident.replay_file = share_from([saver], path and str(path))[0]
+        incident.replay_file = share_from([saver], str(path) if path else None)[0]
 
     def _names(self) -> dict[int, str]:
         watch = self._observer.watch

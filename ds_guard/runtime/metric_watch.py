@@ -26,7 +26,7 @@ class MetricFault:
 
 
 class MetricWatch:
-    """Counts by metric, and apart from the steps: a local check must not change what ranks decide together."""
+    """Counts by metric, apart from the steps: a local check must not change what ranks decide together."""
 
     def __init__(self, settings: GuardConfig, recorder: Recorder) -> None:
         self._settings = settings

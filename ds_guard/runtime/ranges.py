@@ -57,7 +57,8 @@ class ActivationSampler:
 
     def finish(self, fetched: Tensor | None) -> str | None:
         """The module with the largest output."""
-        name = None if fetched is None else self._names[int(fetched.argmax())]
+        sizes = [] if fetched is None else fetched.tolist()
+        name = self._names[sizes.index(max(sizes))] if sizes else None
         self._names, self._values = [], []
         return name
 

@@ -1,14 +1,3 @@
-"""What DeepSpeed needs to train on a CPU without building any kernel."""
+from examples.cpu_setup import prepare_deepspeed
 
-
-def prepare_deepspeed():
-    import deepspeed
-    import torch
-    from deepspeed.accelerator import get_accelerator
-
-    accelerator = get_accelerator()
-    if accelerator.device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        accelerator.is_fp16_supported = lambda: True
-        accelerator.supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
-    return deepspeed
+__all__ = ["prepare_deepspeed"]

@@ -1,6 +1,7 @@
 """Real DeepSpeed ranks on gloo that stay up between tests."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import socket
@@ -19,7 +20,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(pipe, rank, size, port, accelerator):
+def _serve(pipe, rank, size, port, accelerator, quiet):
+    for descriptor in (1, 2) if quiet else ():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -36,6 +39,9 @@ def _serve(pipe, rank, size, port, accelerator):
     with contextlib.suppress(EOFError):
         while True:
             function, args, kwargs = pipe.recv()
+            # DeepSpeed collects garbage in every initialize, which is slow with all of torch in view.
+            gc.collect()
+            gc.freeze()
             try:
                 pipe.send(("returned", function(*args, **kwargs)))
             except pytest.skip.Exception as skip:
@@ -50,9 +56,10 @@ class Ranks:
     An exception or a hang on any rank fails the test, and the next call gets fresh ranks.
     """
 
-    def __init__(self, size, accelerator="cpu"):
+    def __init__(self, size, accelerator="cpu", quiet=False):
         self.size = size
         self.accelerator = accelerator
+        self.quiet = quiet
         self._workers = []
 
     def run(self, function, *args, timeout=120, **kwargs):
@@ -83,7 +90,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(theirs, rank, self.size, port, self.accelerator), daemon=True
+                target=_serve, args=(theirs, rank, self.size, port, self.accelerator, self.quiet), daemon=True
             )
             process.start()
             theirs.close()

@@ -18,7 +18,8 @@ def is_engine(candidate: Any) -> bool:
 
 
 def can_train(engine: Any) -> bool:
-    return engine.optimizer is not None and type(engine.optimizer).__name__ != "DummyOptim"
+    """For inference, DeepSpeed leaves None, a dummy, or ZeRO-3's gatherer in the optimizer's place."""
+    return hasattr(engine.optimizer, "step") and type(engine.optimizer).__name__ != "DummyOptim"
 
 
 def local_part(parameter: Tensor) -> Tensor:

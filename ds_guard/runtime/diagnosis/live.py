@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,12 @@ class LiveReplay:
         rerun = Rerun(self._model, self._adapter.device)
         self._fingerprints = {}
         try:
-            with self._leaving_no_trace(), gathering_in_step(self._adapter.engine, rerun.tracer.paused):
-                with self._noting_fingerprints(rerun) if will_save else ExitStack():
-                    return rerun.run(calls, not any(oversized for _, oversized in rows), loss_was_bad)
+            with (
+                self._leaving_no_trace(),
+                gathering_in_step(self._adapter.engine, rerun.tracer.paused),
+                self._noting_fingerprints(rerun) if will_save else nullcontext(),
+            ):
+                return rerun.run(calls, not any(oversized for _, oversized in rows), loss_was_bad)
         except PeerStoppedError:
             return Finding(reason="the replay failed on another rank")
         except torch.OutOfMemoryError:

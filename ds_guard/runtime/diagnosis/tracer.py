@@ -60,6 +60,8 @@ class Culprit:
     """A -inf that was written, not computed: a mask."""
     from_peer: bool = False
     entered_a_module: bool = False
+    stored: str | None = None
+    """The weight or buffer that was non-finite before the pass began."""
 
 
 def first_of(culprits: Iterable[Culprit | None]) -> Culprit | None:
@@ -228,7 +230,7 @@ class Tracer(TorchDispatchMode):
             next(self._order), place.phase, place.module, f"{_word(damage)} was put in", place.source
         )
         if stored := self._stored_name(tensor):
-            culprit.detail = f"{stored} holds {_word(damage)}"
+            culprit.stored, culprit.detail = stored, f"{stored} holds {_word(damage)}"
             culprit.deliberate = damage is Damage.NEGATIVE_INF and _looks_like_mask("", tensor)
             # Every row that meets a bad weight goes bad, so none is to blame.
             culprit.samples, culprit.entered_a_module = [], True

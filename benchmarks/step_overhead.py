@@ -1,0 +1,123 @@
+"""What a healthy step costs with ds_guard and with its peers, against bare DeepSpeed.
+
+python -m benchmarks.step_overhead [--ranks N] [--rounds N] [--cuda]
+
+All engines live in the same processes and take one step each a round, in shuffled order. A figure is the
+median over the rounds of that round's time divided by the bare engine's. A second bare engine shows the noise.
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tests.support.ranks import Ranks
+from tests.support.training import make_config, make_engine
+
+CONTENDERS = ("bare", "bare again", "ds_guard", "detect_anomaly", "DebugUnderflowOverflow")
+WARM_UP = 3
+
+
+def large_model() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=4096,
+        hidden_size=512,
+        intermediate_size=1408,
+        num_hidden_layers=5,
+        num_attention_heads=8,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config).train()
+
+
+def large_loss(engine: nn.Module) -> Tensor:
+    tokens = torch.randint(4096, (4, 128), device=engine.device)
+    return engine(input_ids=tokens, labels=tokens).loss
+
+
+def tiny_model() -> nn.Module:
+    layers = [nn.Linear(16, 16) for _ in range(150)]
+    for layer in layers:
+        # Keeps gradients from shrinking into denormal numbers, which would slow every contender.
+        nn.init.orthogonal_(layer.weight)
+    return nn.Sequential(*layers)
+
+
+def tiny_loss(engine: nn.Module) -> Tensor:
+    return engine(torch.randn(4, 16, device=engine.device)).square().mean()
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[nn.Module], Tensor], int]] = {
+    "20M parameters, 512 tokens": (large_model, large_loss, 1),
+    "300 tiny tensors": (tiny_model, tiny_loss, 4),
+}
+
+
+def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, list[float]]:
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    build, loss_of, more_rounds = MODELS[model]
+    config = make_config("fp32", stage)
+    config["scheduler"]["params"] |= {"warmup_min_lr": 1e-5, "warmup_max_lr": 1e-5}
+    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 25_000_000}
+    engines = {name: make_engine(config, build, name == "ds_guard", run_dir=run_dir) for name in CONTENDERS}
+    DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
+    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    shuffler = random.Random(0)
+    for _ in range(WARM_UP + rounds * more_rounds):
+        for name in shuffler.sample(CONTENDERS, len(CONTENDERS)):
+            engine = engines[name]
+            with torch.autograd.set_detect_anomaly(name == "detect_anomaly"):
+                start = synchronized_clock(engine.device)
+                engine.backward(loss_of(engine))
+                engine.step()
+                times[name].append(synchronized_clock(engine.device) - start)
+    assert not engines["ds_guard"].ds_guard.incidents
+    for engine in engines.values():
+        engine.destroy()
+    return {name: values[WARM_UP:] for name, values in times.items()}
+
+
+def synchronized_clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    dist.barrier()
+    return time.perf_counter()
+
+
+def overhead(times: list[float], bare: list[float]) -> str:
+    return f"{statistics.median(ours / theirs for ours, theirs in zip(times, bare, strict=True)) - 1:+.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--stages", type=int, nargs="+", default=[0, 2, 3])
+    parser.add_argument("--only", default="", help="run the models whose name holds this")
+    parser.add_argument("--cuda", action="store_true")
+    options = parser.parse_args()
+    print(f"| Model | ZeRO | Bare step | {' | '.join(CONTENDERS[1:])} |\n|{'---|' * (len(CONTENDERS) + 2)}")
+    for model in (name for name in MODELS if options.only in name):
+        for stage in options.stages:
+            ranks = Ranks(options.ranks, "cuda" if options.cuda else "cpu", quiet=True)
+            with contextlib.closing(ranks), tempfile.TemporaryDirectory() as run_dir:
+                times = ranks.run(time_steps, model, stage, options.rounds, run_dir, timeout=3600)[0]
+            cells = [overhead(times[name], times["bare"]) for name in CONTENDERS[1:]]
+            print(
+                f"| {model} | {stage} | {statistics.median(times['bare']) * 1e3:.0f} ms | {' | '.join(cells)} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""The fault suite, and what diagnosis may and may not do to a run."""
+
+import math
+import random
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support.faults import FAULTS
+from tests.support.training import (
+    Net,
+    assert_same_state,
+    bad_gradient,
+    is_finite,
+    make_batch,
+    make_config,
+    make_engine,
+    mean_square,
+    same_on_all,
+    train_step,
+    training_state,
+)
+
+BY_NAME = {fault.name: fault for fault in FAULTS}
+
+
+def plant(name, stage, reentrant=None):
+    fault = BY_NAME[name]
+
+    def build():
+        model = fault.build()
+        if reentrant is not None:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+        return model
+
+    config = make_config(fault.precision, stage, accumulation=2)
+    engine = make_engine(config, build, sanitize_inputs=False)
+    for number in (1, 2):
+        batch = fault.batch(engine.module, number, faulty=number == 2 and dist.get_rank() == 1)
+        if dist.get_rank() == 0 and number == 2 and "features" in name:
+            # ZeRO-3 needs every rank to run the same modules.
+            batch["inputs_embeds"] = torch.ones(*batch.pop("input_ids").shape, 16)
+        engine.backward(fault.loss(engine, batch))
+        engine.step()
+    (incident,) = engine.ds_guard.incidents
+    return incident
+
+
+def check_origin(incident, fault, stage):
+    shared_by_gather = fault.name == "corrupt weight" and stage == 3
+    assert (incident.kind, incident.ranks) == (fault.kind, [0, 1] if shared_by_gather else [1])
+    if fault.phase is None:
+        assert incident.origin is None
+        assert incident.origin_reason.startswith("not reproducible")
+        return
+    origin = incident.origin
+    assert origin, incident.origin_reason
+    found = (origin.phase, origin.module, origin.rank, origin.micro_batch, incident.samples)
+    assert found == (fault.phase, fault.module, 1, 2, fault.samples), origin
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("name", BY_NAME)
+def test_fault_is_traced_to_its_cause(two_ranks, name, stage):
+    check_origin(same_on_all(two_ranks.run(plant, name, stage)), BY_NAME[name], stage)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", ["fully masked attention row", "square root at zero"])
+def test_under_activation_checkpointing(two_ranks, name, stage, reentrant):
+    check_origin(same_on_all(two_ranks.run(plant, name, stage, reentrant)), BY_NAME[name], stage)
+
+
+class Restless(Net):
+    """Draws from every generator, and keeps state in buffers and in a plain attribute."""
+
+    fail_on_call = None
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.norm(self.first(x)) * (1 + random.random() + numpy.random.rand())
+        if self.calls == self.fail_on_call:
+            raise RuntimeError("broken on replay")
+        return self.last(nn.functional.dropout(self.middle(x), 0.2))
+
+
+def run_through_a_fault(stage, diagnose, loss_fault=False, fail_on_call=None):
+    random.seed(0)
+    numpy.random.seed(0)
+    config = make_config("fp32", stage, wall_clock_breakdown=True)
+    engine = make_engine(config, Restless, diagnose=diagnose)
+    engine.module.fail_on_call = fail_on_call if dist.get_rank() == 1 else None
+    train_step(engine, 0)
+    train_step(engine, 1)
+    if loss_fault:
+        train_step(engine, 2, loss_of=lambda out: mean_square(out) + (math.nan if dist.get_rank() else 0))
+    else:
+        train_step(engine, 2, bad_gradient(engine))
+    engine.module.fail_on_call = None
+    for seed in (3, 4, 5):
+        train_step(engine, seed)
+    return training_state(engine), engine.module.calls, engine.ds_guard.incidents[0]
+
+
+def compare_with_undiagnosed(stage, **fault):
+    state, calls, incident = run_through_a_fault(stage, True, **fault)
+    plain_state, plain_calls, undiagnosed = run_through_a_fault(stage, False, **fault)
+    assert_same_state(state, plain_state)
+    assert is_finite(state)
+    assert calls == plain_calls == 6
+    assert (undiagnosed.origin, undiagnosed.origin_reason) == (None, "diagnose is off")
+    return incident
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("loss_fault", [False, True], ids=["skipped step", "applied step"])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_diagnosis_leaves_no_trace(two_ranks, stage, loss_fault):
+    incident = same_on_all(two_ranks.run(compare_with_undiagnosed, stage, loss_fault=loss_fault))
+    assert incident.origin.phase == ("loss" if loss_fault else "backward")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("stage", [2, 3])
+def test_replay_that_fails_on_one_rank_hangs_nobody(two_ranks, stage):
+    incident = same_on_all(two_ranks.run(compare_with_undiagnosed, stage, fail_on_call=4))
+    assert incident.origin is None
+    assert "broken on replay" in incident.origin_reason
+
+
+def origins_of(bad_steps, steps, **settings):
+    engine = make_engine(make_config(), **settings)
+    for step in range(1, steps + 1):
+        train_step(engine, step, bad_gradient(engine, ranks=(1,) if step in bad_steps else ()))
+    return [incident.origin_reason for incident in engine.ds_guard.incidents]
+
+
+def test_diagnosis_is_rate_limited(two_ranks):
+    limited = "diagnosis is rate-limited; see the earlier incidents"
+    assert two_ranks.run(origins_of, (1, 2, 3), 3)[0] == [None, limited, limited]
+    assert two_ranks.run(origins_of, range(1, 15, 2), 14)[0] == [None] * 5 + [limited] * 2
+
+
+def test_inputs_past_the_cap_are_not_held(two_ranks):
+    (reason,) = same_on_all(two_ranks.run(origins_of, (1,), 1, max_held_bytes=100))
+    assert "larger than max_held_bytes" in reason
+
+
+class DropsOut(Net):
+    def forward(self, x):
+        return self.last(self.first(x) / nn.functional.dropout(torch.ones(4, 1), 0.5))
+
+
+def rows_that_dropout_hit():
+    engine = make_engine(make_config("fp32", 2), DropsOut)
+    torch.manual_seed(3)
+    dropped = (nn.functional.dropout(torch.ones(4, 1), 0.5) == 0).flatten().nonzero().flatten().tolist()
+    torch.manual_seed(3)
+    batch = make_batch(engine, 0)
+    loss = mean_square(engine(batch))
+    engine.backward(loss)
+    torch.rand(100)
+    engine.step()
+    return dropped, engine.ds_guard.incidents[0]
+
+
+def test_replay_uses_the_random_state_of_the_fault(two_ranks):
+    dropped, incident = two_ranks.run(rows_that_dropout_hit)[0]
+    assert 0 < len(dropped) < 4
+    assert (incident.origin.phase, incident.origin.module, incident.samples) == ("forward", "", dropped)
