@@ -3,7 +3,8 @@
 python -m benchmarks.step_overhead [--ranks N] [--rounds N] [--cuda]
 
 All engines live in the same processes and take one step each a round, in shuffled order. A figure is the
-median over the rounds of that round's time divided by the bare engine's. A second bare engine shows the noise.
+median over the rounds of that round's time divided by the bare engine's. A second bare engine shows the
+noise.
 """
 
 import argparse
@@ -112,11 +113,9 @@ def main() -> None:
             ranks = Ranks(options.ranks, "cuda" if options.cuda else "cpu", quiet=True)
             with contextlib.closing(ranks), tempfile.TemporaryDirectory() as run_dir:
                 times = ranks.run(time_steps, model, stage, options.rounds, run_dir, timeout=3600)[0]
-            cells = [overhead(times[name], times["bare"]) for name in CONTENDERS[1:]]
-            print(
-                f"| {model} | {stage} | {statistics.median(times['bare']) * 1e3:.0f} ms | {' | '.join(cells)} |",
-                flush=True,
-            )
+            cells = [model, str(stage), f"{statistics.median(times['bare']) * 1e3:.0f} ms"]
+            cells += [overhead(times[name], times["bare"]) for name in CONTENDERS[1:]]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

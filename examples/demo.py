@@ -12,7 +12,7 @@ import ds_guard
 STEPS, BAD_STEP, BATCH, WIDTH = 30, 12, 16, 32
 CONFIG = {
     "train_micro_batch_size_per_gpu": BATCH,
-    "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}},
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.03, "torch_adam": True}},
     "gradient_clipping": 1.0,
     "bf16": {"enabled": True},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 100_000},

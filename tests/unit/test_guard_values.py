@@ -105,7 +105,8 @@ def test_check_metrics_raises_with_step_and_value(value):
 
 def test_check_metrics_passes_over_what_is_no_number_and_needs_no_torch():
     metrics = {"loss": None, "name": "run", "empty": [], "big": 10**400, "fine": 1.5}
-    code = f"import ds_guard, sys; ds_guard.check_metrics({metrics}); ds_guard.check_metrics(None); print('torch' in sys.modules)"
+    calls = f"ds_guard.check_metrics({metrics}); ds_guard.check_metrics(None)"
+    code = f"import ds_guard, sys; {calls}; print('torch' in sys.modules)"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
         == "False\n"

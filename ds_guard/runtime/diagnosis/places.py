@@ -20,6 +20,8 @@ class Place(NamedTuple):
     module: str
     source: str
     """`file:line` in the model's own code. For backward, the forward line that is being differentiated."""
+    operation: str = ""
+    """The forward operation; in backward too."""
 
 
 @functools.cache
@@ -48,17 +50,20 @@ class Places:
     def owner_of(self, parameter: Tensor) -> Place:
         return Place("backward", self._owners.get(id(parameter), ""), "")
 
-    def note_operation(self) -> Place:
+    def note_operation(self, name: str) -> Place:
         node = torch._C._current_autograd_node()
         # Activation checkpointing runs forward code inside a backward node, with gradients switched on.
         if node is None or self.stack or torch.is_grad_enabled():
             module = self.stack[-1] if self.stack else self._last_backward.module
-            place = Place("forward", module, _model_source())
+            place = Place("forward", module, _model_source(), name)
             # Autograd has numbered this operation's node just before the operation runs.
             self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, place)  # type: ignore[attr-defined]
             return place
         if hasattr(node, "variable"):
             return self.owner_of(node.variable)
         if (forward := self._by_node.get(node._sequence_nr())) is not None:
-            self._last_backward = forward._replace(phase="backward")
+            # A custom function is one node, however many operations its forward ran.
+            custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+            operation = node.name().removesuffix("Backward") if custom else forward.operation
+            self._last_backward = forward._replace(phase="backward", operation=operation)
         return self._last_backward

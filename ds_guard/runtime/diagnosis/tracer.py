@@ -168,8 +168,8 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
-        place = self.places.note_operation()
         name = func.overloadpacket.__name__
+        place = self.places.note_operation(name.strip("_"))
         if "c10d" in func.namespace:
             # The result may still be in flight, so it is judged where it is first used.
             self._communicated.update(map(_storage, tensors_in(args)))
@@ -215,7 +215,9 @@ class Tracer(TorchDispatchMode):
                     cause.source,
                     self._rows(output, place),
                 )
-        detail = f"{operation.strip('_')} gave {_word(damage)}"
+        differentiates = place.phase == "backward" and place.operation
+        maker = f"the derivative of {place.operation}" if differentiates else operation.strip("_")
+        detail = f"{maker} gave {_word(damage)}"
         if causes and re.search("softmax|attention", operation):
             detail += " for a row that is masked throughout"
         deliberate = writes_mask and damage is Damage.NEGATIVE_INF
