@@ -24,6 +24,7 @@ from deepspeed.runtime import config as ds_config
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config_utils import DeepSpeedConfigModel
 
+from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.signatures import signature_of, signatures_in
 from ds_guard.config.values import SAMPLES
 
@@ -53,9 +54,7 @@ OPEN = {
 }
 # A sample's fate here depends on other keys, on the device or on its exact text; rules decide instead.
 NOT_SAMPLED = {
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
+    *BATCH_KEYS,
     "aio.use_gds",
     "fp16.fp16_master_weights_and_grads",
     "data_efficiency.data_sampling.dynamic_batching.enabled",
@@ -66,7 +65,7 @@ NOT_SAMPLED = {
 READ_LATER = {
     "__init__.py": ["sequence_parallel_size", "data_parallel_size"],
     "runtime/zero/config.py": ["allgather_size"],
-    "runtime/constants.py": ["eigenvalue"],
+    "runtime/constants.py": ["eigenvalue", *(f"autotuning.arg_mappings.{name}" for name in BATCH_KEYS)],
     "runtime/pipe/engine.py": ["pipeline.use_reentrant"],
     "runtime/data_pipeline/constants.py": [
         "data_efficiency.data_sampling.curriculum_learning.curriculum_metrics",
@@ -82,6 +81,12 @@ READ_LATER = {
                 "model_type",
                 "hidden_state_order",
                 "layer_token_lr_schedule",
+                "random_ltd_schedule.min_value",
+                "random_ltd_schedule.max_value",
+                "random_ltd_schedule.schedule_type",
+                "random_ltd_schedule.schedule_config",
+                "random_ltd_schedule.schedule_config.require_steps",
+                "random_ltd_schedule.schedule_config.seq_per_step",
             )
         ),
     ],
@@ -248,8 +253,10 @@ def describe_keys() -> dict[str, Any]:
     for file, paths in READ_LATER.items():
         source = (Path(deepspeed.__file__).parent / file).read_text().replace("'", '"')
         for dotted in paths:
-            if f'"{dotted.rpartition(".")[2]}"' in source:
+            parent, _, name = dotted.rpartition(".")
+            if f'"{name}"' in source:
                 keys.setdefault(dotted, {"raw": True})
+                keys.get(parent, {}).setdefault("block", "open")
     return {dotted: without_blanks(spec) for dotted, spec in keys.items()}
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +19,7 @@ from ds_guard.errors import UsageError
 DATA_FILE = Path(__file__).with_name("schema.json")
 FORMAT_VERSION = 1
 Table = Literal["keys", "signatures", "optimizers"]
+_METADATA_NAME = re.compile(r"deepspeed(?:-(\d.*)\.dist-info|(?:-\d.*)?\.(?:egg|dist)-info)", re.IGNORECASE)
 _VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?:(?:[+-]|\.?(?:a|b|rc|dev|post))[\w.+]*)?")
 
 
@@ -64,7 +68,11 @@ class Release:
     signatures: Mapping[str, Signature]
     optimizers: frozenset[str]
 
-    @property
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {path: key.default for path, key in self.keys.items() if key.default is not None}
+
+    @cached_property
     def is_newer_than_data(self) -> bool:
         return parse_version(self.name) > parse_version(known_releases()[-1])
 
@@ -138,13 +146,20 @@ def load_release(version: str) -> Release:
 @cache
 def installed_version() -> str | None:
     """From package metadata, so that DeepSpeed is not imported."""
+    # importlib.metadata takes a quarter of a lint run to import, and a wheel's directory names its version.
+    for directory in sys.path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(directory or "."):
+                if match := _METADATA_NAME.fullmatch(name):
+                    version = match[1] or _version_by_importlib()
+                    return version if version and _VERSION.fullmatch(version) else None
+    return None
+
+
+def _version_by_importlib() -> str | None:
     from importlib import metadata
 
-    try:
-        version = metadata.version("deepspeed")
-    except metadata.PackageNotFoundError:
-        return None
-    return version if version and _VERSION.fullmatch(version) else None
+    return next((found.version for found in metadata.distributions(name="deepspeed")), None)
 
 
 @cache

@@ -32,7 +32,10 @@ SAMPLES: dict[str, Any] = {
     "zero": 0,
     "one": 1,
     "int": 2,
+    "float-zero": 0.0,
+    "float-one": 1.0,
     "float": 1.5,
+    "auto": "auto",
     "no-text": "",
     "text": "text",
     "no-list": [],
@@ -54,7 +57,9 @@ def kind_of(value: Any) -> str | None:
     if isinstance(value, int):
         return {0: "zero", 1: "one"}.get(value, "int")
     if isinstance(value, float):
-        return "float"
+        return {0.0: "float-zero", 1.0: "float-one"}.get(value, "float")
+    if isinstance(value, str) and value == "auto":
+        return "auto"
     for python_type, kind in ((str, "text"), (list, "list"), (dict, "dict")):
         if isinstance(value, python_type):
             return kind if value else f"no-{kind}"

@@ -60,11 +60,10 @@ def _fold_placeholders(reports: list[Report]) -> list[Report]:
         return reports
     paths = {mark.path for mark in marks}
     caused = [r for r in reports if (r.path in paths and not r.on_key) or r.rule == "strict-json"]
-    failure = next((r for r in caused if r.phase and r.only == EVERY), None)
-    first = marks[0]
-    if failure:
-        first = next(mark for mark in marks if mark.path == failure.path)
-        first = replace(first, severity="error", phase=failure.phase)
+    failures = {report.path: report.phase for report in caused if report.phase and report.only == EVERY}
+    first = next((mark for mark in marks if mark.path in failures), marks[0])
+    if failures:
+        first = replace(first, severity="error", phase=failures[first.path])
     if len(marks) > 1:
         first = replace(first, message=f"{first.message}, and has {len(marks) - 1} more")
     return [first, *(report for report in reports if report not in caused)]

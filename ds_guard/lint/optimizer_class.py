@@ -5,8 +5,9 @@ from __future__ import annotations
 from ds_guard.config.values import UNKNOWN
 from ds_guard.lint.run import Run
 
+TITLES = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD")
 # On the GPU, and with optimizer offload.
-_KERNELS = {
+KERNELS = {
     "adam": ("FusedAdam", "DeepSpeedCPUAdam"),
     "adamw": ("FusedAdam", "DeepSpeedCPUAdam"),
     "adagrad": ("torch.optim.Adagrad", "DeepSpeedCPUAdagrad"),
@@ -29,7 +30,7 @@ def possible_classes(run: Run) -> list[str]:
         return (
             [in_torch] if isinstance(run.optimizer_type, str) and in_torch in run.release.signatures else []
         )
-    if name not in _KERNELS:
+    if name not in KERNELS:
         return []
     params = run.params("optimizer")
     if name in ("adam", "adamw") and params.get("torch_adam") is UNKNOWN:
@@ -39,7 +40,7 @@ def possible_classes(run: Run) -> list[str]:
             "torch.optim.AdamW" if name == "adamw" or params.get("adam_w_mode", True) else "torch.optim.Adam"
         ]
     offload = run.offload("optimizer")
-    return list(_KERNELS[name]) if offload is UNKNOWN else [_KERNELS[name][offload != "none"]]
+    return list(KERNELS[name]) if offload is UNKNOWN else [KERNELS[name][offload != "none"]]
 
 
 def optimizer_class(run: Run) -> str | None:

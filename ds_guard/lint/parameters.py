@@ -54,11 +54,9 @@ def not_a_number(path: KeyPath, value: Any, phase: Phase | None) -> Report:
     return error_or_warning(phase, path, message, "write a number")
 
 
-def not_a_bool(path: KeyPath, value: str) -> Report:
+def not_a_bool(path: KeyPath, value: str, phase: Phase | None = None) -> Report:
     meant = unquoted(value)
     fix = set_to(path, bool(meant)) if meant is not INVALID else None
-    message, label = (
-        f"{path[-1]} must be true or false, not the text {show(value)}",
-        f"it counts as {show(bool(value))}",
-    )
-    return error_or_warning(None, path, message, "write it without quotes", fix=fix, label=label)
+    message = f"{path[-1]} must be true or false, not the text {show(value)}"
+    label = "" if phase else f"it counts as {show(bool(value))}"
+    return error_or_warning(phase, path, message, "write it without quotes", fix=fix, label=label)

@@ -71,6 +71,8 @@ class Run:
         self.settings: dict[str, Setting] = {}
         """By the path that the release's schema uses, whichever alias was written."""
         self.strays: list[Stray] = []
+        self._values = dict(release.defaults)
+        self._params: dict[str, dict[str, Any]] = {}
         self._read_block((), release.root, self.data)
 
     def _read_block(self, path: KeyPath, parent: Key, block: dict[Any, Any]) -> None:
@@ -83,6 +85,9 @@ class Run:
                 setting = Setting(here, key, written, self._understand(here, key, written))
                 self.written_settings.append(setting)
                 self.settings[key.path] = setting
+                if setting.value is not ABSENT:
+                    is_wrong = setting.value is INVALID or (not key.raw and broken_bound(key, setting.value))
+                    self._values[key.path] = UNKNOWN if is_wrong else setting.value
                 if key.block and isinstance(written, dict) and not self._is_shadowed(here):
                     inner = self.release.keys["bf16"] if here == ("bfloat16",) else key
                     self._read_block(here, inner, written)
@@ -102,13 +107,7 @@ class Run:
 
     def value(self, name: str) -> Any:
         """What DeepSpeed uses for a key: its default if absent, None if the release lacks it."""
-        setting = self.settings.get(name)
-        if setting is None or setting.value is ABSENT:
-            key = self.release.keys.get(name)
-            return key.default if key else None
-        if setting.value is INVALID or broken_bound(setting.key, setting.value):
-            return UNKNOWN
-        return setting.value
+        return self._values.get(name)
 
     def is_off(self, name: str) -> bool:
         """Surely off. `not run.value(name)` also holds for a value that is not known yet."""
@@ -117,6 +116,9 @@ class Run:
 
     def has(self, name: str) -> bool:
         return name in self.settings
+
+    def setting_at(self, path: KeyPath) -> Setting | None:
+        return next((setting for setting in self.written_settings if setting.path == path), None)
 
     def at(self, name: str) -> KeyPath:
         """The path of a key as it is written, or as it would be."""
@@ -136,13 +138,15 @@ class Run:
 
     def params(self, block: str) -> dict[str, Any]:
         """The `params` of the optimizer or the scheduler."""
-        path = (block, "params")
-        written = self.written(path)
-        return {
-            name: UNKNOWN if self.is_filled((*path, name), value) or kind_of(value) is None else value
-            for name, value in (written.items() if isinstance(written, dict) else ())
-            if isinstance(name, str)
-        }
+        if block not in self._params:
+            path = (block, "params")
+            written = self.written(path)
+            self._params[block] = {
+                name: UNKNOWN if self.is_filled((*path, name), value) or kind_of(value) is None else value
+                for name, value in (written.items() if isinstance(written, dict) else ())
+                if isinstance(name, str)
+            }
+        return self._params[block]
 
     @cached_property
     def texts(self) -> list[tuple[KeyPath, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import logging
 import os
 import warnings
@@ -11,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import deepspeed
+import hjson
 import torch
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DeepSpeedConfig
@@ -34,7 +36,7 @@ from ds_guard.lint.suppression import suppressed_rules
 logger = logging.getLogger("ds_guard")
 
 _DICT_NAME = "<config>"
-_BATCH_RULES = ("batch-size", "batch-mismatch")
+_DEPEND_ON_RANKS = (*BATCH_KEYS, "sequence_parallel_size")
 
 
 def load_config(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -107,8 +109,7 @@ def _document(arguments: Mapping[str, Any]) -> Document | None:
     if not isinstance(source, (str, os.PathLike)):
         return None
     if os.path.exists(source):
-        # DeepSpeed reads Hjson whatever the file is called, and the reader goes by the name.
-        return replace(read_document(source, "config.json"), name=os.fspath(source))
+        return _file_document(os.fspath(source))
     try:
         text = base64.urlsafe_b64decode(os.fspath(source)).decode("utf-8")
     except ValueError:
@@ -119,6 +120,16 @@ def _document(arguments: Mapping[str, Any]) -> Document | None:
     return replace(document, name="<base64>", duplicates=[])
 
 
+def _file_document(path: str) -> Document:
+    # DeepSpeed reads Hjson whatever the file is called, and the reader goes by the name.
+    document = replace(read_document(path, "config.json"), name=path)
+    if document.unreadable:
+        # DeepSpeed has no size limits, and reads in the locale's encoding.
+        with contextlib.suppress(Exception), open(path) as file:
+            return dict_document(hjson.load(file), path)
+    return document
+
+
 def _copied(value: Any) -> Any:
     """Copies the containers only: a config may hold process groups and other things that cannot be copied."""
     if isinstance(value, dict):
@@ -126,12 +137,19 @@ def _copied(value: Any) -> Any:
     return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
+def _is_in_data(version: str) -> bool:
+    try:
+        return parse_version(version) in map(parse_version, known_releases())
+    except UsageError:
+        return False
+
+
 def _installed_release() -> Release:
     """The bundled data for the imported DeepSpeed, with the optimizers and schedulers that it has."""
     try:
         release = release_for(deepspeed.__version__)
-    except UsageError:
-        release = release_for(f"{parse_version(known_releases()[-1])[0] + 1}.0.0")
+    except UsageError:  # a build without a version
+        release = release_for(known_releases()[-1])
     signatures = {name: signature for name, signature in release.signatures.items() if "." not in name}
     signatures |= signatures_in(lr_schedules, "lr_schedules")
     signatures |= signatures_in(torch.optim, "torch.optim")
@@ -146,21 +164,11 @@ def _reports(document: Document, arguments: Mapping[str, Any]) -> list[Report]:
     release = _installed_release()
     run = Run(document, release, PLAIN, world_size, _caller(arguments, config, world_size))
     reports = collect_reports(run)
-    refusals = [
-        r for r in reports if r.phase == "config" and r.path and not r.span and r.rule not in _BATCH_RULES
-    ]
-    doubted = [r for r in refusals if r.path and r.path[0] not in BATCH_KEYS]
+    doubted = [report for report in reports if _is_refusal_of_keys(report)]
     if doubted and not _deepspeed_accepts(config):
         doubted = []
-    # The later checks are known only for the releases in the data, and most come only with an optimizer.
-    is_covered = (
-        parse_version(release.name) >= parse_version(release.data_from) and not release.is_newer_than_data
-    )
-    if (
-        not is_covered
-        or parse_version(deepspeed.__version__) < parse_version(known_releases()[0])
-        or not run.trains
-    ):
+    # The later checks are known only for the releases in the data, and an inference engine meets few of them.
+    if not _is_in_data(deepspeed.__version__) or not (run.trains or run.stage in (1, 2)):
         doubted += [
             r for r in reports if r.phase in ("initialize", "training") and r.rule != "guard-settings"
         ]
@@ -169,10 +177,16 @@ def _reports(document: Document, arguments: Mapping[str, Any]) -> list[Report]:
     return _with_fp16_verdict(run, reports)
 
 
+def _is_refusal_of_keys(report: Report) -> bool:
+    """Whether it says that DeepSpeedConfig refuses the parsed config, whatever the number of ranks."""
+    if report.phase != "config" or not report.path or report.span:
+        return False
+    return report.path[0] not in _DEPEND_ON_RANKS
+
+
 def _deepspeed_accepts(config: dict[str, Any]) -> bool:
     """The installed DeepSpeed outranks the data. The batch sizes, which need the ranks, are left out."""
-    trial = {name: value for name, value in _copied(config).items() if name not in BATCH_KEYS}
-    trial.pop("sequence_parallel_size", None)
+    trial = {name: value for name, value in _copied(config).items() if name not in _DEPEND_ON_RANKS}
     try:
         DeepSpeedConfig({**trial, "train_micro_batch_size_per_gpu": 1})
     except Exception:

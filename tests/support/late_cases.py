@@ -139,6 +139,9 @@ def zero_settings():
             yield {"gradient_predivide_factor": 0, **zero(stage, reduce_scatter=reduce_scatter)}
         yield {"managed_gradient_accumulation": False, **zero(stage, overlap_comm=True)}
         yield {"gradient_clipping": 0, **zero(stage, compute_grad_norm=False)}
+    for stage in (0, 1, 2):
+        yield zero(stage, zenflow={"update_interval": 2})
+        yield {"data_types": {"grad_accum_dtype": "int8"}, **zero(stage)}
     yield {"prescale_gradients": "false", **zero(2)}
     yield {"prescale_gradients": True, "gradient_allreduce_op": "sum", **zero(2)}
     yield {"gradient_clipping": 0, **adam(), **zero(2, compute_grad_norm=False, offload_optimizer=CPU)}
@@ -218,6 +221,7 @@ def schedulers():
             *({"warmup_type": value} for value in ("linear", "cosine", None, ["log"])),
             {"warmup_min_lr": "0"},
             {"warmup_min_ratio": "0"},
+            {"warmup_min_ratio": "0", "warmup_num_steps": 5},
             {"cos_min_ratio": "0"},
             {"last_batch_iteration": "-1"},
         ):

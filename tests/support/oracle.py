@@ -1,6 +1,7 @@
 """What real DeepSpeed does with a config. These functions run on ranks."""
 
 import copy
+import gc
 import logging
 import tempfile
 from pathlib import Path
@@ -80,6 +81,26 @@ def failure(config, initialize=None):
         _forget_groups(deepspeed)
         deepspeed.utils.logger.setLevel(level)
     return None
+
+
+def failures(configs):
+    import torch
+
+    prepare_deepspeed()
+    logging.disable(logging.CRITICAL)
+    gc.freeze()  # each initialize collects garbage, which would otherwise walk all of torch
+    try:
+        with torch._dynamo.config.patch(disable=True):  # Muon would be compiled
+            return [failure(config) for config in configs]
+    finally:
+        gc.unfreeze()
+        logging.disable(logging.NOTSET)
+
+
+def guarded_failure(config):
+    import ds_guard
+
+    return failure(config, ds_guard.initialize)
 
 
 def text_failure(text):

@@ -10,6 +10,7 @@ from ds_guard.config.document import KeyPath
 from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show
 from ds_guard.lint import accelerate
 from ds_guard.lint.finding import Fix, Severity
+from ds_guard.lint.frontends import ACCELERATE
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.run import Run
@@ -116,6 +117,9 @@ def accelerate_value(run: Run) -> Reports:
         if value is not None and (wanted := _wanted_instead(name, str(value))):
             message = f"{name} cannot be {show(value)}"
             yield error("initialize", (BLOCK, name), message, f"use {wanted}", label=_REFUSED)
+        elif (name, value) == ("gradient_accumulation_steps", "auto"):
+            message, label = f'{name} can be "auto" only for the Trainer', "Accelerator() fails on it"
+            yield error("initialize", (BLOCK, name), message, "use a number", only=ACCELERATE, label=label)
 
 
 def _wanted_instead(name: Any, text: str) -> str | None:

@@ -30,6 +30,8 @@ def batch_size(run: Run) -> Reports:
         value = run.value(name)
         if is_number(value) and not value > 0:
             yield error("config", (name,), f"{name} must be above 0", "use a positive whole number")
+        elif value == math.inf and run.value(TOTAL) is not None:
+            yield error("config", (name,), f"{name} must be finite", "use a positive whole number")
         elif isinstance(value, float) and not value.is_integer():
             message = f"{name} is {show(value)}, which is no whole number"
             yield warning((name,), message, "use a whole number", label="batches are not formed as written")
@@ -77,13 +79,19 @@ def _is_size(value: Any) -> bool:
     return is_finite(value) and 0 < value < 2**63
 
 
+def sequence_size_is_read(run: Run) -> bool:
+    """Whether DeepSpeedConfig divides the world size by sequence_parallel_size."""
+    has_own_groups = run.caller is not None and run.caller.has_own_groups
+    return run.release.since(changes.SEQUENCE_SIZE_DIVIDES_WORLD) and not has_own_groups
+
+
 def _data_parallel_size(run: Run) -> float | None:
     if run.caller:
         return run.caller.data_parallel_size
     sequence, data = run.value("sequence_parallel_size"), run.value("data_parallel_size")
     if _is_size(sequence) and _is_size(data):
         return float(data)
-    if run.world_size and _is_size(sequence) and run.release.since(changes.SEQUENCE_SIZE_DIVIDES_WORLD):
+    if run.world_size and _is_size(sequence) and sequence_size_is_read(run):
         return float(run.world_size / sequence)
     return run.world_size
 
@@ -127,9 +135,9 @@ def parallel_size(run: Run) -> Reports:
     world = run.world_size
     sequence, data = run.value("sequence_parallel_size"), run.value("data_parallel_size")
     own_groups = run.caller is not None and run.caller.has_own_groups
-    if sequence == 0 and not own_groups:
-        phase: Phase | None = "initialize" if run.release.since(changes.SEQUENCE_SIZE_DIVIDES_WORLD) else None
-        message = "sequence_parallel_size must be above 0"
+    if is_number(sequence) and not _is_size(sequence):
+        phase: Phase | None = "config" if sequence_size_is_read(run) else None
+        message = "sequence_parallel_size must be a positive whole number"
         yield error_or_warning(phase, ("sequence_parallel_size",), message, "use 1 to turn it off")
     if world is None:
         return

@@ -16,6 +16,7 @@ ZERO = "zero_optimization"
 STAGE = f"{ZERO}.stage"
 _SAMPLING = "data_efficiency.data_sampling"
 _RANDOM_LTD = "data_efficiency.data_routing.random_ltd"
+_NOT_OFFLOADED = "an optimizer that is not offloaded"
 _SUMMED = {"gradient_allreduce_op": "sum"}
 
 
@@ -67,6 +68,10 @@ def _features(run: Run) -> Iterator[_Feature]:
         overlaps = run.stage in (0, 1) and run.value(f"{ZERO}.overlap_comm")
         excludes = [(overlaps, f"{ZERO}.overlap_comm", f"overlap_comm at {stage}"), deepcompile]
         yield _Feature("managed_gradient_accumulation", "unmanaged accumulation", "initialize", excludes)
+    if zenflow[0]:
+        on_gpu = run.stage in (1, 2) and run.offload("optimizer") == "none"
+        excludes = [(run.stage == 0, STAGE, stage), (on_gpu, f"{ZERO}.offload_optimizer", _NOT_OFFLOADED)]
+        yield _Feature(zenflow[1], "ZenFlow", "training", excludes)
     if _has_block(run, f"{ZERO}.reflow"):
         yield _Feature(f"{ZERO}.reflow", "Reflow", "config", [zenflow, deepcompile, *_reflow_excludes(run)])
     if run.value("amp.enabled"):
@@ -104,7 +109,7 @@ def _reflow_excludes(run: Run) -> list[tuple[object, str, str]]:
     switches += [f"{dtype}.{dtype}_master_weights_and_grads" for dtype in ("fp16", "bf16")]
     return [
         (run.stage in (0, 1, 2), STAGE, f"ZeRO stage {run.stage}"),
-        (run.offload("optimizer") == "none", offload, "an optimizer that is not offloaded"),
+        (run.offload("optimizer") == "none", offload, _NOT_OFFLOADED),
         (run.value(f"{offload}.ratio") not in (1, UNKNOWN), f"{offload}.ratio", "partial offload"),
         (run.dtype == "fp32", "bf16.enabled", "fp32"),
         (str(run.value("optimizer.type")).lower() == "muon", "optimizer.type", "Muon"),
@@ -121,9 +126,9 @@ def _reflow_excludes(run: Run) -> list[tuple[object, str, str]]:
 def incompatible_features(run: Run) -> Reports:
     """Two features that DeepSpeed refuses to combine.
 
-    This covers summed gradients, `compute_grad_norm`, unmanaged accumulation, Reflow, AutoTP, AutoSP, and, in
-    the releases that have them, Apex amp and elasticity. A `pipeline` block with ZeRO-2 or ZeRO-3 is a
-    warning, since only a PipelineModule makes it matter.
+    This covers summed gradients, `compute_grad_norm`, unmanaged accumulation, ZenFlow, Reflow, AutoTP, AutoSP
+    and, in the releases that have them, Apex amp and elasticity. A `pipeline` block with ZeRO-2 or ZeRO-3 is
+    a warning, since only a PipelineModule makes it matter.
     """
     for feature in _features(run):
         if present := [(key, name) for is_present, key, name in feature.excludes if is_present]:
@@ -225,3 +230,16 @@ def _gemm(run: Run, block: str) -> Reports:
     ):
         message, help = f"hadamard_size cannot be {rotation}", "use 0, or a power of two up to block_size"
         yield error("config", run.at(f"{block}.hadamard_size"), message, help)
+
+
+@rule("warning", config(autotuning={"enabled": True}), config(autotuning={"enabled": False}))
+def autotuning_enabled(run: Run) -> Reports:
+    """With autotuning enabled, the engine exits after a few profiled steps.
+
+    That is right for the launcher's `--autotuning` trials, and ends any other run.
+    """
+    if run.value("autotuning.enabled") and run.caller is None:
+        message, help = "this config is for autotuning trials", "disable it for the real run"
+        yield warning(
+            run.at("autotuning.enabled"), message, help, label="the process exits after a few steps"
+        )

@@ -39,7 +39,7 @@ def auto_value(run: Run) -> Reports:
                 message = f'nothing fills this "auto", and {titles(filling)} would need zero_optimization'
                 yield warning(path, message, "write the value, or add a zero_optimization block", only=PLAIN)
             continue
-        setting = run.settings.get(dotted(path))
+        setting = run.setting_at(path)
         default = setting.key.default if setting else None
         if default != "auto" or run.is_for_hugging_face:
             help = "write the value" + (
@@ -52,7 +52,7 @@ def auto_value(run: Run) -> Reports:
 
 def _unfilled(run: Run, path: KeyPath, help: str, deepspeed_takes_it: bool) -> Reports:
     message = f'nothing fills the "auto" of {path[-1]}'
-    setting = next((setting for setting in run.written_settings if setting.path == path), None)
+    setting = run.setting_at(path)
     is_dropped = setting is not None and setting.value is ABSENT
     if run.frontends != PLAIN and (setting or run.is_for_hugging_face):
         fix = remove(path) if is_dropped or deepspeed_takes_it else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ds_guard.config import fp16
-from ds_guard.config.schema import lifetime
+from ds_guard.config.schema import history, lifetime
 from ds_guard.config.values import ABSENT, INVALID, show
 from ds_guard.lint.finding import Fix, MoveKey, RemoveKey, SetValue
 from ds_guard.lint.key_search import guess, homes
@@ -113,16 +113,16 @@ def removed_key(run: Run) -> Reports:
     for stray in run.strays:
         name, full_name = str(stray.path[-1]), _full_name(stray)
         key = stray.parent.members.get(name)
-        removed = lifetime("keys", full_name)[1]
+        removed = lifetime("keys", full_name)[1] or (next(iter(history("keys", full_name))) if key else None)
         if not key and not (removed and run.release.since(removed)):
             continue
-        message = f"{name} was removed" + (f" in DeepSpeed {removed}" if removed else " from DeepSpeed")
+        message = f"{name} was removed in DeepSpeed {removed}"
         help = f"delete it and {_INSTEAD[name]}" if name in _INSTEAD else "delete it"
         fix = remove(stray.path, safe=_is_switched_off(stray.written))
         if full_name in _RENAMED:
             help = f"rename it to {show(_RENAMED[full_name])}"
             fix = move(stray.path, (*stray.path[:-1], _RENAMED[full_name]))
-        elif not fix.safe and removed:
+        elif not fix.safe:
             help += f", or stay on a release before {removed}"
         if key:
             yield error("config", stray.path, message, help, on_key=True, fix=fix)

@@ -23,6 +23,8 @@ def _problem(run: Run, field: str) -> tuple[ScaleProblem | None, bool]:
     written = None
     if setting and field in fp16.PLAIN_NUMBER_FIELDS and setting.value is not INVALID:
         written = fp16.written_problem(field, setting.written)
+        if field != "loss_scale" and "." in str(setting.written) and _is_checked_text(run, setting.written):
+            written = ScaleProblem(field, f"{field} must be a whole number", "write it without quotes", True)
     if written and not is_raw:
         return written, True  # pydantic checks it even in a disabled block
     if not run.has("fp16") or run.is_off("fp16.enabled"):
@@ -33,6 +35,11 @@ def _problem(run: Run, field: str) -> tuple[ScaleProblem | None, bool]:
         return written, is_sure
     problems = fp16.dynamic_problems(values | {"enabled": True})
     return next((problem for problem in problems if problem.field == field), None), is_sure
+
+
+def _is_checked_text(run: Run, written: Any) -> bool:
+    """DeepSpeed's own check hands text to int(), which takes less than pydantic does."""
+    return isinstance(written, str) and run.release.since(changes.DYNAMIC_SCALE_CHECKED)
 
 
 def _report(problem: ScaleProblem, phase: Phase | None, label: str = "") -> Report:
@@ -126,4 +133,4 @@ def static_loss_scale(run: Run) -> Reports:
                 path, also = ("fp16", field), ("fp16", "loss_scale")
                 message = f"{field} has no effect under a static loss scale"
                 help = 'delete it, or set "loss_scale": 0 for dynamic scaling'
-                yield warning(path, message, help, on_key=True, also=also, fix=remove(path))
+                yield warning(path, message, help, on_key=True, also=also, fix=remove(path, safe=False))

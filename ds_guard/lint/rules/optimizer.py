@@ -8,7 +8,7 @@ from ds_guard.config import changes
 from ds_guard.config.schema import lifetime
 from ds_guard.config.values import UNKNOWN, is_number, show
 from ds_guard.lint.frontends import EVERY, HUGGING_FACE, PLAIN
-from ds_guard.lint.optimizer_class import builtin_name, possible_classes
+from ds_guard.lint.optimizer_class import TITLES, builtin_name, possible_classes
 from ds_guard.lint.parameters import not_a_bool, not_a_number, unknown_parameter, unless_newer
 from ds_guard.lint.rule import (
     Phase,
@@ -29,7 +29,6 @@ from ds_guard.lint.spelling import nearest
 
 TYPE = ("optimizer", "type")
 PARAMS = ("optimizer", "params")
-_TITLES = ("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD")
 _ONE_BIT = ("onebitadam", "zerooneadam", "onebitlamb")
 _TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muadam", "muadamw")
 _CLASS_PREFIXES = ("torch.optim.", "deepspeedcpu", "deepspeed", "fused", "cpu")
@@ -76,7 +75,7 @@ def _unknown_optimizer(run: Run, name: str) -> Report:
         known.removeprefix("torch.optim.") for known in run.release.signatures if known.count(".") == 2
     )
     names = dict.fromkeys(
-        [*(title for title in _TITLES if title.lower() in run.release.optimizers), *in_torch]
+        [*(title for title in TITLES if title.lower() in run.release.optimizers), *in_torch]
     )
     bare = name.lower().removesuffix("_fused").removesuffix("_torch").removesuffix("_hf")
     for prefix in _CLASS_PREFIXES:
@@ -157,14 +156,18 @@ def optimizer_value(run: Run) -> Reports:
             yield from _betas(run, value, in_torch)
         elif isinstance(default, bool) or name in _own_parameters(run):
             if isinstance(value, str):
-                yield not_a_bool(path, value)
+                # The CPU kernel's binding takes no text.
+                is_bound = name == "bias_correction" or (name, builtin_name(run)) == ("adam_w_mode", "adam")
+                yield not_a_bool(
+                    path, value, "training" if is_bound and classes == ["DeepSpeedCPUAdam"] else None
+                )
         elif is_number(default) and not is_number(value):
             yield not_a_number(path, value, _first_use(run, name, classes))
         elif is_number(default) and name in _NEVER_NEGATIVE and not value >= 0:
             message = f"{name} must not be {show(value)}"
             yield error_or_warning("initialize" if in_torch else None, path, message, "use 0 or more")
     if classes:
-        yield from _combinations(params, classes)
+        yield from _combinations(run, params, classes)
 
 
 def _first_use(run: Run, name: str, classes: list[str]) -> Phase | None:
@@ -212,9 +215,10 @@ def _betas(run: Run, betas: Any, in_torch: bool) -> Reports:
             )
 
 
-def _combinations(params: dict[str, Any], classes: list[str]) -> Reports:
+def _combinations(run: Run, params: dict[str, Any], classes: list[str]) -> Reports:
     if params.get("amsgrad") and classes[0].endswith(("FusedAdam", "FusedLamb", "CPUAdam")):
-        phase: Phase | None = "initialize" if all(name.startswith("Fused") for name in classes) else None
+        refuses = "DeepSpeedCPUAdam" not in classes or run.release.since(changes.CPU_ADAM_REFUSES_AMSGRAD)
+        phase: Phase | None = "initialize" if refuses else None
         help = 'add "torch_adam": true, or delete the key'
         yield error_or_warning(phase, (*PARAMS, "amsgrad"), f"{classes[0]} has no AMSGrad", help)
     lacks_momentum = params.get("momentum", 0) == 0 or params.get("dampening", 0) not in (0, UNKNOWN)

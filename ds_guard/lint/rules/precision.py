@@ -8,7 +8,7 @@ from ds_guard.config import changes
 from ds_guard.config.raw_values import dtype_name
 from ds_guard.config.values import UNKNOWN, show
 from ds_guard.lint.optimizer_class import optimizer_class
-from ds_guard.lint.rule import Reports, error, remove, rule, set_to, warning
+from ds_guard.lint.rule import Reports, error, error_or_warning, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import BF16, config, zero
 from ds_guard.lint.run import Run
 
@@ -38,10 +38,13 @@ def fp16_and_bf16(run: Run) -> Reports:
     zero(1) | {"bf16": BF16, "data_types": {"grad_accum_dtype": "fp32"}},
 )
 def dtype_mismatch(run: Run) -> Reports:
-    """A dtype in `data_types` does not go with the model's precision.
+    """A dtype does not go with the model's precision.
 
     Without ZeRO, gradients are accumulated in the model's own dtype, and `param_dtype` can only repeat it.
     """
+    if run.dtype == "bf16" and str(run.value("communication_data_type")).lower() == "fp16":
+        message, label = "bf16 gradients are reduced in fp16", "without loss scaling, small ones become zero"
+        yield warning(("communication_data_type",), message, 'use "bf16" or "fp32"', label=label)
     if run.dtype is UNKNOWN or not run.has("data_types"):
         return
     asked = dtype_name(run.value("data_types.param_dtype"))
@@ -54,6 +57,10 @@ def dtype_mismatch(run: Run) -> Reports:
             "enable that precision, or delete the key",
         )
     asked = dtype_name(run.value("data_types.grad_accum_dtype"))
+    if asked == "int8" and run.stage in (1, 2, 3):
+        crashes = run.stage == 1 and run.offload("optimizer") == "none"
+        path, message = run.at("data_types.grad_accum_dtype"), "int8 cannot hold gradients"
+        yield error_or_warning("training" if crashes else None, path, message, 'use "fp32"')
     if asked and run.stage == 0 and asked not in _accumulation_dtypes(run):
         path = run.at("data_types.grad_accum_dtype")
         message = f"without ZeRO, a model in {run.dtype} cannot accumulate gradients in {asked}"

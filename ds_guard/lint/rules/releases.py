@@ -11,7 +11,7 @@ from ds_guard.config import changes
 from ds_guard.config.raw_values import dtype_name
 from ds_guard.config.schema import history, known_releases, lifetime
 from ds_guard.config.values import UNKNOWN, is_number, show
-from ds_guard.lint.rule import Reports, advice, rule, set_to, warning
+from ds_guard.lint.rule import Reports, advice, rule, warning
 from ds_guard.lint.rules.examples import config, on_release, zero
 from ds_guard.lint.run import Run
 
@@ -118,14 +118,14 @@ def changed_default(run: Run) -> Reports:
         is_used = (
             not block or run.value(f"{block}.device") in ("cpu", "nvme") or run.value(f"{block}.enabled")
         )
+        is_used = is_used and (block != "bf16" or run.stage in (1, 2))
         if is_used and name in run.release.keys and not run.has(name):
             version, old, new = _default_change(name)
             path, now = run.at(name), run.value(name)
             message = (
                 f"{path[-1]} is absent, and its default changed in {version} from {show(old)} to {show(new)}"
             )
-            help = f'write "{path[-1]}": {show(now)} to keep what {run.release.name} does'
-            yield advice(path, message, help, fix=set_to(path, now))
+            yield advice(path, message, f"write the value that you mean; {run.release.name} uses {show(now)}")
 
 
 @rule("advice", config(sparse_gradients=False), config(), options=on_release("0.18.9"))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ds_guard.config import fp16
 from ds_guard.config.conversion import broken_bound, convert, expected, one_of
 from ds_guard.config.raw_values import BATCH_KEYS, CHOICES, dtype_name, raw_type
-from ds_guard.config.values import ABSENT, INVALID, UNKNOWN, is_finite, is_number, kind_of, show, unquoted
+from ds_guard.config.values import INVALID, UNKNOWN, is_finite, is_number, kind_of, show, unquoted
 from ds_guard.lint.frontends import EVERY, PLAIN
 from ds_guard.lint.rule import Phase, Report, Reports, advice, error, error_or_warning, rule, set_to, warning
+from ds_guard.lint.rules.batch import sequence_size_is_read
 from ds_guard.lint.rules.examples import config, zero
 from ds_guard.lint.run import Run, Setting, is_auto
 from ds_guard.lint.spelling import nearest
 
 _NOUNS = {"dict": "an object", "bool": "true or false", "float": "a number"}
+_THROUGH_INT = [f"data_efficiency.data_sampling.dynamic_batching.{end}_batch_size" for end in ("min", "max")]
 _PROFILER_NUMBERS = ("profile_step", "module_depth", "top_modules", "recompute_fwd_factor")
 
 
@@ -38,13 +39,17 @@ def _wrong_raw(run: Run, setting: Setting) -> Report | None:
     wanted = raw_type(key)
     if wanted == "choice" or (wanted == "dict" and isinstance(value, dict)):
         return None
-    if key.default is not None and type(value) is type(key.default) and value == key.default:
+    if key.path == "optimizer.params" and run.value("optimizer.type") is None:
         return None
     noun = _NOUNS.get(wanted or "", "text" if key.path == "optimizer.type" else "of another type")
     if kind_of(value) in key.refuses and not (
         setting.path == ("bfloat16",) and run.data.get("bf16") is not None
     ):
         return _wrong(setting, noun, "config")
+    if key.path in _THROUGH_INT and not _int_takes(value):
+        return _wrong(setting, "a whole number", "config")
+    if key.path == "sequence_parallel_size" and not is_number(value):
+        return _wrong(setting, noun, "config" if sequence_size_is_read(run) else None)
     if wanted == "float" and not is_number(value) and (value is not None or key.default is not None):
         report = _wrong(setting, noun, _first_use(run, key.path))
         if key.path == "steps_per_print" and run.is_for_hugging_face:
@@ -55,6 +60,14 @@ def _wrong_raw(run: Run, setting: Setting) -> Report | None:
     if wanted == "bool" and value is not None and not is_number(value) and not is_auto(value):
         return _wrong(setting, noun, None, f"it counts as {show(bool(value))}")
     return None
+
+
+def _int_takes(value: Any) -> bool:
+    try:
+        int(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True
 
 
 def _first_use(run: Run, name: str) -> Phase | None:
@@ -142,19 +155,20 @@ def _choice_is_read(run: Run, name: str) -> Phase | None:
 def _not_a_choice(setting: Setting, choices: Any, phase: Phase | None) -> Report:
     written = setting.written
     message = f"{setting.path[-1]} cannot be {show(written)}"
-    close: list[Any] = []
-    if isinstance(written, str):
-        short = dtype_name(written.lower())
-        close = [short] if short in choices else nearest(written, (c for c in choices if isinstance(c, str)))
-        close = close or [choice for choice in choices if choice == unquoted(written)]
-    if len(close) == 1:
-        help = f"did you mean {show(close[0])}?"
-        # "gpu" and "fp64" are one letter from a choice, and mean something else.
-        same_word = len(written) > 4 or written.lower() == close[0] or not isinstance(close[0], str)
-        fix = set_to(setting.path, close[0], safe=same_word)
-        help = help if same_word else f"use {one_of(choices[:5])}"
-        return error_or_warning(phase, setting.path, message, help, fix=fix if same_word else None)
+    meant = _meant_choice(written, choices) if isinstance(written, str) else []
+    if len(meant) == 1:
+        help, fix = f"did you mean {show(meant[0])}?", set_to(setting.path, meant[0])
+        return error_or_warning(phase, setting.path, message, help, fix=fix)
     return error_or_warning(phase, setting.path, message, f"use {one_of(choices[:5])}")
+
+
+def _meant_choice(written: str, choices: Any) -> list[Any]:
+    word = written.removesuffix(",").lower()  # Hjson keeps the comma after unquoted text
+    same = [choice for choice in choices if choice in (word, dtype_name(word), unquoted(written))]
+    # "gpu" and "fp64" are close to a choice, and mean something else.
+    if same or len(word) <= 4:
+        return same[:1]
+    return nearest(word, (choice for choice in choices if isinstance(choice, str)))
 
 
 @rule("error", config(steps_per_print=0), config(steps_per_print=100))
@@ -184,12 +198,7 @@ def out_of_range(run: Run) -> Reports:
 @rule("advice", zero(2, overlap_comm="true"), zero(2, overlap_comm=True))
 def quoted_value(run: Run) -> Reports:
     """A number or a bool in quotes, in a block that converts it."""
-    for path, key, written, value in run.written_settings:
-        converted = value is not INVALID and value is not ABSENT and is_finite(value)
-        if isinstance(written, str) and converted and not _is_refused_scale(key.path, written):
+    for path, _, written, value in run.written_settings:
+        if isinstance(written, str) and is_finite(value):
             value = int(value) if isinstance(value, float) and value.is_integer() else value
             yield advice(path, f"{path[-1]} is in quotes", f"write {show(value)}", fix=set_to(path, value))
-
-
-def _is_refused_scale(name: str, written: str) -> bool:
-    return name == "fp16.loss_scale" and fp16.written_problem("loss_scale", written) is not None

@@ -128,6 +128,15 @@ def partial_offload(run: Run) -> Reports:
         )
 
 
+@rule("warning", zero(3, elastic_checkpoint=True, **SAVES), zero(3, **SAVES))
+def elastic_checkpoint(run: Run) -> Reports:
+    """At ZeRO stage 3, `elastic_checkpoint` trains, and then fails at the first checkpoint."""
+    if run.stage == 3 and run.value(f"{ZERO}.elastic_checkpoint"):
+        path, message = run.at(f"{ZERO}.elastic_checkpoint"), "ZeRO stage 3 has no elastic checkpoints"
+        help = "delete it; universal checkpoints can change the number of ranks"
+        yield warning(path, message, help, fix=remove(path), label="save_checkpoint raises")
+
+
 @rule("warning", zero(3), zero(3, **SAVES))
 def zero3_save(run: Run) -> Reports:
     """At ZeRO stage 3, saving the model writes no whole weights.

@@ -76,7 +76,9 @@ def wrong_stage(run: Run) -> Reports:
         if stages and run.stage not in stages and not _asks_for_nothing(setting):
             message = f"{setting.path[-1]} has no effect at ZeRO stage {run.stage}"
             help = f"delete it, or use stage {stages[-1]}"
-            yield warning(setting.path, message, help, on_key=True, also=stage, fix=remove(setting.path))
+            yield warning(
+                setting.path, message, help, on_key=True, also=stage, fix=remove(setting.path, safe=False)
+            )
     if run.stage in (0, 1, 2):
         yield from _offloads(run)
 
