@@ -47,10 +47,13 @@ class Checkpoint:
 
     @cached_property
     def is_trainer_folder(self) -> bool:
-        named_like_one = TRAINER_FOLDER.fullmatch(self.tag) and not _holds_states(self.path)
-        # Accelerate's scripts use the name too, with a tag called pytorch_model and no Trainer state.
-        by_accelerate = any(self.path.glob("pytorch_model/*_states.pt"))
-        return (self.path / TRAINER_STATE).exists() or bool(named_like_one and not by_accelerate)
+        if (self.path / TRAINER_STATE).exists():
+            return True
+        if not TRAINER_FOLDER.fullmatch(self.tag) or _holds_states(self.path):
+            return False
+        # Other scripts use the name too, so the state counts as missing only with some sign of Trainer.
+        beside_others = any(self.path.parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
+        return beside_others or (self.path / "training_args.bin").exists() or not any(self.path.glob("*"))
 
     @cached_property
     def state_dir(self) -> Path | None:
@@ -62,7 +65,7 @@ class Checkpoint:
         inside = [folder for folder in _folders(self.path) if _is_tag(folder)]
         if inside:
             return inside[-1]
-        return None if self.is_trainer_folder else self.path
+        return None if self.is_trainer_folder or _has_trainer_name(self.path) else self.path
 
     @cached_property
     def files(self) -> list[Path]:
@@ -130,7 +133,7 @@ class Checkpoint:
             expected = {f"zero_pp_rank_{dp}_mp_rank_{mp:02d}_model_states.pt" for dp, mp in ranks}
         else:
             expected = {f"mp_rank_{mp:02d}_model_states.pt" for _, mp in ranks}
-        if facts.has_zero_states:
+        if facts.has_zero_states or any(map(ZERO_STATES.fullmatch, present)):
             prefix = "bf16_" if any(name.startswith("bf16_") for name in present) else ""
             expected |= {f"{prefix}zero_pp_rank_{dp}_mp_rank_{mp:02d}_optim_states.pt" for dp, mp in ranks}
         return sorted((expected | self._layer_files_of_siblings()) - present)
@@ -153,11 +156,11 @@ class Checkpoint:
 def find_checkpoints(directory: Path) -> list[Checkpoint]:
     """The checkpoints in a save directory, newest first; or the one that `directory` itself is."""
     if _holds_states(directory) or Checkpoint(directory).is_trainer_folder:
-        nested = any(TRAINER_FOLDER.fullmatch(folder.name) for folder in _folders(directory))
+        nested = any(map(_has_trainer_name, _folders(directory)))
         if not nested:  # Trainer also writes its state beside the checkpoints when it has finished
             return [Checkpoint(directory)]
     latest = read_latest(directory)
-    paths = {folder for folder in _folders(directory) if _is_tag(folder) or _is_trainer_folder(folder)}
+    paths = {folder for folder in _folders(directory) if _is_tag(folder) or _has_trainer_name(folder)}
     found = [Checkpoint(path) for path in paths | ({directory / latest} if latest else set())]
     found.sort(key=lambda one: (-1 if one.step is None else one.step, one.modified, one.tag), reverse=True)
     for checkpoint in found:
@@ -221,5 +224,5 @@ def _is_tag(folder: Path) -> bool:
     return bool(re.fullmatch(r"global_step\d+", folder.name)) or _holds_states(folder)
 
 
-def _is_trainer_folder(folder: Path) -> bool:
+def _has_trainer_name(folder: Path) -> bool:
     return bool(TRAINER_FOLDER.fullmatch(folder.name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ds_guard.runtime.supervised_pulse import Pulse
 from ds_guard.runtime.supervised_recovery import recover
 from ds_guard.runtime.supervised_resume import resume_from_clean
 from ds_guard.runtime.supervised_trainer import supervise_trainers
+
+logger = logging.getLogger("ds_guard")
 
 _pulse: Pulse | None = None
 
@@ -43,6 +46,10 @@ def watch(engine: Any, run_dir: Path | None) -> None:
     if not _may_be_restarted():
         return
     plan = _plan()
+    if plan and run_dir != resolve_run_dir() and engine.global_rank == 0:
+        logger.warning(
+            "ds_guard: events go to %s, where the supervisor does not look; leave run_dir unset", run_dir
+        )
     if plan:
         with never_failing("setting up supervision"):
             recover(engine, plan)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import logging
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import torch
 from ds_guard.checkpoints.layout import Checkpoint, read_latest
 from ds_guard.events.supervision import Plan
 from ds_guard.runtime.adapters import recovery as internals
+from ds_guard.runtime.patching import wrap_method
 
 logger = logging.getLogger("ds_guard")
 
@@ -29,6 +29,7 @@ def recover(engine: Any, plan: Plan) -> None:
     if plan.reset_optimizer:
         _after_loading(engine, lambda: internals.reset_optimizer_state(engine))
     if "bf16" in plan.overlay and engine.bfloat16_enabled():
+        internals.find_fp16_shards(engine)
         _load_fp16_checkpoints(engine)
         _cast_inputs(engine, every_float=bool(engine.config.get("fp16", {}).get("auto_cast")))
     elif "bf16" in plan.overlay:
@@ -38,23 +39,19 @@ def recover(engine: Any, plan: Plan) -> None:
 
 
 def _after_loading(engine: Any, action: Callable[[], None]) -> None:
-    load = engine.load_checkpoint
-
-    @functools.wraps(load)
-    def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
+    def load_checkpoint(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = load(*args, **kwargs)
         action()
         return result
 
-    engine.load_checkpoint = load_checkpoint
+    wrap_method(engine, "load_checkpoint", load_checkpoint)
 
 
 def _scale_learning_rate(engine: Any, factor: float) -> None:
     """Scales only while the optimizer steps, so any scheduler works and checkpoints never compound it."""
-    step, basic_optimizer = engine.optimizer.step, engine.basic_optimizer
+    basic_optimizer = engine.basic_optimizer
 
-    @functools.wraps(step)
-    def scaled_step(*args: Any, **kwargs: Any) -> Any:
+    def scaled_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         rates = [
             (group, group["lr"]) for group in basic_optimizer.param_groups if group.get("lr") is not None
         ]
@@ -66,15 +63,13 @@ def _scale_learning_rate(engine: Any, factor: float) -> None:
             for group, rate in rates:
                 group["lr"] = rate
 
-    engine.optimizer.step = scaled_step
+    wrap_method(engine.optimizer, "step", scaled_step)
 
 
 def _load_fp16_checkpoints(engine: Any) -> None:
-    load = engine.load_checkpoint
     signature = inspect.signature(type(engine).load_checkpoint)
 
-    @functools.wraps(load)
-    def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
+    def load_checkpoint(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(engine, *args, **kwargs)
         scaling = internals.loss_scaling(engine)
         weights_only = not internals.can_load_fp16_optimizer(engine) and _was_saved_in_fp16(
@@ -91,7 +86,7 @@ def _load_fp16_checkpoints(engine: Any) -> None:
         internals.set_loss_scaling(engine, scaling)  # the checkpoint brought fp16's scaler with it
         return result
 
-    engine.load_checkpoint = load_checkpoint
+    wrap_method(engine, "load_checkpoint", load_checkpoint)
 
 
 def _was_saved_in_fp16(directory: Path, tag: Any) -> bool:

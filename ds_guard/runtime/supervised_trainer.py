@@ -58,9 +58,9 @@ def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
     if last is None:
         return None  # the first attempt of a script that always asks to resume
     choice = choose_aloud(directory, cache)
-    if choice.checkpoint:
+    if choice.checkpoint and choice.checkpoint.is_trainer_folder:
         return str(choice.checkpoint.path)
-    if not choice.rejected:
+    if not choice.checkpoint and not choice.rejected:
         return asked
     logger.warning("ds_guard: no checkpoint in %s is usable; training starts from the beginning", directory)
     return None

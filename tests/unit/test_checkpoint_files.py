@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from ds_guard.checkpoints.floats import FORMATS, count_nonfinite
-from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.layout import Checkpoint, read_latest
 from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
 from ds_guard.cli.main import main
+from ds_guard.ops.supervisor.resume_point import repair
 
 NAN, INF = float("nan"), float("inf")
 MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -131,9 +132,16 @@ def test_nothing_in_a_pickle_is_run(tmp_path, writer):
     assert not marker.exists()
 
 
+def test_a_loop_may_name_its_folders_as_trainer_does(tmp_path):
+    save(tmp_path / "checkpoint-5" / "global_step5", {"w": torch.ones(1)})
+    assert choose(tmp_path, None).checkpoint.tag == "checkpoint-5"
+    assert choose(tmp_path / "checkpoint-5", None).checkpoint.tag == "global_step5"
+
+
 def test_trainer_folders(tmp_path):
     folder = tmp_path / "checkpoint-5"
     folder.mkdir()
+    torch.save({}, folder / "training_args.bin")
     weights = folder / "model-00001-of-00002.safetensors"
     save_file({"a": torch.tensor([1, INF]).half(), "causal_mask": torch.tensor([-INF])}, weights)
     index = {"weight_map": {"a": weights.name, "b": "model-00002-of-00002.safetensors"}}
@@ -183,3 +191,18 @@ def test_the_resume_point_is_not_an_earlier_runs_higher_step(tmp_path):
     save(tmp_path / "global_step20", {"w": torch.tensor([NAN])}, 20)
     assert choose(tmp_path, tmp_path / "cache").checkpoint.tag == "global_step10"
     assert choose(tmp_path, tmp_path / "cache", tick=pytest.fail).checkpoint.tag == "global_step10"
+
+
+def test_repair_moves_the_pointer_and_deletes_nothing(tmp_path):
+    def repaired():
+        repair(tmp_path, choose(tmp_path, None), move_folders=True, say=lambda _: None)
+        return sorted(path.name for path in tmp_path.iterdir()), read_latest(tmp_path)
+
+    tags = ["global_step1", "global_step2"]
+    save(tmp_path / tags[0], {"w": torch.ones(1)}, 1)
+    save(tmp_path / tags[1], {"w": torch.tensor([NAN])}, 2)
+    for pointer in ("global_step2", "global_st", ""):
+        (tmp_path / "latest").write_text(pointer)
+        assert repaired() == ([*tags, "latest"], "global_step1")
+    os.truncate(tmp_path / tags[0] / MODEL_FILE, 100)
+    assert repaired() == ([*tags, "unusable-1-latest"], None)

@@ -96,9 +96,7 @@ def test_following_until_the_run_finishes(tmp_path, capsys):
 def test_an_empty_log_has_unknown_values(tmp_path, capsys):
     (tmp_path / "log").touch()
     status = once(capsys, tmp_path / "log")
-    assert [status[key] for key in ("step", "total_steps", "eta_seconds", "consecutive_nonfinite")] == [
-        None
-    ] * 4
+    assert [status[key] for key in ("step", "total_steps", "eta_seconds")] == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,9 @@ def test_no_event(line):
         (["[n0]:ds_guard: step 1 raised: x", "[n0]:  stopped  loss=nan", "[n0]:loss=nan"], (1, 1)),
         (["step 7 loss nan", "ds_guard: restart 1 of 3 in 1 s", "step 7 loss nan"], (2, 2)),
         (["ds_guard: step 1 skipped: x", "  hint     loss=nan", "  step 1 loss=nan"], (1, 1)),
-        (["no metrics here"], (0, None)),
+        (["{'loss': 1, 'epoch': 0.1}"] * 32 + ["{'loss': nan, 'epoch': 0.2}"] * 32, (1, 1)),
+        (["{'loss': nan, 'epoch': 0.2}"] * 32, (4, 4)),
+        (["no metrics here"], (0, 0)),
     ],
 )
 def test_repeats_and_streaks(lines, expected):
@@ -220,7 +222,7 @@ def test_skimming_a_large_log_misses_nothing(bad, tail, evaluating, piece):
     for step in range(1, 901):
         text += f"{bar(step, 1000)}\r  \r{{'loss': {'nan' if step in bad else step}, 'epoch': 0.1}}\n"
         text += "[INFO] inference on nanoGPT\n" * (step % 3)
-        text += f"ds_guard: step {step} skipped: x\n  w 1 2\n  hint  loss=nan\n" * (step in bad)
+        text += f"ds_guard: step {step} skipped: x\n  w   1   2\n  hint  loss=nan\n" * (step in bad)
     text += bar(905, 1000) + "".join(f"\n{bar(done, 2000)}\x1b[A" for done in range(1500 * evaluating))
     status = parse(text, piece)
     streak = next(count for count in range(901) if 900 - count not in bad)

@@ -8,6 +8,8 @@ from collections import OrderedDict
 from ds_guard.ops.monitor.lines import Metrics
 
 _REMEMBERED = 4096
+# So many identical lines may be one report from several ranks; more, only if healthy lines show it.
+_ASSUMED_COPIES = 8
 # fp16 reports a non-finite norm beside a healthy loss while it looks for its first scale.
 _PATIENCE_FOR_SCALE_SEARCH = 10
 
@@ -18,7 +20,7 @@ _Moment = tuple[bool, str | None, int | None, int | None]
 class Tally:
     def __init__(self) -> None:
         self.events = 0
-        self.consecutive: int | None = None
+        self.consecutive = 0
         self._without_healthy_loss = 0
         self._reports: OrderedDict[_Moment, dict[str | None, int]] = OrderedDict()
         """How many bad lines each rank has printed for a moment."""
@@ -29,12 +31,11 @@ class Tally:
         self._previous: Metrics | None = None
         self._steps_by_rank: dict[str, int] = {}
         self._epoch_tells_steps_apart = True
+        self._healthy_copies = 0
+        self._most_copies = _ASSUMED_COPIES
 
     def is_diverged(self, limit: int) -> bool:
-        return (
-            self._without_healthy_loss >= limit
-            or (self.consecutive or 0) >= limit * _PATIENCE_FOR_SCALE_SEARCH
-        )
+        return self._without_healthy_loss >= limit or self.consecutive >= limit * _PATIENCE_FOR_SCALE_SEARCH
 
     def forget_steps(self) -> None:
         """After a restart the same steps are taken again, and can fail again."""
@@ -58,7 +59,7 @@ class Tally:
                 _, self.consecutive, self._without_healthy_loss = self._interrupted
             self._interrupted = None
             self.events += 1
-            self.consecutive = (self.consecutive or 0) + 1
+            self.consecutive += 1
             self._last_bad, self._last_bad_rank = moment, metrics.rank
             # Trainer logs a loss of 0 when it has filtered out every value as non-finite.
             has_healthy_loss = bool(metrics.loss and math.isfinite(metrics.loss))
@@ -79,6 +80,8 @@ class Tally:
             self._interrupted = (moment, self.consecutive, self._without_healthy_loss)
         self.consecutive = self._without_healthy_loss = 0
         self._last_bad = None
+        self._healthy_copies = self._healthy_copies + 1 if previous and previous.text == metrics.text else 1
+        self._most_copies = max(self._most_copies, self._healthy_copies)
         if metrics.step is None and metrics.rank in reports:
             del self._reports[moment]
         if (
@@ -104,6 +107,7 @@ class Tally:
         if metrics.step is not None:
             return False
         if metrics.rank is None and metrics.epoch is not None and self._epoch_tells_steps_apart:
-            return previous is None or previous.text != metrics.text
+            is_copy = previous is not None and previous.text == metrics.text
+            return not is_copy or reports[None] % self._most_copies == 1
         # Every rank prints each step once, so only a rank's further line is a further step.
         return reports[metrics.rank] > most

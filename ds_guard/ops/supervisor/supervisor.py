@@ -198,7 +198,7 @@ class Supervisor:
         try:
             # Hashing checkpoints takes longer than a scheduler waits after its signal.
             details += map(str, _write_accounts(self._options.run_dir, hashes=stop.reason != "signal"))
-        except (OSError, UsageError) as error:
+        except Exception as error:  # the exit status is the run's, whatever becomes of these
             details.append(f"cannot write the manifest and the report: {error}")
         say(f"{headline} after {self._restarts} restart{'s' * (self._restarts != 1)}", *details)
 
@@ -235,8 +235,9 @@ def _gave_up(reason: str, outcome: Outcome) -> StopEvent:
 
 
 def _write_accounts(run_dir: Path, hashes: bool) -> list[Path]:
+    manifest = write_manifest(run_dir, hashes=hashes)
     replace_file(run_dir / REPORT_FILE, render_report(run_dir))
-    return [run_dir / REPORT_FILE, write_manifest(run_dir, hashes=hashes)]
+    return [run_dir / REPORT_FILE, manifest]
 
 
 @contextlib.contextmanager
