@@ -46,7 +46,7 @@ def _run(command: str, prog: str, words: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=f"ds-guard {__version__}")
     module.add_arguments(parser)
     try:
-        status = int(module.run(parser.parse_args(words)))
+        status = int(module.run(_parse(parser, words)))
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader left, as `head` does; keep the interpreter's last flush quiet too.
@@ -58,3 +58,10 @@ def _run(command: str, prog: str, words: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Paths may stand on both sides of a flag. Only the plain parser honours `--` in every Python."""
+    if "--" in words or parser.prog.endswith("supervise"):
+        return parser.parse_args(words)
+    return parser.parse_intermixed_args(words)

@@ -11,7 +11,8 @@ import torch
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Incident, Kind, Origin, TensorReport
-from ds_guard.runtime.adapters.engine import EngineAdapter, local_part
+from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.optimizers import local_part
 from ds_guard.runtime.diagnosis.rows import MOST_SAMPLES
 from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.gradients import full_size

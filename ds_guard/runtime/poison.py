@@ -12,8 +12,7 @@ from torch.nn import Module
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import NonFiniteError
 from ds_guard.events.models import CheckpointEvent
-from ds_guard.runtime.adapters.engine import local_part
-from ds_guard.runtime.adapters.optimizers import adapter_for, optimizer_state
+from ds_guard.runtime.adapters.optimizers import adapter_for, local_part, optimizer_state
 from ds_guard.runtime.ranks import never_failing, own_rank, ranks_where, share_from
 from ds_guard.runtime.recorder import Recorder
 from ds_guard.runtime.stats import is_finite, tensor_stats
@@ -41,10 +40,16 @@ def model_tensors(model: Module) -> Iterator[Suspect]:
 
 def optimizer_tensors(engine: Any, optimizer: Any) -> Iterator[Suspect]:
     """The engine's optimizer state and master weights; without an engine, the optimizer's state."""
-    for name, values in optimizer_state(optimizer if engine is None else engine.optimizer):
-        yield Suspect(f"optimizer state {name}", values)
-    for weights in () if engine is None else adapter_for(engine).master_weights():
-        yield Suspect("fp32 master weights", weights)
+    if engine is None:
+        yield from (
+            Suspect(f"optimizer state {key}", values) for key, _, values in optimizer_state(optimizer)
+        )
+        return
+    adapter = adapter_for(engine)
+    flats = [(f"optimizer state {key}", *tensors) for key, *tensors in optimizer_state(engine.optimizer)]
+    flats += [("fp32 master weights", weights, weights) for weights in adapter.master_weights()]
+    for name, weights, values in flats:
+        yield from (Suspect(name, piece) for piece in adapter.without_padding(weights, values))
 
 
 def refuse_poisoned_save(

@@ -39,7 +39,7 @@ class Odd(Net):
         self.again = nn.Linear(WIDTH, WIDTH)
         self.again.weight = self.middle.weight
         self.first.bias.requires_grad = False
-        self.unused = nn.Linear(3, 3)
+        self.unused = nn.Linear(4, 4)
         self.empty = nn.Parameter(torch.zeros(0)) if empty else torch.zeros(0)
 
     def forward(self, x):
@@ -200,6 +200,14 @@ def test_no_nan_waits_in_reused_buffers(two_ranks, stage, offload, accumulation)
     assert two_ranks.run(leave_the_bad_parameter_unused, config) == [(True, True)] * 2
 
 
+def sums_all_micro_batches(config):
+    engine = make_engine(config, guarded=False)
+    scale = getattr(engine.optimizer, "loss_scale", 1) if engine.zero_optimization() else None
+    with bad_gradient(engine, ranks=(0, 1), values=(1000.0,))():
+        train_step(engine, 0)
+    return scale is None or engine.get_global_grad_norm() * scale > 3500
+
+
 def overflow_the_sum(config, largest):
     engine = make_engine(config)
     train_step(engine, 0)
@@ -217,9 +225,9 @@ def overflow_the_sum(config, largest):
 @pytest.mark.parametrize(("precision", "largest"), [("fp32", 3e38), ("bf16", 3e38), ("fp16-static", 6e4)])
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True), (3, False)])
 def test_finite_gradients_whose_sum_overflows(two_ranks, stage, offload, precision, largest):
-    if stage == 2 and not offload and (0, 17, 5) <= RELEASE < (0, 18, 3):
-        pytest.skip("these releases drop earlier micro-batches, so there is no sum")
     config = make_config(precision, stage, 4, offload)
+    if not two_ranks.run(sums_all_micro_batches, config)[0]:
+        pytest.skip("this release drops micro-batches in this mode, so the sum stays finite")
     incident = same_on_all(two_ranks.run(overflow_the_sum, config, largest))
     assert (incident.kind, incident.action, incident.ranks) == ("gradient", "skipped", [1])
     assert (incident.origin.phase, incident.counts_from) == ("reduction", "reduced gradient")

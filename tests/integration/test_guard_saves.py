@@ -64,6 +64,19 @@ def test_poisoned_save_is_refused_on_all_ranks(two_ranks, tmp_path, precision, s
     assert not (tmp_path / "global_step2").exists()
 
 
+def save_with_nan_padding(directory):
+    engine = make_engine(make_config("fp32", 3), lambda: torch.nn.Linear(8, 3))
+    train_step(engine, 0)
+    if dist.get_rank() == 1:
+        engine.module.bias.ds_tensor.data[-1] = math.nan
+        engine.optimizer.fp32_partitioned_groups_flat[0].data[-1] = math.nan
+    return engine.save_checkpoint(directory)
+
+
+def test_padding_of_a_shard_is_no_reason_to_refuse(two_ranks, tmp_path):
+    assert two_ranks.run(save_with_nan_padding, str(tmp_path)) == [True, True]
+
+
 def save_weights(stage, directory):
     engine = make_engine(make_config("bf16", stage), Masked)
     train_step(engine, 0)

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -42,6 +43,10 @@ def _serve(pipe, rank, size, port, accelerator, quiet):
             # DeepSpeed collects garbage in every initialize, which is slow with all of torch in view.
             gc.collect()
             gc.freeze()
+            # One engine's autocast would otherwise give every later engine a loss scaler.
+            autocast = sys.modules.get("deepspeed.runtime.torch_autocast")
+            if hasattr(autocast, "TORCH_AUTOCAST_INITIALIZED"):
+                autocast.TORCH_AUTOCAST_INITIALIZED, autocast.TORCH_AUTOCAST_DTYPE = False, None
             try:
                 pipe.send(("returned", function(*args, **kwargs)))
             except pytest.skip.Exception as skip:

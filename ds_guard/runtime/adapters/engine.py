@@ -22,11 +22,6 @@ def can_train(engine: Any) -> bool:
     return hasattr(engine.optimizer, "step") and type(engine.optimizer).__name__ != "DummyOptim"
 
 
-def local_part(parameter: Tensor) -> Tensor:
-    """Under ZeRO-3 the parameter itself is empty."""
-    return getattr(parameter, "ds_tensor", parameter)
-
-
 def config_of(engine: Any) -> dict[str, Any]:
     return dict(engine._config._param_dict)
 

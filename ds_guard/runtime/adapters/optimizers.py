@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -40,6 +41,10 @@ class PlainAdapter:
 
     def master_weights(self) -> list[Tensor]:
         return []
+
+    def without_padding(self, weights: Tensor, values: Tensor) -> list[Tensor]:
+        """The real part of `values`, which are laid out like the master `weights`."""
+        return [values]
 
     @contextmanager
     def skipping(self, back_off: bool) -> Iterator[None]:
@@ -173,6 +178,15 @@ class Zero3Adapter(_ZeroAdapter):
     def master_weights(self) -> list[Tensor]:
         return list(self.optimizer.fp32_partitioned_groups_flat)
 
+    def without_padding(self, weights: Tensor, values: Tensor) -> list[Tensor]:
+        groups = zip(self.master_weights(), self.optimizer.fp16_groups, strict=True)
+        parameters = next((group for flat, group in groups if flat is weights), [])
+        sizes = [parameter.partition_numel() for parameter in parameters]
+        if not sizes or sum(sizes) != values.numel():
+            return [values]
+        shards = values.detach().view(-1).split(sizes)
+        return [shard[: _real_values(p)] for p, shard in zip(parameters, shards, strict=True)]
+
     def _reused_buffers(self) -> list[Tensor | None]:
         return [*self.reduced(), *(weights.grad for weights in self.master_weights())]
 
@@ -186,14 +200,26 @@ _WRAPPERS: dict[str, type[PlainAdapter]] = {
 }
 
 
-def optimizer_state(optimizer: Any) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in the state of the torch optimizer under any wrappers."""
+def _real_values(parameter: Any) -> int:
+    """ZeRO-3 pads a shard to an equal size, and older releases leave that memory as they found it."""
+    before = parameter.partition_numel() * dist.get_rank(parameter.ds_process_group)
+    return int(max(0, parameter.ds_numel - before))
+
+
+def local_part(parameter: Tensor) -> Tensor:
+    """This rank's values. Under ZeRO-3 the parameter itself is empty."""
+    shard: Tensor | None = getattr(parameter, "ds_tensor", None)
+    return parameter if shard is None else shard.detach().view(-1)[: _real_values(parameter)]
+
+
+def optimizer_state(optimizer: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Name, weights and values of each state tensor of the torch optimizer under any wrappers."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
-    for state in getattr(optimizer, "state", {}).values():
+    for weights, state in getattr(optimizer, "state", {}).items():
         for key, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, Tensor):
-                yield key, value
+                yield key, weights, value
 
 
 def adapter_for(engine: Any) -> PlainAdapter:
