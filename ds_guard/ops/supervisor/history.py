@@ -22,13 +22,16 @@ from ds_guard.ops.supervisor.resume_point import save_directory
 
 
 class History:
+    began: float
+    save_directories: set[Path]
+
     def __init__(self, run_dir: Path) -> None:
         self._follower = EventFollower(run_dir)
         self._writer = EventWriter(run_dir)
+        self._saved_to_earlier: set[Path] = set()
         self.attempt = -1
         self._forget_run()
-        self.begin_attempt()
-        self.attempt = -1
+        self._forget_attempt()
         for event in self._follower.poll():
             self.attempt = max(self.attempt, event.attempt)
             self.began = min(self.began, event.time)
@@ -36,19 +39,24 @@ class History:
             self._add(event)
             if isinstance(event, StopEvent) and (event.reason, event.source) == ("finished", "supervisor"):
                 self._forget_run()
+        # The directory may have been reused for another command, so these wait until it loads from them.
+        self._saved_to_earlier, self.save_directories = self.save_directories, set()
 
     def _forget_run(self) -> None:
-        self.began: float = time.time() - 0.05  # file times lag the clock by a tick
+        self.began = time.time() - 0.05  # file times lag the clock by a tick
         self.is_restart = False
         self.config: dict[str, Any] | None = None
         self.total_steps: int | None = None
         self.last_restart: RestartEvent | None = None
         self.saved_since_restart = False
-        self.save_directories: set[Path] = set()
+        self.save_directories = set()
         self.checkpoints: set[tuple[Path, int | None]] = set()
 
     def begin_attempt(self) -> None:
         self.attempt += 1
+        self._forget_attempt()
+
+    def _forget_attempt(self) -> None:
         self.attempt_is_guarded = False
         self.attempt_step = 0
         self.attempt_stop: StopEvent | None = None
@@ -88,6 +96,8 @@ class History:
             self.saved_since_restart = True
             self.save_directories.add(save_directory(Path(event.directory)))
             self.checkpoints.add((Path(event.directory, event.tag or ""), event.step))
+        elif isinstance(event, CheckpointEvent):
+            self.save_directories |= {save_directory(Path(event.directory))} & self._saved_to_earlier
         elif isinstance(event, RestartEvent):
             self.last_restart, self.saved_since_restart = event, False
         elif isinstance(event, StopEvent) and event.source == "guard":
