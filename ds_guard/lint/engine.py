@@ -59,14 +59,17 @@ def _fold_placeholders(reports: list[Report]) -> list[Report]:
     if not marks:
         return reports
     paths = {mark.path for mark in marks}
-    caused = [r for r in reports if (r.path in paths and not r.on_key) or r.rule == "strict-json"]
-    failures = {report.path: report.phase for report in caused if report.phase and report.only == EVERY}
+
+    def is_caused(report: Report) -> bool:
+        return (report.path in paths and not report.on_key) or report.rule == "strict-json"
+
+    failures = {r.path: r.phase for r in reports if is_caused(r) and r.phase and r.only == EVERY}
     first = next((mark for mark in marks if mark.path in failures), marks[0])
     if failures:
         first = replace(first, severity="error", phase=failures[first.path])
     if len(marks) > 1:
         first = replace(first, message=f"{first.message}, and has {len(marks) - 1} more")
-    return [first, *(report for report in reports if report not in caused)]
+    return [first, *(report for report in reports if not is_caused(report))]
 
 
 def _weigh(report: Report, frontends: frozenset[str]) -> Report:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
+from ds_guard.config.conversion import convert
 from ds_guard.config.document import KeyPath
 from ds_guard.config.schema import Key, Release
-from ds_guard.config.values import ABSENT
-from ds_guard.lint.run import Run, Stray
+from ds_guard.config.values import ABSENT, INVALID
+from ds_guard.lint.run import Run, Stray, dotted, is_auto
 from ds_guard.lint.spelling import nearest
 
 # A stray key is sent to another block only if the file has that block, or it is one of these.
@@ -63,7 +64,11 @@ def guess(run: Run, stray: Stray) -> Guess:
         fitting = [path for path in free_siblings if _fits(stray, stray.parent.members.get(str(path[-1])))]
         return Guess(fitting or free_siblings, len(fitting) == 1)
     if elsewhere:
-        return Guess(elsewhere, len(elsewhere) == 1 and _is_free(run, elsewhere[0]))
+        home = run.release.keys.get(dotted(elsewhere[0][:-1]), run.release.root)
+        # A key of one offload block, in the other, was more likely copied than misplaced.
+        is_copied = stray.parent.name.startswith("offload_") and home.name.startswith("offload_")
+        is_clear = len(elsewhere) == 1 and not is_copied and _fits(stray, home.members.get(name))
+        return Guess(elsewhere, is_clear and _is_free(run, elsewhere[0]))
     if siblings:
         return Guess(siblings, False)
     if name in _OTHER_NAMES:
@@ -74,13 +79,13 @@ def guess(run: Run, stray: Stray) -> Guess:
 
 def homes(run: Run, name: str, block: KeyPath) -> list[KeyPath]:
     """The other blocks in which DeepSpeed would read a key of this name."""
-    found = []
+    found: list[KeyPath] = []
     for parent in _homes_by_name(run.release).get(name, ()):
         path = tuple(parent.split(".")) if parent else ()
         owner = path[:1] if parent in _PARAMS else path
         if path != block and (isinstance(run.written(owner), dict) or parent in _COMMON_BLOCKS):
             found.append((*path, name))
-    return list(found)
+    return found
 
 
 def _is_free(run: Run, path: KeyPath) -> bool:
@@ -90,8 +95,10 @@ def _is_free(run: Run, path: KeyPath) -> bool:
 
 def _fits(stray: Stray, key: Key | None) -> bool:
     """Whether the value suits the key, which tells "bp16" with a loss_scale from "bp16" without."""
-    if key is None or not key.block:
+    if key is None or is_auto(stray.written):
         return True
+    if not key.block:
+        return key.raw or convert(key, stray.written) is not INVALID
     if not isinstance(stray.written, dict):
         return False
     return key.path not in ("fp16", "bf16") or all(name in key.members for name in stray.written)

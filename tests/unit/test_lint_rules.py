@@ -17,7 +17,7 @@ from ds_guard.lint.api import LintOptions, all_rules, lint_document, release_not
 from ds_guard.lint.finding import MoveKey, RemoveKey, SetValue
 from ds_guard.lint.options import FRONTENDS
 from ds_guard.lint.rule_docs import example_document
-from ds_guard.lint.rules.examples import adamw, config, fp16, optimizer, scheduler, trainer, zero
+from ds_guard.lint.rules.examples import SAVES, adamw, config, fp16, optimizer, scheduler, trainer, zero
 from tests.support.late_cases import late_cases
 from tests.support.mutations import VALUES, mutated_configs
 
@@ -75,6 +75,10 @@ def test_the_examples_are_clean(path):
         ),
         (config(gradient_accumulation_steps="8"), [SetValue(("gradient_accumulation_steps",), 8)]),
         (config(dump_state="False,"), [SetValue(("dump_state",), False)]),
+        (
+            zero(3, offload_param="cpu", **SAVES),
+            [SetValue(("zero_optimization", "offload_param"), {"device": "cpu"})],
+        ),
         (config(bf16=True), [SetValue(("bf16",), {"enabled": True})]),
         (config(communication_data_type="bfloat16"), [SetValue(("communication_data_type",), "bf16")]),
         (optimizer("DeepSpeedCPUAdam"), [SetValue(("optimizer", "type"), "Adam")]),
@@ -97,6 +101,7 @@ def test_safe_fixes(data, edits):
         zero(2, offload_optimizer={"device": "gpu"}),
         config(bp16={"enabled": True}),
         scheduler("cosine"),
+        config(stage="pretraining"),
         scheduler("WarmupCosineLR", total_num_steps=2000, warmup_min_lr=1e-6),
     ],
 )
@@ -205,6 +210,11 @@ def test_versions(asked, named, data_from):
 def test_bad_options_are_usage_errors(options):
     with pytest.raises(UsageError):
         validate_config(config(), **options)
+
+
+def test_a_file_of_unknown_keys_gets_only_so_many_guesses():
+    findings = lint(config(**{f"steps_per_print{number}": 1 for number in range(300)}))
+    assert (len(findings), sum("did you mean" in finding.help for finding in findings)) == (300, 100)
 
 
 def test_select_ignore_and_advice():

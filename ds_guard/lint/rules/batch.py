@@ -30,7 +30,7 @@ def batch_size(run: Run) -> Reports:
         value = run.value(name)
         if is_number(value) and not value > 0:
             yield error("config", (name,), f"{name} must be above 0", "use a positive whole number")
-        elif value == math.inf and run.value(TOTAL) is not None:
+        elif value == math.inf and not _infinities_balance(run):
             yield error("config", (name,), f"{name} must be finite", "use a positive whole number")
         elif isinstance(value, float) and not value.is_integer():
             message = f"{name} is {show(value)}, which is no whole number"
@@ -75,14 +75,19 @@ def batch_mismatch(run: Run) -> Reports:
         yield report
 
 
+def _infinities_balance(run: Run) -> bool:
+    total, *factors = (run.value(name) for name in BATCH_KEYS)
+    return total is None or (total == math.inf and math.inf in factors and None not in factors)
+
+
 def _is_size(value: Any) -> bool:
-    return is_finite(value) and 0 < value < 2**63
+    return is_finite(value) and 0 < value < 2**200
 
 
-def sequence_size_is_read(run: Run) -> bool:
-    """Whether DeepSpeedConfig divides the world size by sequence_parallel_size."""
+def bad_sequence_size_fails(run: Run) -> bool:
+    """Earlier releases swallow the exception, and groups that the caller brings leave the key unread."""
     has_own_groups = run.caller is not None and run.caller.has_own_groups
-    return run.release.since(changes.SEQUENCE_SIZE_DIVIDES_WORLD) and not has_own_groups
+    return run.release.since(changes.SEQUENCE_SIZE_CHECKED) and not has_own_groups
 
 
 def _data_parallel_size(run: Run) -> float | None:
@@ -91,7 +96,7 @@ def _data_parallel_size(run: Run) -> float | None:
     sequence, data = run.value("sequence_parallel_size"), run.value("data_parallel_size")
     if _is_size(sequence) and _is_size(data):
         return float(data)
-    if run.world_size and _is_size(sequence) and sequence_size_is_read(run):
+    if run.world_size and _is_size(sequence) and run.release.since(changes.SEQUENCE_SIZE_DIVIDES_WORLD):
         return float(run.world_size / sequence)
     return run.world_size
 
@@ -136,7 +141,7 @@ def parallel_size(run: Run) -> Reports:
     sequence, data = run.value("sequence_parallel_size"), run.value("data_parallel_size")
     own_groups = run.caller is not None and run.caller.has_own_groups
     if is_number(sequence) and not _is_size(sequence):
-        phase: Phase | None = "config" if sequence_size_is_read(run) else None
+        phase: Phase | None = "config" if bad_sequence_size_fails(run) else None
         message = "sequence_parallel_size must be a positive whole number"
         yield error_or_warning(phase, ("sequence_parallel_size",), message, "use 1 to turn it off")
     if world is None:

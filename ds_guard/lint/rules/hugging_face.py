@@ -30,14 +30,13 @@ def auto_value(run: Run) -> Reports:
     itself drops it in its pydantic blocks, so that the default applies, and elsewhere takes it as text. With
     `--frontend auto`, a file that those front ends can fill is taken to be meant for them.
     """
-    for path, text in run.texts:
-        if text != "auto":
-            continue
-        filling = fillers(dotted(path), run.data)
+    autos = [(path, fillers(dotted(path), run.data)) for path, text in run.texts if text == "auto"]
+    fillable = [path for path, filling in autos if filling]
+    if fillable and run.frontends == EVERY and "zero_optimization" not in run.data:
+        help = "write the values, or add the zero_optimization block that the other front ends need"
+        yield warning(fillable[0], 'nothing fills "auto"', help, only=PLAIN)
+    for path, filling in autos:
         if not filling.isdisjoint(run.frontends):
-            if run.frontends == EVERY and "zero_optimization" not in run.data:
-                message = f'nothing fills this "auto", and {titles(filling)} would need zero_optimization'
-                yield warning(path, message, "write the value, or add a zero_optimization block", only=PLAIN)
             continue
         setting = run.setting_at(path)
         default = setting.key.default if setting else None

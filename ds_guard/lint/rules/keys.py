@@ -24,6 +24,8 @@ _INSTEAD = {
     "curriculum_learning": "use data_efficiency.data_sampling.curriculum_learning",
     "elasticity": "set the batch sizes directly",
 }
+# Guessing is slow, and a file with more unknown keys than this is no config.
+_MAX_GUESSES = 100
 _OFFLOAD_FLAGS = ("cpu_offload", "cpu_offload_param")
 
 
@@ -69,13 +71,13 @@ def unknown_key(run: Run) -> Reports:
     as `aio` ignore it, so the run goes on without the setting, which is a warning. Where keys are ignored,
     those that start with `_` count as comments.
     """
-    for stray in _never_read(run):
+    for count, stray in enumerate(_never_read(run)):
         name, block = str(stray.path[-1]), stray.path[:-1]
         if _is_loss_scale_in_bf16(stray):
             message = f"bf16 has no loss scaling, so it has no {name}"
             yield _unread(run, stray, message, "delete the key; it belongs to fp16", remove(stray.path))
         elif not homes(run, name, block):
-            paths, is_sure = guess(run, stray)
+            paths, is_sure = guess(run, stray) if count < _MAX_GUESSES else ([], False)
             if stray.parent.block == "open" and not (paths and paths[0][:-1] == block):
                 continue
             names = [show(path[-1] if path[:-1] == block else dotted(path)) for path in paths[:3]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from ds_guard.config.conversion import broken_bound, convert, expected, one_of
@@ -9,7 +10,7 @@ from ds_guard.config.raw_values import BATCH_KEYS, CHOICES, dtype_name, raw_type
 from ds_guard.config.values import INVALID, UNKNOWN, is_finite, is_number, kind_of, show, unquoted
 from ds_guard.lint.frontends import EVERY, PLAIN
 from ds_guard.lint.rule import Phase, Report, Reports, advice, error, error_or_warning, rule, set_to, warning
-from ds_guard.lint.rules.batch import sequence_size_is_read
+from ds_guard.lint.rules.batch import bad_sequence_size_fails
 from ds_guard.lint.rules.examples import config, zero
 from ds_guard.lint.run import Run, Setting, is_auto
 from ds_guard.lint.spelling import nearest
@@ -49,7 +50,7 @@ def _wrong_raw(run: Run, setting: Setting) -> Report | None:
     if key.path in _THROUGH_INT and not _int_takes(value):
         return _wrong(setting, "a whole number", "config")
     if key.path == "sequence_parallel_size" and not is_number(value):
-        return _wrong(setting, noun, "config" if sequence_size_is_read(run) else None)
+        return _wrong(setting, noun, "config" if bad_sequence_size_fails(run) else None)
     if wanted == "float" and not is_number(value) and (value is not None or key.default is not None):
         report = _wrong(setting, noun, _first_use(run, key.path))
         if key.path == "steps_per_print" and run.is_for_hugging_face:
@@ -102,8 +103,8 @@ def _wrong(setting: Setting, noun: str, phase: Phase | None, label: str = "") ->
     if meant is not INVALID:
         is_rounded = isinstance(written, float)
         fix = set_to(path, meant, safe=not is_rounded or key.path.startswith("zero_optimization."))
-        spelled = '{"enabled": ' + show(written) + "}" if isinstance(meant, dict) else show(meant)
-        help = f"write {spelled}" + (", without quotes" if isinstance(written, str) else "")
+        is_quoted = isinstance(written, str) and not key.block
+        help = f"write {json.dumps(meant)}" + (", without quotes" if is_quoted else "")
         return error_or_warning(phase, path, message, help, fix=fix, label=label)
     default = "" if key.default is None or key.block else f", or delete the key to get {show(key.default)}"
     return error_or_warning(phase, path, message, f"write {noun}{default}", label=label)
@@ -112,6 +113,8 @@ def _wrong(setting: Setting, noun: str, phase: Phase | None, label: str = "") ->
 def _meant(setting: Setting) -> Any:
     """The one value that was clearly meant, or INVALID."""
     key, written = setting.key, setting.written
+    if "device" in key.members:
+        return {"device": written} if written in key.members["device"].choices else INVALID
     if key.block:
         return {"enabled": written} if isinstance(written, bool) and "enabled" in key.members else INVALID
     meant = unquoted(written)
