@@ -27,6 +27,8 @@ class NamedTensor(NamedTuple):
     """"weights", "buffer", "fp32 weights", or an optimizer state such as "exp_avg"."""
     tensor: Tensor
     fragments: list[Fragment] = []
+    rest_is_padding: bool = False
+    """Before DeepSpeed 0.20, ZeRO-3 leaves its padding uninitialised, so it can hold anything."""
 
     def pieces(self) -> list[NamedTensor]:
         """The parameters' parts of a flat partition."""
@@ -61,14 +63,14 @@ class Namer:
             if not any(key in root for key in _TRAINING_STATE):
                 raise ValueError("it holds no optimizer state")
             shapes = self._shapes.get(int(zero_file[3])) if zero_file else None
-            for key in _TRAINING_STATE[:2]:
-                yield from self._weights(root.get(key))
-            for key in _TRAINING_STATE[2:]:
-                yield from self._optimizer(root.get(key), shapes)
+            yield from self._weights(root.get("module"))
+            yield from self._frozen_weights(root, model_file[1] if model_file else None)
+            for key in ("optimizer", "optimizer_state_dict"):
+                yield from self._optimizer(root.get(key), shapes, int(zero_file[2]) if zero_file else 0)
         elif layer := PIPELINE_LAYER.fullmatch(file_name):
             yield from self._weights(root, prefix=f"{int(layer[1])}.")
         elif file_name == "optimizer.pt":
-            yield from self._optimizer(root, None)
+            yield from self._optimizer(root, None, 0)
         elif re.search(r"model|adapter|^fp32\.|^exp_avg", file_name):
             yield from self._weights(root)
 
@@ -82,9 +84,18 @@ class Namer:
             )
             yield NamedTensor(name, "buffer" if name in self._buffers or tied else "weights", tensor)
 
-    def _optimizer(self, state: Any, shapes: Any) -> Iterator[NamedTensor]:
+    def _frozen_weights(self, root: Any, zero3_rank: str | None) -> Iterator[NamedTensor]:
+        for named in self._weights(root.get("frozen_param_fragments")):
+            if zero3_rank is None:
+                yield named
+            else:
+                shapes = {named.name: root["frozen_param_shapes"][named.name]}
+                fragments = self._equal_shares(shapes, named.tensor, int(zero3_rank))
+                yield named._replace(fragments=fragments, rest_is_padding=bool(fragments))
+
+    def _optimizer(self, state: Any, shapes: Any, rank: int) -> Iterator[NamedTensor]:
         try:
-            groups = self._fragments_by_group(state, shapes)
+            groups = self._fragments_by_group(state, shapes, rank)
         except (AttributeError, KeyError, IndexError, TypeError):  # a layout of another release or fork
             groups = []
         for path, tensor in find_tensors(state):
@@ -94,12 +105,13 @@ class Namer:
             # Each group is one flat parameter to the optimizer, so both are numbered alike.
             group = next((key for key in path if isinstance(key, int)), -1)
             fragments = groups[group] if 0 <= group < len(groups) else []
-            yield NamedTensor(f"optimizer.{_dotted(path)}", role, tensor, fragments)
+            is_shared_out = bool(fragments) and "fp32_flat_groups" in state
+            yield NamedTensor(f"optimizer.{_dotted(path)}", role, tensor, fragments, is_shared_out)
 
-    def _fragments_by_group(self, state: Any, shapes: Any) -> list[list[Fragment]]:
+    def _fragments_by_group(self, state: Any, shapes: Any, rank: int) -> list[list[Fragment]]:
         if "fp32_flat_groups" in state:
             return [
-                self._equal_shares(group, flat)
+                self._equal_shares(group, flat, rank)
                 for group, (_, flat) in zip(shapes, find_tensors(state["fp32_flat_groups"]), strict=False)
             ]
         return [
@@ -110,12 +122,13 @@ class Namer:
             for group in state["param_slice_mappings"]
         ]
 
-    def _equal_shares(self, shapes: Any, flat: Tensor) -> list[Fragment]:
+    def _equal_shares(self, shapes: Any, flat: Tensor, rank: int) -> list[Fragment]:
         """ZeRO-3 gives each rank an equal, padded share of every parameter."""
         fragments, start = [], 0
         for name, size in shapes.items():
-            share = -(-math.prod(size.arguments[0]) // self._data_parallel)
-            fragments.append(Fragment(str(name), start, share))
+            numel = math.prod(size.arguments[0])
+            share = -(-numel // self._data_parallel)
+            fragments.append(Fragment(str(name), start, max(0, min(share, numel - rank * share))))
             start += share
         return fragments if start == flat.numel else []
 

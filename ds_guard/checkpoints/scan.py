@@ -86,8 +86,10 @@ def _scan_shard(shard: Shard, path: Path, name: str, namer: Namer, progress: Pro
     for named in tensors:
         _, finite = sweeps[named.tensor.storage]
         if not finite:
-            # Padding and layouts without names leave only the whole partition to report.
-            yield from _problems(shard, name, named.pieces()) or _problems(shard, name, [named])
+            pieces = named.pieces()
+            problems = _problems(shard, name, pieces)
+            is_fully_named = named.rest_is_padding and len(pieces) == len(named.fragments)
+            yield from problems if problems or is_fully_named else _problems(shard, name, [named])
 
 
 def _problems(shard: Shard, file: str, tensors: list[NamedTensor]) -> list[Problem]:

@@ -10,9 +10,7 @@ from ds_guard.checkpoints.layout import find_checkpoints
 from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
 from tests.support.ranks import Ranks
-from tests.support.training import WIDTH, Net, make_config, make_engine, train_step
-
-pytestmark = pytest.mark.core
+from tests.support.training import RELEASE, WIDTH, Net, make_config, make_engine, train_step
 
 
 class Masked(Net):
@@ -58,6 +56,8 @@ def assert_every_lost_shard_is_noticed(directory, checkpoint):
     [("fp32", 0), ("bf16", 0), ("fp16", 0), ("bf16-accumulate-fp32", 1), ("fp16", 2), ("bf16", 3)],
 )
 def test_names_the_bad_parameter(two_ranks, tmp_path, precision, stage):
+    if RELEASE == (0, 17, 6) and precision.startswith("bf16") and stage < 2:
+        pytest.skip("this release saves no optimizer state here, and cannot load the checkpoint")
     two_ranks.run(save_clean_then_poisoned, str(tmp_path), precision, stage)
     found = problems_in(tmp_path)
     assert found["global_step1"] == []
@@ -89,12 +89,36 @@ def save_poisoned_moment(directory, stage):
     engine.save_checkpoint(directory)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("stage", [2, 3])
 def test_names_optimizer_state_across_groups(two_ranks, tmp_path, stage):
     two_ranks.run(save_poisoned_moment, str(tmp_path), stage)
     found = problems_in(tmp_path)["global_step1"]
     assert {(one.tensor, one.role) for one in found} == {("last.bias", "exp_avg_sq")}
     assert sum(one.inf for one in found) == 2
+
+
+class OddSizes(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.bias.requires_grad = False
+
+
+def save_with_nan_in_the_last_places(directory):
+    engine = make_engine(make_config(stage=3), OddSizes, guarded=False)
+    for tag, rank in (("padding", 1), ("values", 0)):
+        if dist.get_rank() == rank:
+            engine.optimizer.fp32_partitioned_groups_flat[0].data[-1] = torch.nan
+            engine.module.bias.ds_tensor.data[-1] = torch.nan
+        engine.save_checkpoint(directory, tag)
+
+
+@pytest.mark.core
+def test_zero3_padding_may_hold_anything(two_ranks, tmp_path):
+    two_ranks.run(save_with_nan_in_the_last_places, str(tmp_path))
+    found = problems_in(tmp_path)
+    assert found["padding"] == []
+    assert {(one.tensor, one.nan) for one in found["values"]} == {("weight", 1), ("bias", 1)}
 
 
 def save_pipeline(directory):

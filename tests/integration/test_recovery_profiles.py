@@ -11,11 +11,16 @@ import torch
 from ds_guard.events.supervision import PLAN_VARIABLE, Plan
 from ds_guard.ops.supervisor.profiles import Recovery
 from ds_guard.runtime import supervised
-from tests.support.training import make_batch, make_config, make_engine, mean_square, train_step
+from tests.support.training import RELEASE, make_batch, make_config, make_engine, mean_square, train_step
 
-pytestmark = pytest.mark.core
-
-MODES = [("fp32", 0), ("fp16", 0), ("bf16-accumulate-fp32", 1), ("fp16", 2), ("bf16", 3)]
+CANNOT_LOAD = pytest.mark.skipif(RELEASE == (0, 17, 6), reason="this release cannot load what it saves here")
+MODES = [
+    ("fp32", 0),
+    ("fp16", 0),
+    pytest.param("bf16-accumulate-fp32", 1, marks=CANNOT_LOAD),
+    pytest.param("fp16", 2, marks=pytest.mark.core),
+    ("bf16", 3),
+]
 SAVED_STEP = 3
 
 
@@ -129,7 +134,8 @@ def switch_to_bf16(directory, config):
     return torch.cosine_similarity(update, expected, dim=0).item()
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.core
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=CANNOT_LOAD), 1, 2, 3])
 def test_bf16_resumes_an_fp16_checkpoint(two_ranks, tmp_path, stage):
     for similarity in two_ranks.run(switch_to_bf16, str(tmp_path), make_config("fp16", stage)):
         # Without ZeRO, old releases cannot keep Adam's moments and new ones saved them too small.
