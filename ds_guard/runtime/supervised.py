@@ -11,7 +11,6 @@ from typing import Any
 
 from ds_guard.events.supervision import PLAN_VARIABLE, Plan, verdict_dir, with_overlay
 from ds_guard.events.writer import resolve_run_dir
-from ds_guard.runtime import preflight
 from ds_guard.runtime.ranks import never_failing
 from ds_guard.runtime.supervised_pulse import Pulse
 from ds_guard.runtime.supervised_recovery import recover
@@ -33,6 +32,8 @@ def prepare_process() -> None:
 
 def prepare_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments for `deepspeed.initialize`, with the recovery overlay applied to a copy of the config."""
+    from ds_guard.runtime import preflight  # it imports DeepSpeed, which GuardCallback can do without
+
     plan = _plan()
     config = preflight.load_config(arguments) if plan and plan.overlay else None
     if plan is None or config is None:
