@@ -1,6 +1,7 @@
 """The releases that changed what DeepSpeed does with a config, where the schema cannot show it.
 
-Each name is the first release of which it is true. The differential tests check them on real releases.
+Each name is the first release of which it is true.
+The differential tests check those that a CPU can show.
 """
 
 PRINT_INTERVAL_OPTIONAL = "0.15.2"
@@ -24,5 +25,6 @@ AUTOTP_AT_STAGE_3 = "0.19.4"
 ADAM_TAKES_STATE_DTYPE = "0.19.6"
 ZENFLOW_INTERVAL_CHECKED = "0.19.6"
 CPU_ADAM_REFUSES_AMSGRAD = "0.19.8"
+INT8_GRADIENTS_CRASH = "0.19.8"
 EVERY_STAGE_CHECKS_GRADIENTS = "0.19.8"
 AUTOSP_CHECKED = "0.20.2"

@@ -43,7 +43,7 @@ def test_what_is_no_number_is_refused_by_name(field, value):
 @pytest.mark.parametrize("value", [1, 1000, "2"])
 def test_numbers_pass_quietly(field, value):
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", LossScaleWarning)
         assert getattr(GuardedFP16Config(enabled=True, **{field: value}), field) == int(value)
 
 

@@ -58,7 +58,8 @@ def dtype_mismatch(run: Run) -> Reports:
         )
     asked = dtype_name(run.value("data_types.grad_accum_dtype"))
     if asked == "int8" and run.stage in (1, 2, 3):
-        crashes = run.stage == 1 and run.offload("optimizer") == "none"
+        on_gpu = run.stage == 1 and run.offload("optimizer") == "none"
+        crashes = on_gpu and run.release.since(changes.INT8_GRADIENTS_CRASH)
         path, message = run.at("data_types.grad_accum_dtype"), "int8 cannot hold gradients"
         yield error_or_warning("training" if crashes else None, path, message, 'use "fp32"')
     if asked and run.stage == 0 and asked not in _accumulation_dtypes(run):
