@@ -47,7 +47,7 @@ class Incident(Record):
     tensors: list[TensorReport] = []
     """Worst first. Bounded; `tensor_count` is the full number."""
     tensor_count: int = 0
-    counts_from: Literal["hook", "fused kernel", "replay", "reduced gradient", "none"] = "hook"
+    counts_from: Literal["hook", "replay", "reduced gradient", "none"] = "hook"
     origin: Origin | None = None
     origin_reason: str | None = None
     """Why `origin` is None."""

@@ -158,7 +158,7 @@ class Guard:
         survey, scale = seen.survey, self._adapter.scale
         bad_gradients = seen.bad_gradients
         loss_came_first = not set(survey.loss_ranks).isdisjoint(survey.gradient_ranks)
-        searching = bad_gradients and scale.dynamic and not loss_came_first
+        searching = bad_gradients and scale.dynamic and self._adapter.computes_in_fp16 and not loss_came_first
         return StepFacts(
             bad_gradients=bad_gradients,
             bad_loss=bool(survey.loss_ranks),
@@ -185,7 +185,7 @@ class Guard:
             masked = incident.kind == "input" and not observes_only
             incident.action = "skipped" if not applied else "masked" if masked else "applied"
         incident.consecutive = self._policy.consecutive if verdict.counted else 0
-        scaled = adapter.scale.in_use and adapter.scale.reaches_loss
+        scaled = adapter.computes_in_fp16 and adapter.scale.in_use and adapter.scale.reaches_loss
         incident.hint = hint_for(incident, Precision(adapter.computes_in_fp16, scaled, adapter.scale.dynamic))
         self._remember(incident)
         limit = None if observes_only else settings.max_consecutive

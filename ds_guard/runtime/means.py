@@ -66,6 +66,8 @@ def token_weighted_loss(token_losses: Tensor, loss_mask: Tensor, group: Any = No
     own = torch.stack([own_sum.detach(), weights.sum()]).to(group_device(group))
     total, tokens = gather_rows(own, group).sum(dim=0).to(own_sum.device)
     if tokens == 0:
-        step = current_recorder().step + 1
-        raise NonFiniteError(f"step {step}: no rank has a supervised token, so the loss would be 0/0", step)
+        recorder = current_recorder()
+        message = f"step {recorder.step + 1}: no rank has a supervised token, so the loss would be 0/0"
+        recorder.stop("nonfinite", message)
+        raise NonFiniteError(message, recorder.step + 1)
     return (total + (own_sum - own_sum.detach()) * group_size(group)) / tokens  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ from ds_guard.runtime.gradients import DeferredWatch, EagerWatch, StepGradients
 from ds_guard.runtime.inputs import InputGuard
 from ds_guard.runtime.patching import wrap_method
 from ds_guard.runtime.ranges import SAMPLE_EVERY, ActivationSampler
-from ds_guard.runtime.ranks import ranks_where
+from ds_guard.runtime.ranks import never_failing, ranks_where
 from ds_guard.runtime.stages import StageBorders
 from ds_guard.runtime.stats import is_finite, l2_norm
 from ds_guard.runtime.survey import Reading, Survey, take_survey
@@ -100,14 +100,15 @@ class Observer:
         kwargs = self.inputs.clean(kwargs, step, micro_batch)
         call = None
         if self.replay.holds_inputs:
-            call = self.replay.holder.hold(
-                args, kwargs, self._adapter.autocast_of_next_forward(), micro_batch
-            )
+            autocast = self._adapter.autocast_of_next_forward()
+            with never_failing("holding the inputs for a replay"):
+                call = self.replay.holder.hold(args, kwargs, autocast, micro_batch)
         # New hooks would make a compiled model compile again.
         sampler = self._activations if step % SAMPLE_EVERY == 1 and not self._adapter.is_compiled else None
         with sampler.sampling() if sampler else nullcontext():
             outputs = forward(*args, **kwargs)
-        self._watch_outputs(outputs, call)
+        with never_failing("watching the model's outputs"):
+            self._watch_outputs(outputs, call)
         return outputs
 
     def _watch_outputs(self, outputs: Any, call: HeldCall | None) -> None:
@@ -181,10 +182,9 @@ class Observer:
         largest, magnitudes = self.watch.summary()
         activation, activations = self._activations.summary() if self._activations else (0.0, None)
         loss = self._total_loss()
-        overflowed = adapter.optimizer.saw_overflow()
         reading = Reading(
             absmax=largest,
-            reduced_norm=math.inf if overflowed else l2_norm(adapter.optimizer.reduced(), adapter.device),
+            reduced_norm=l2_norm(adapter.optimizer.same_norm(), adapter.device),
             loss=0.0 if loss is None else loss,
             has_loss=float(loss is not None),
             scale=adapter.scale.current(),
@@ -199,7 +199,7 @@ class Observer:
         reduction_ranks = []
         if survey.suspect_ranks and not survey.gradient_ranks:
             # A norm also overflows on huge finite values, so look again, exactly.
-            reduction_ranks = ranks_where(overflowed or not all(map(is_finite, adapter.optimizer.reduced())))
+            reduction_ranks = ranks_where(not all(map(is_finite, adapter.optimizer.reduced())))
         scale = (survey.scale if adapter.scale.reaches_loss else 1.0) or 1.0
         return Observation(
             step=adapter.engine.global_steps + 1,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 logger = logging.getLogger("ds_guard")
+_failed: set[str] = set()
 
 
 def _is_distributed() -> bool:
@@ -74,9 +75,11 @@ def share_from(sources: Sequence[int], own: T) -> list[T]:
 
 @contextmanager
 def never_failing(activity: str) -> Iterator[None]:
-    """A rank that raised alone would hang its peers, so side work only logs its failures."""
+    """A rank that raised alone would hang its peers, so side work only logs its failure, once."""
     try:
         yield
     except Exception as error:
-        logger.warning("ds_guard: %s failed (%s: %s); the run goes on", activity, type(error).__name__, error)
-        logger.debug("ds_guard: where it failed", exc_info=True)
+        if activity not in _failed:
+            _failed.add(activity)
+            logger.warning("ds_guard: %s failed (%r); the run goes on", activity, error)
+        logger.debug("ds_guard: %s failed", activity, exc_info=True)

@@ -127,9 +127,10 @@ class Recorder:
         atexit.unregister(self.close)
         if not self._open:
             return
-        # The interpreter leaves an uncaught exception here before it runs exit handlers.
-        error = None if threading.main_thread().is_alive() else getattr(sys, "last_value", None)
-        if error is None:
+        # The interpreter leaves an uncaught exception in `last_value` before it runs exit handlers.
+        exiting = not threading.main_thread().is_alive()
+        error = getattr(sys, "last_value", None) if exiting else sys.exc_info()[1]
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             self.stop("finished")
         else:
             reason: Literal["signal", "error"] = "signal" if isinstance(error, KeyboardInterrupt) else "error"

@@ -269,14 +269,15 @@ def test_events_and_monitor(two_ranks, tmp_path):
     assert [row[1] for row in csv.reader(skips.open())][1:] == list("0011111")
 
 
-def recorded_and_true_norm(stage, run_dir):
-    engine = make_engine(make_config("fp16", stage), run_dir=run_dir)
+def recorded_and_true_norm(stage, offload, run_dir):
+    engine = make_engine(make_config("fp16", stage, offload=offload), run_dir=run_dir)
     return train_step(engine, 0), float(engine.get_global_grad_norm())
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_progress_has_the_true_loss_and_norm(two_ranks, stage, tmp_path):
-    (first, norm), (second, _) = two_ranks.run(recorded_and_true_norm, stage, tmp_path)
+@pytest.mark.core
+@pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, False), (2, True), (3, False), (3, True)])
+def test_progress_has_the_true_loss_and_norm(two_ranks, stage, offload, tmp_path):
+    (first, norm), (second, _) = two_ranks.run(recorded_and_true_norm, stage, offload, tmp_path)
     progress = list(read_events(tmp_path))[1]
     assert (progress.loss, progress.grad_norm) == pytest.approx(((first + second) / 2, norm), rel=1e-3)
 

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -188,6 +190,20 @@ def evaluate_until_stopped(directory):
 
 def test_evaluation_loss_is_counted_once_per_evaluation(ranks, tmp_path):
     assert ranks.run(evaluate_until_stopped, str(tmp_path)) == [[True, False, True, True]] * 2
+
+
+def test_callback_needs_no_deepspeed():
+    code = """
+import sys
+sys.modules["deepspeed"] = None
+from ds_guard.integrations.transformers import GuardCallback
+from transformers import TrainerControl, TrainerState
+callback = GuardCallback(max_consecutive=2)
+for step, loss in enumerate(["nan", "1", "inf", "nan"], 1):
+    callback.on_log(None, TrainerState(global_step=step), TrainerControl(), logs={"loss": float(loss)})
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
+    assert done.stderr.splitlines()[-1].endswith("NonFiniteError: step 4: loss is nan on rank 0 (2 in a row)")
 
 
 def resume_in_a_streak(directory):

@@ -49,11 +49,13 @@ def make_config(precision="fp32", stage=0, accumulation=1, offload=False, **extr
 
 
 class Net(nn.Module):
+    """Every size divides by four, since older releases leave the padding of a ZeRO-3 shard random."""
+
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(WIDTH, WIDTH)
         self.middle = nn.Linear(WIDTH, WIDTH)
-        self.last = nn.Linear(WIDTH, 2)
+        self.last = nn.Linear(WIDTH, 4)
 
     def forward(self, x):
         return self.last(torch.tanh(self.middle(torch.tanh(self.first(x)))))
@@ -76,6 +78,13 @@ def make_engine(config, model=Net, guarded=True, deferred=None, **settings):
         torch.no_grad()(engine.optimizer.step) if RELEASE < (0, 19) else engine.optimizer.step
     )
     return engine
+
+
+def clears_gradients(engine):
+    """Some releases never do for bf16 without ZeRO, so a skip, which does, changes what follows."""
+    return not (
+        engine.bfloat16_enabled() and not engine.zero_optimization() and (0, 17, 6) <= RELEASE < (0, 18, 6)
+    )
 
 
 def make_batch(engine, seed, shape=(4, WIDTH)):

@@ -96,7 +96,7 @@ class EngineAdapter:
         back_off = non_finite and self.scale.dynamic and not self.scale.collapsed
         if non_finite:
             mark_norm_as_overflowed(self.engine.optimizer)
-        with self.optimizer.skipping(back_off and bool(self.engine.fp16_enabled())):
+        with self.optimizer.skipping(back_off and self.scale.kept_by_deepspeed):
             take_step()
         if back_off:
             self.scale.back_off_inside_zero()
@@ -116,7 +116,11 @@ class EngineAdapter:
         return bool(self.engine.monitor.enabled)
 
     def planned_steps(self) -> int | None:
-        planned = getattr(self.engine.lr_scheduler, "total_num_steps", None)
+        scheduler = self.engine.lr_scheduler
+        planned = getattr(scheduler, "total_num_steps", None)
+        # Transformers binds the length into its schedule function.
+        for schedule in getattr(scheduler, "lr_lambdas", ()):
+            planned = getattr(schedule, "keywords", {}).get("num_training_steps")
         return int(planned) if isinstance(planned, int | float) else None
 
     def learning_rate(self) -> float | None:

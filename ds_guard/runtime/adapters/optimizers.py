@@ -35,9 +35,9 @@ class PlainAdapter:
         """The same values, in whatever pieces are quickest to read."""
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
 
-    def saw_overflow(self) -> bool:
-        """Whether DeepSpeed has found this rank's reduced gradient non-finite already."""
-        return False
+    def same_norm(self) -> list[Tensor]:
+        """The cheapest tensors whose joint norm is that of `reduced`."""
+        return self.reduced()
 
     def master_weights(self) -> list[Tensor]:
         return []
@@ -94,6 +94,11 @@ class BFloatAdapter(PlainAdapter):
 class _ZeroAdapter(PlainAdapter):
     partitioned = True
 
+    def same_norm(self) -> list[Tensor]:
+        # With offload, DeepSpeed takes each norm on the device, while the copy to the host is in flight.
+        norms = list(getattr(self.optimizer, "norm_for_param_grads", {}).values())
+        return norms if norms and all(isinstance(norm, Tensor) for norm in norms) else self.reduced()
+
     @contextmanager
     def skipping(self, back_off: bool) -> Iterator[None]:
         # Every release updates the scale, then takes its own overflow exit if the flag is set.
@@ -149,12 +154,14 @@ class ZeroAdapter(_ZeroAdapter):
         getattr(self.optimizer, "_wait_for_offload_copies", do_nothing)()
         return [partition.grad for partition in self.optimizer.single_partition_of_fp32_groups]
 
-    def saw_overflow(self) -> bool:
-        # With offload the copies to the host may still be in flight, but this flag is already final.
-        return bool(self.optimizer.cpu_offload and self.optimizer.local_overflow)
-
     def master_weights(self) -> list[Tensor]:
         return list(self.optimizer.single_partition_of_fp32_groups)
+
+    def _discard(self, back_off: bool) -> None:
+        super()._discard(back_off)
+        # With offload, some releases forget these in their overflow exit, and add to them ever after.
+        for sums in (self.optimizer.averaged_gradients, getattr(self.optimizer, "all_grad_tensors", {})):
+            sums.update(dict.fromkeys(sums))
 
     def _reused_buffers(self) -> list[Tensor | None]:
         buffers: list[Tensor | None] = [getattr(self.optimizer, "grads_in_partition", None)]

@@ -13,10 +13,13 @@ class LossScale:
         self._optimizer = optimizer
         self._outer_scaler = vars(engine).get("torch_autocast_z0_gradscaler")
         self._inner_scaler = getattr(optimizer, "torch_autocast_gradscaler", None)
-        self._fp16 = bool(engine.fp16_enabled())
+        # Some releases also wrap a bf16 optimizer in the fp16 one, scale and all.
+        self.kept_by_deepspeed = bool(engine.fp16_enabled()) or getattr(self._state, "cur_scale", 1) != 1
         # Since the engine took over the backward pass, it scales only through `scale_if_loss`.
         scales_in_engine = hasattr(type(engine), "_backward_post_hook")
-        self.reaches_loss = not (self._fp16 and scales_in_engine and not hasattr(optimizer, "scale_if_loss"))
+        self.reaches_loss = not (
+            self.kept_by_deepspeed and scales_in_engine and not hasattr(optimizer, "scale_if_loss")
+        )
         """False where DeepSpeed keeps a scale but never multiplies the loss by it (fp16 with ZeRO-0)."""
 
     @property
@@ -32,13 +35,13 @@ class LossScale:
 
     @property
     def in_use(self) -> bool:
-        return self._fp16 or self._torch_scaler is not None
+        return self.kept_by_deepspeed or self._torch_scaler is not None
 
     @property
     def dynamic(self) -> bool:
         if self._torch_scaler is not None:
             return True
-        if not self._fp16 or getattr(self._optimizer, "custom_loss_scaler", False):
+        if not self.kept_by_deepspeed or getattr(self._optimizer, "custom_loss_scaler", False):
             return False
         return bool(
             getattr(self._state, "dynamic", False) or getattr(self._state, "dynamic_loss_scale", False)
@@ -56,7 +59,7 @@ class LossScale:
             return float(self._optimizer.external_loss_scale)
         if (scaler := self._torch_scaler) is not None:
             return scaler._init_scale if scaler._scale is None else scaler._scale  # type: ignore[no-any-return]
-        return float(self._state.cur_scale) if self._fp16 else 1.0
+        return float(self._state.cur_scale) if self.kept_by_deepspeed else 1.0
 
     @property
     def collapsed(self) -> bool:

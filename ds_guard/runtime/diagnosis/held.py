@@ -99,7 +99,7 @@ class Holder:
         """Why this micro-batch cannot be replayed here."""
         if micro_batch in self._refusals or self.calls_of(micro_batch):
             return self._refusals.get(micro_batch)
-        return "the faulty forward pass did not go through the engine"
+        return "the faulty forward pass did not go through the engine, or its inputs could not be held"
 
 
 def _size(tensor: Tensor) -> int:

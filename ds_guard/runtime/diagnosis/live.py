@@ -77,6 +77,8 @@ class LiveReplay:
             # Models also keep counters, caches and auxiliary losses in plain attributes.
             for module in self._model.modules():
                 stack.callback(_reset_attributes, module, dict(vars(module)))
+            if self._adapter.is_compiled and hasattr(torch.compiler, "set_stance"):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(randomness_kept(self._adapter.device))
             stack.enter_context(self._buffers.rewound())
             stack.enter_context(engine_looking_away(self._adapter.engine, self._watch.handles))
