@@ -86,6 +86,20 @@ def test_upstream_bugs_are_named_exactly_where_updates_are_wrong(one_rank, relea
 
 @pytest.mark.core
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_offload_is_warned_of_exactly_where_it_loses_micro_batches(one_rank, release, steps, stage):
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": steps,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu", "pin_memory": False}},
+    }
+    [ratio] = one_rank.run(oracle.update_ratio, config)
+    assert warns(config, release, "upstream-bug") == (ratio != pytest.approx(1, abs=0.02)), ratio
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("settings", [{}, {"check_grad_overflow": True}, {"check_grad_overflow": False}])
 def test_the_overflow_check_is_missed_exactly_where_nan_gets_through(one_rank, release, settings, stage):
     config = {"bf16": {"enabled": True, **settings}, "zero_optimization": {"stage": stage}}

@@ -25,12 +25,12 @@ class Bug(NamedTuple):
     way_out: str
 
 
-def _accumulates(run: Run) -> bool:
+def _accumulates(run: Run, more_than: int) -> bool:
     steps, total = run.value("gradient_accumulation_steps"), run.value("train_batch_size")
     if steps is None and is_number(total) and is_number(micro := run.value("train_micro_batch_size_per_gpu")):
         ranks = run.caller.data_parallel_size if run.caller else run.world_size
-        return total / (ranks or 1) > micro if total < 2**63 else True
-    return steps is UNKNOWN or (is_number(steps) and steps > 1)
+        return total / (ranks or 1) > micro * more_than if total < 2**63 else True
+    return steps is UNKNOWN or (is_number(steps) and steps > more_than)
 
 
 BUGS = (
@@ -46,9 +46,17 @@ BUGS = (
         "0.17.6",
         "0.18.3",
         "zero_optimization.stage",
-        lambda run: run.stage == 2 and _accumulates(run),
+        lambda run: run.stage == 2 and run.offload("optimizer") in ("none", UNKNOWN) and _accumulates(run, 1),
         "ZeRO-2 keeps only the last micro-batch of an accumulated step",
         "use stage 1",
+    ),
+    Bug(
+        "0.15.2",
+        "0.19.0",
+        "zero_optimization.offload_optimizer",
+        lambda run: run.stage == 2 and run.offload("optimizer") in ("cpu", "nvme") and _accumulates(run, 2),
+        "ZeRO-2 with optimizer offload keeps only the first and the last micro-batch of a step",
+        "use stage 1 or 3",
     ),
     Bug(
         "0.17.6",
@@ -83,9 +91,9 @@ _DEFAULTS_THAT_MATTER = (
 def upstream_bug(run: Run) -> Reports:
     """This release of DeepSpeed trains this config wrongly, without a word.
 
-    From 0.18.3 on, fp16 without ZeRO never scales the loss but still unscales. From 0.17.6 to 0.18.2, ZeRO-2
-    keeps only the last micro-batch of a step. From 0.17.6 to 0.18.5, bf16 without ZeRO never clears its
-    gradients. In 0.18.3 and 0.18.4, ZeRO-1 in bf16 with fp32 gradients divides them by 65536.
+    From 0.18.3 on, fp16 without ZeRO never scales the loss but still unscales. Earlier releases lose
+    micro-batches in ZeRO-2, never clear bf16 gradients without ZeRO, or divide fp32
+    gradients of a bf16 model by 65536. The finding names the release that mends the bug.
     """
     release = run.release
     for bug in BUGS:
