@@ -3,8 +3,8 @@
 python -m benchmarks.step_overhead [--ranks N] [--rounds N] [--cuda]
 
 All engines live in the same processes and take one step each a round, in shuffled order. A figure is the
-median over the rounds of that round's time divided by the bare engine's. A second bare engine shows the
-noise.
+median over the rounds of that round's time divided by the mean of two bare engines. The difference between
+those two shows the noise.
 """
 
 import argparse
@@ -24,6 +24,8 @@ from tests.support.training import make_config, make_engine
 
 CONTENDERS = ("bare", "bare again", "ds_guard", "detect_anomaly", "DebugUnderflowOverflow")
 WARM_UP = 3
+# The peers are slow, and far enough above the noise to need fewer rounds.
+PEERS_EVERY = 8
 
 
 def large_model() -> nn.Module:
@@ -59,33 +61,37 @@ def tiny_loss(engine: nn.Module) -> Tensor:
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[nn.Module], Tensor], int]] = {
     "20M parameters, 512 tokens": (large_model, large_loss, 1),
-    "300 tiny tensors": (tiny_model, tiny_loss, 4),
+    "300 tiny tensors": (tiny_model, tiny_loss, 3),
 }
 
 
-def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, list[float]]:
+def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, dict[int, float]]:
     from transformers.debug_utils import DebugUnderflowOverflow
 
     build, loss_of, more_rounds = MODELS[model]
     config = make_config("fp32", stage)
     config["scheduler"]["params"] |= {"warmup_min_lr": 1e-5, "warmup_max_lr": 1e-5}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 25_000_000}
-    engines = {name: make_engine(config, build, name == "ds_guard", run_dir=run_dir) for name in CONTENDERS}
-    DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
-    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    # DebugUnderflowOverflow crashes on the empty parameters of ZeRO-3.
+    names = CONTENDERS[:-1] if stage == 3 else CONTENDERS
+    engines = {name: make_engine(config, build, name == "ds_guard", run_dir=run_dir) for name in names}
+    if "DebugUnderflowOverflow" in engines:
+        DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
+    times: dict[str, dict[int, float]] = {name: {} for name in names}
     shuffler = random.Random(0)
-    for _ in range(WARM_UP + rounds * more_rounds):
-        for name in shuffler.sample(CONTENDERS, len(CONTENDERS)):
+    for number in range(-WARM_UP, rounds * more_rounds):
+        running = names if number % PEERS_EVERY == 0 or number == -WARM_UP else names[:3]
+        for name in shuffler.sample(running, len(running)):
             engine = engines[name]
             with torch.autograd.set_detect_anomaly(name == "detect_anomaly"):
                 start = synchronized_clock(engine.device)
                 engine.backward(loss_of(engine))
                 engine.step()
-                times[name].append(synchronized_clock(engine.device) - start)
+                times[name][number] = synchronized_clock(engine.device) - start
     assert not engines["ds_guard"].ds_guard.incidents
     for engine in engines.values():
         engine.destroy()
-    return {name: values[WARM_UP:] for name, values in times.items()}
+    return {name: {n: seconds for n, seconds in rows.items() if n >= 0} for name, rows in times.items()}
 
 
 def synchronized_clock(device: torch.device) -> float:
@@ -95,26 +101,28 @@ def synchronized_clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def overhead(times: list[float], bare: list[float]) -> str:
-    return f"{statistics.median(ours / theirs for ours, theirs in zip(times, bare, strict=True)) - 1:+.1%}"
+def overhead(times: dict[int, float], bare: dict[int, float]) -> str:
+    return f"{statistics.median(seconds / bare[number] for number, seconds in times.items()) - 1:+.1%}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--stages", type=int, nargs="+", default=[0, 2, 3])
     parser.add_argument("--only", default="", help="run the models whose name holds this")
     parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
-    print(f"| Model | ZeRO | Bare step | {' | '.join(CONTENDERS[1:])} |\n|{'---|' * (len(CONTENDERS) + 2)}")
+    print(f"| Model | ZeRO | Bare step | Noise | {' | '.join(CONTENDERS[2:])} |\n|{'---|' * 7}")
     for model in (name for name in MODELS if options.only in name):
         for stage in options.stages:
             ranks = Ranks(options.ranks, "cuda" if options.cuda else "cpu", quiet=True)
             with contextlib.closing(ranks), tempfile.TemporaryDirectory() as run_dir:
                 times = ranks.run(time_steps, model, stage, options.rounds, run_dir, timeout=3600)[0]
-            cells = [model, str(stage), f"{statistics.median(times['bare']) * 1e3:.0f} ms"]
-            cells += [overhead(times[name], times["bare"]) for name in CONTENDERS[1:]]
+            bare = {n: (seconds + times["bare again"][n]) / 2 for n, seconds in times["bare"].items()}
+            cells = [model, str(stage), f"{statistics.median(bare.values()) * 1e3:.0f} ms"]
+            cells.append(overhead(times["bare again"], times["bare"]))
+            cells += [overhead(times[name], bare) if name in times else "crashes" for name in CONTENDERS[2:]]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

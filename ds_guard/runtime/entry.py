@@ -123,20 +123,14 @@ def _initialize(
         raise
     for name in ("config", "config_params"):
         if isinstance(arguments.get(name), dict):
-            arguments[name] = _copy_containers(arguments[name])
+            # DeepSpeed writes into its config.
+            arguments[name] = preflight.copy_config(arguments[name])
         elif isinstance(arguments.get(name), os.PathLike):
             arguments[name] = os.fspath(arguments[name])
     engine, optimizer, loader, scheduler = original(**arguments)
     if can_train(engine):
         attach(engine, settings)
     return engine, optimizer, loader, scheduler
-
-
-def _copy_containers(value: Any) -> Any:
-    """DeepSpeed writes into its config. Other objects in it, such as process groups, must stay shared."""
-    if isinstance(value, dict):
-        return {key: _copy_containers(member) for key, member in value.items()}
-    return [_copy_containers(member) for member in value] if type(value) is list else value
 
 
 def _record_config_error(error: ConfigError, guard: GuardConfig | None) -> None:

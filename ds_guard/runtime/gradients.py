@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -14,6 +16,8 @@ from torch.nn import Parameter
 
 from ds_guard.runtime.stats import TensorStats, extremes, tensor_stats
 
+_INF = math.inf
+_SMALL = 2**14
 _FOLD_AT = 4096
 _MOST_FIRINGS = 2**21
 
@@ -92,26 +96,41 @@ class EagerWatch(GradientWatch):
         super().__init__(named_parameters)
         self._absmax: dict[int, float] = {}
         self._faults: dict[int, Fault] = {}
+        # torch writes here and Python reads, which spares two tensors and two calls a gradient.
+        self._bounds = array.array("f", [0, 0])
+        self._slots = tuple(
+            torch.frombuffer(self._bounds, dtype=torch.float32, count=1, offset=offset).squeeze_()
+            for offset in (0, 4)
+        )
 
     def _hook_for(self, index: int) -> Callable[[Tensor | None], None]:
-        seen, aminmax, inf = self._absmax, torch.aminmax, math.inf
+        parameter = self.parameters[index]
+        is_small = parameter.dtype is torch.float32 and full_size(parameter) <= _SMALL
+        return functools.partial(self._see_small if is_small else self._see, index)
 
-        def hook(gradient: Any) -> None:
-            # The common case is tried without any question, since this runs for every parameter.
-            try:
-                low, high = aminmax(gradient) if gradient.is_contiguous() else extremes(gradient)
-            except (RuntimeError, AttributeError, IndexError):
-                if gradient is None:
-                    return
-                low, high = extremes(gradient)
-            largest = max(high.item(), -low.item())
-            if not largest < inf:
-                if index not in self._faults:
-                    self._faults[index] = Fault(self.micro_batch, tensor_stats(gradient))
-            elif largest > seen.get(index, -1.0):
-                seen[index] = largest
+    def _see_small(self, index: int, gradient: Any) -> None:
+        """With hundreds of these, each call counts, so the usual case is tried without a question."""
+        try:
+            torch.aminmax(gradient, out=self._slots)
+        except (RuntimeError, TypeError, IndexError):
+            return self._see(index, gradient)
+        bounds = self._bounds
+        largest = bounds[1] if bounds[1] > -bounds[0] else -bounds[0]
+        if largest < _INF and index not in self._absmax:
+            self._absmax[index] = largest
+            return None
+        return self._note(index, gradient, largest)
 
-        return hook
+    def _see(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            low, high = extremes(gradient)
+            self._note(index, gradient, max(high.item(), -low.item()))
+
+    def _note(self, index: int, gradient: Tensor, largest: float) -> None:
+        if largest < _INF:
+            self._absmax[index] = max(largest, self._absmax.get(index, 0.0))
+        elif index not in self._faults:
+            self._faults[index] = Fault(self.micro_batch, tensor_stats(gradient))
 
     def summary(self) -> tuple[float | Tensor, Tensor | None]:
         return math.inf if self._faults else max(self._absmax.values(), default=0.0), None

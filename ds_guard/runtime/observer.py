@@ -16,7 +16,7 @@ from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.buffers import BufferKeeper
 from ds_guard.runtime.diagnosis.held import HeldCall, graph_outputs, own_loss
 from ds_guard.runtime.diagnosis.live import LiveReplay
-from ds_guard.runtime.gradients import DeferredWatch, EagerWatch, StepGradients
+from ds_guard.runtime.gradients import DeferredWatch, EagerWatch, StepGradients, full_size
 from ds_guard.runtime.inputs import InputGuard
 from ds_guard.runtime.patching import wrap_method
 from ds_guard.runtime.ranges import SAMPLE_EVERY, ActivationSampler
@@ -24,6 +24,8 @@ from ds_guard.runtime.ranks import never_failing, ranks_where
 from ds_guard.runtime.stages import StageBorders
 from ds_guard.runtime.stats import is_finite, l2_norm
 from ds_guard.runtime.survey import Reading, Survey, take_survey
+
+_TINY_MODEL = 2**20
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Observer:
         self._handles = [self._borders.handle] if self._borders else []
         self._losses: list[tuple[int, Tensor, float]] = []
         """Micro-batch, value, and its weight in the step's loss."""
+        self._is_tiny = sum(map(full_size, self.watch.parameters)) <= _TINY_MODEL
         self._in_engine_backward = False
         self._graph_task = -1
         self._announced_loss: Tensor | None = None
@@ -184,7 +187,7 @@ class Observer:
         loss = self._total_loss()
         reading = Reading(
             absmax=largest,
-            reduced_norm=l2_norm(adapter.optimizer.same_norm(), adapter.device),
+            reduced_norm=l2_norm(adapter.optimizer.same_norm(), adapter.device, self._is_tiny),
             loss=0.0 if loss is None else loss,
             has_loss=float(loss is not None),
             scale=adapter.scale.current(),

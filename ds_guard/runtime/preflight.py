@@ -42,7 +42,7 @@ _DEPEND_ON_RANKS = (*BATCH_KEYS, "sequence_parallel_size")
 def load_config(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
     """A copy of the config as DeepSpeed will read it; None if there is none, or it cannot be read."""
     document = _document(arguments)
-    return _copied(document.data) if document and isinstance(document.data, dict) else None
+    return copy_config(document.data) if document and isinstance(document.data, dict) else None
 
 
 def resolve_settings(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig:
@@ -130,11 +130,11 @@ def _file_document(path: str) -> Document:
     return document
 
 
-def _copied(value: Any) -> Any:
+def copy_config(value: Any) -> Any:
     """Copies the containers only: a config may hold process groups and other things that cannot be copied."""
     if isinstance(value, dict):
-        return {name: _copied(member) for name, member in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
+        return {name: copy_config(member) for name, member in value.items()}
+    return [copy_config(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_in_data(version: str) -> bool:
@@ -186,7 +186,7 @@ def _is_refusal_of_keys(report: Report) -> bool:
 
 def _deepspeed_accepts(config: dict[str, Any]) -> bool:
     """The installed DeepSpeed outranks the data. The batch sizes, which need the ranks, are left out."""
-    trial = {name: value for name, value in _copied(config).items() if name not in _DEPEND_ON_RANKS}
+    trial = {name: value for name, value in copy_config(config).items() if name not in _DEPEND_ON_RANKS}
     try:
         DeepSpeedConfig({**trial, "train_micro_batch_size_per_gpu": 1})
     except Exception:

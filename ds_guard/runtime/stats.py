@@ -62,7 +62,7 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Minimum and maximum, left on the device. Both are NaN if any value is."""
-    values = stored_values(tensor.detach())
+    values = stored_values(tensor.detach() if tensor.requires_grad else tensor)
     if not values.numel():
         return values.new_zeros(()), values.new_zeros(())
     low, high = values.aminmax()
@@ -79,14 +79,27 @@ def is_finite(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) or math.isfinite(absmax(tensor).item())
 
 
-def l2_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The joint norm, on `device`. It is non-finite if any value is, or if the squares overflow."""
-    dense = [t if t.layout is torch.strided and t.dtype in _REDUCIBLE else stored_values(t) for t in tensors]
-    if not dense:
+def l2_norm(tensors: Sequence[Tensor], device: torch.device, tiny: bool = False) -> Tensor:
+    """The joint norm, on `device`. It is non-finite if any value is, or if the squares overflow.
+
+    `tiny` promises so few values in all that joining them is quicker than a call for each tensor.
+    """
+    if not tensors:
         return torch.zeros((), device=device)
-    dtypes = {tensor.dtype for tensor in dense}
-    # A healthy fp16 gradient often has a norm that fp16 cannot hold.
-    wide = torch.float32 if torch.float16 in dtypes and torch.float64 not in dtypes else None
     with torch.no_grad():
-        norms = torch.stack(torch._foreach_norm(dense, 2, dtype=wide))
-        return norms.float().norm().to(device, non_blocking=True)  # type: ignore[no-any-return]
+        try:
+            norm = _dense_norm(tensors, tiny)
+        except RuntimeError:
+            norm = _dense_norm([stored_values(tensor) for tensor in tensors], tiny=False)
+    return norm.to(device, non_blocking=True)
+
+
+def _dense_norm(tensors: Sequence[Tensor], tiny: bool) -> Tensor:
+    if tiny:
+        joined: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    else:
+        # A healthy fp16 gradient often has a norm that fp16 cannot hold.
+        wide = torch.float32 if tensors[0].dtype is torch.float16 else None
+        joined = torch.stack(torch._foreach_norm(list(tensors), 2, dtype=wide))
+    norm: Tensor = torch.linalg.vector_norm(joined.abs() if joined.is_complex() else joined.float())
+    return norm.float()
