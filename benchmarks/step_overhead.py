@@ -9,6 +9,7 @@ those two shows the noise.
 
 import argparse
 import contextlib
+import os
 import random
 import statistics
 import tempfile
@@ -61,7 +62,7 @@ def tiny_loss(engine: nn.Module) -> Tensor:
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[nn.Module], Tensor], int]] = {
     "20M parameters, 512 tokens": (large_model, large_loss, 1),
-    "300 tiny tensors": (tiny_model, tiny_loss, 3),
+    "300 tiny tensors": (tiny_model, tiny_loss, 2),
 }
 
 
@@ -102,17 +103,23 @@ def synchronized_clock(device: torch.device) -> float:
 
 
 def overhead(times: dict[int, float], bare: dict[int, float]) -> str:
-    return f"{statistics.median(seconds / bare[number] for number, seconds in times.items()) - 1:+.1%}"
+    """The median, with half the width of its 95% bootstrap interval."""
+    ratios = [seconds / bare[number] for number, seconds in times.items()]
+    chance = random.Random(0)
+    medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
+    return f"{statistics.median(ratios) - 1:+.1%} ± {(medians[975] - medians[25]) * 50:.1f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=64)
     parser.add_argument("--stages", type=int, nargs="+", default=[0, 2, 3])
     parser.add_argument("--only", default="", help="run the models whose name holds this")
     parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
+    # The ranks keep freed memory, as on a GPU. Page faults would slow every step, and at random.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
     print(f"| Model | ZeRO | Bare step | Noise | {' | '.join(CONTENDERS[2:])} |\n|{'---|' * 7}")
     for model in (name for name in MODELS if options.only in name):
         for stage in options.stages:

@@ -8,6 +8,6 @@ for version in "$@"; do
   mkdir -p .releases
   # Unpacked aside, so that an interrupted download is never taken for a release.
   partial=$(mktemp -d ".releases/partial.XXXXXX")
-  .venv/bin/pip install --quiet --no-deps --no-compile --target "$partial" "deepspeed==$version"
+  .venv/bin/pip install --quiet --no-deps --target "$partial" "deepspeed==$version"
   mv -T "$partial" "$target"
 done

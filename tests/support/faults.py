@@ -204,18 +204,36 @@ FAULTS = [
         prepare=_handwritten_sigmoid,
         poison=_put(RARE),
     ),
-    Fault("norm without epsilon", "forward", FIRST_NORM, prepare=_first_norm(lambda x: x / _norm(x)), poison=_put(PADDING)),
+    Fault(
+        "norm without epsilon",
+        "forward",
+        FIRST_NORM,
+        prepare=_first_norm(lambda x: x / _norm(x)),
+        poison=_put(PADDING),
+    ),
     Fault("corrupt weight", "forward", "model.layers.1.mlp.up_proj", [], strike=_corrupt_weight),
-    Fault("log of zero in the loss", "loss", poison=lambda batch: batch["labels"][BAD_ROW].fill_(-100), loss=_log_likelihood_by_row),
+    Fault(
+        "log of zero in the loss",
+        "loss",
+        poison=lambda batch: batch["labels"][BAD_ROW].fill_(-100),
+        loss=_log_likelihood_by_row,
+    ),
     Fault(
         "division by zero in the loss",
         "loss",
         poison=lambda batch: batch["labels"][BAD_ROW].fill_(-100),
         loss=_mean_by_row,
     ),
-    Fault("every label masked", "loss", None, [], poison=lambda batch: batch["labels"].fill_(-100), kind="loss"),
     Fault(
-        "label on a masked logit", "loss", None, [], poison=lambda batch: batch["labels"][BAD_ROW, 3].fill_(BANNED), kind="loss"
+        "every label masked", "loss", None, [], poison=lambda batch: batch["labels"].fill_(-100), kind="loss"
+    ),
+    Fault(
+        "label on a masked logit",
+        "loss",
+        None,
+        [],
+        poison=lambda batch: batch["labels"][BAD_ROW, 3].fill_(BANNED),
+        kind="loss",
     ),
     Fault(
         "square root at zero",
@@ -231,6 +249,12 @@ FAULTS = [
         prepare=_first_norm(lambda x: torch.where(x != 0, x.square().log(), 0)),
         poison=_put(PADDING),
     ),
-    Fault("faulty backward kernel", "backward", FIRST_NORM, prepare=_first_norm(FaultyKernel.apply), poison=_put(PADDING)),
+    Fault(
+        "faulty backward kernel",
+        "backward",
+        FIRST_NORM,
+        prepare=_first_norm(FaultyKernel.apply),
+        poison=_put(PADDING),
+    ),
     Fault("one-off bit flip", None, None, [], strike=_flip_one_bit),
 ]
