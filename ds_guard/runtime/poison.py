@@ -46,7 +46,9 @@ def optimizer_tensors(engine: Any, optimizer: Any) -> Iterator[Suspect]:
         )
         return
     adapter = adapter_for(engine)
-    flats = [(f"optimizer state {key}", *tensors) for key, *tensors in optimizer_state(engine.optimizer)]
+    flats = [
+        (f"optimizer state {key}", flat, state) for key, flat, state in optimizer_state(engine.optimizer)
+    ]
     flats += [("fp32 master weights", weights, weights) for weights in adapter.master_weights()]
     for name, weights, values in flats:
         yield from (Suspect(name, piece) for piece in adapter.without_padding(weights, values))

@@ -187,7 +187,7 @@ class Zero3Adapter(_ZeroAdapter):
 
     def without_padding(self, weights: Tensor, values: Tensor) -> list[Tensor]:
         groups = zip(self.master_weights(), self.optimizer.fp16_groups, strict=True)
-        parameters = next((group for flat, group in groups if flat is weights), [])
+        parameters: list[Any] = next((group for flat, group in groups if flat is weights), [])
         sizes = [parameter.partition_numel() for parameter in parameters]
         if not sizes or sum(sizes) != values.numel():
             return [values]
