@@ -81,7 +81,7 @@ def save_poisoned_moment(directory, stage):
     engine.optimizer.step = torch.no_grad()(engine.optimizer.step)
     train_step(engine, 1)
     if stage == 3:
-        safe_set_full_optimizer_state(module.last.bias, torch.full((2,), torch.inf), "exp_avg_sq")
+        safe_set_full_optimizer_state(module.last.bias, torch.full((4,), torch.inf), "exp_avg_sq")
     elif mapping := module.last.bias._hp_mapping:  # the setter fails for a second group under ZeRO-2
         moments = engine.basic_optimizer.state[engine.optimizer.single_partition_of_fp32_groups[1]]
         place = mapping.hp_fragment_address
@@ -95,7 +95,7 @@ def test_names_optimizer_state_across_groups(two_ranks, tmp_path, stage):
     two_ranks.run(save_poisoned_moment, str(tmp_path), stage)
     found = problems_in(tmp_path)["global_step1"]
     assert {(one.tensor, one.role) for one in found} == {("last.bias", "exp_avg_sq")}
-    assert sum(one.inf for one in found) == 2
+    assert sum(one.inf for one in found) == 4
 
 
 class OddSizes(torch.nn.Linear):
