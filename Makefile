@@ -40,5 +40,6 @@ test-releases: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/lint_speed.py
 	$(BIN)/python -m benchmarks.step_overhead
+	$(BIN)/python -m benchmarks.guard_share
 	$(BIN)/python benchmarks/monitor_log.py
 	$(BIN)/python benchmarks/report_size.py

@@ -51,7 +51,7 @@ def large_loss(engine: nn.Module) -> Tensor:
 def tiny_model() -> nn.Module:
     layers = [nn.Linear(16, 16) for _ in range(150)]
     for layer in layers:
-        # Keeps gradients from shrinking into denormal numbers, which would slow every contender.
+        # Keeps the gradients from vanishing over 150 layers.
         nn.init.orthogonal_(layer.weight)
     return nn.Sequential(*layers)
 
@@ -66,16 +66,27 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[nn.Module], Tensor], 
 }
 
 
-def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, dict[int, float]]:
-    from transformers.debug_utils import DebugUnderflowOverflow
+def keep_freed_memory() -> None:
+    """For the ranks started from here on, as on a GPU. Page faults would slow every step, and at random."""
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
 
-    build, loss_of, more_rounds = MODELS[model]
+
+def make_timed_engine(model: str, stage: int, guarded: bool, run_dir: str) -> nn.Module:
+    # Denormal numbers would slow every contender, and so flatter the ratios.
+    torch.set_flush_denormal(True)
     config = make_config("fp32", stage)
     config["scheduler"]["params"] |= {"warmup_min_lr": 1e-5, "warmup_max_lr": 1e-5}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 25_000_000}
+    return make_engine(config, MODELS[model][0], guarded, run_dir=run_dir)
+
+
+def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, dict[int, float]]:
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    _, loss_of, more_rounds = MODELS[model]
     # DebugUnderflowOverflow crashes on the empty parameters of ZeRO-3.
     names = CONTENDERS[:-1] if stage == 3 else CONTENDERS
-    engines = {name: make_engine(config, build, name == "ds_guard", run_dir=run_dir) for name in names}
+    engines = {name: make_timed_engine(model, stage, name == "ds_guard", run_dir) for name in names}
     if "DebugUnderflowOverflow" in engines:
         DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
     times: dict[str, dict[int, float]] = {name: {} for name in names}
@@ -113,13 +124,12 @@ def overhead(times: dict[int, float], bare: dict[int, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--stages", type=int, nargs="+", default=[0, 2, 3])
     parser.add_argument("--only", default="", help="run the models whose name holds this")
     parser.add_argument("--cuda", action="store_true")
     options = parser.parse_args()
-    # The ranks keep freed memory, as on a GPU. Page faults would slow every step, and at random.
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
+    keep_freed_memory()
     print(f"| Model | ZeRO | Bare step | Noise | {' | '.join(CONTENDERS[2:])} |\n|{'---|' * 7}")
     for model in (name for name in MODELS if options.only in name):
         for stage in options.stages:

@@ -38,6 +38,7 @@ class Heartbeat(Record):
     rank: int
     host: str
     pid: int
+    training_thread: int = 0
     pulse: int = 0
     """Counts the writes. It stops when the whole process does, or when the GIL is never released."""
     phase: Phase = "start-up"

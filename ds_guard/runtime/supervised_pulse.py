@@ -52,7 +52,8 @@ class Pulse:
         self._plan.heartbeat_dir.mkdir(parents=True, exist_ok=True)
         # For a rank that is frozen or holds the GIL, so that the thread cannot report its stack.
         self._stack_file = stack_file(self._plan.heartbeat_dir, self._beat.rank).open("w")
-        faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        # All threads, because the kernel hands the signal to whichever it likes.
+        faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=True)
         self._step_file = step_file(self._plan.heartbeat_dir, self._beat.rank).open("wb", buffering=0)
         self._write()
         threading.Thread(target=self._run, name="ds_guard-pulse", daemon=True).start()
@@ -154,6 +155,7 @@ class Pulse:
         with self._lock, contextlib.suppress(OSError, ValueError):
             beat.pulse += 1
             beat.phase, beat.step, beat.stack = self._phase(), self._step, stack
+            beat.training_thread = self._training_thread
             beat.marks, beat.marks_in_step = self._marks, self._marks_in_step
             # No fsync: it could wait behind a whole checkpoint, and a heartbeat need not survive a crash.
             path = heartbeat_file(self._plan.heartbeat_dir, beat.rank)

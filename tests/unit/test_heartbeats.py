@@ -1,8 +1,11 @@
 """Phases and stalls, with real processes whose stand-in engine spares each one DeepSpeed's start-up."""
 
+import faulthandler
 import sys
 import textwrap
+import threading
 
+from ds_guard.ops.supervisor.stalls import stack_of
 from tests.support.supervising import supervise
 
 PRELUDE = """
@@ -75,3 +78,17 @@ def test_a_step_just_before_a_kill_counts_as_progress(tmp_path):
     """)
     job = supervise(tmp_path, command, "--max-fruitless", 1).finish(timeout=120)
     assert [one.step for one in job.events("restart")] == [1, 2]
+
+
+def test_the_training_stack_is_found_whichever_thread_dumps(tmp_path):
+    def dump_from_here():
+        with open(tmp_path / "dump", "w") as file:
+            faulthandler.dump_traceback(file, all_threads=True)
+
+    other = threading.Thread(target=dump_from_here)
+    other.start()
+    other.join()
+    dump = (tmp_path / "dump").read_text()
+    assert "whichever_thread_dumps" in stack_of(threading.get_ident(), dump)
+    assert "dump_from_here" not in stack_of(threading.get_ident(), dump)
+    assert stack_of(other.ident, dump).endswith("in dump_from_here\n")

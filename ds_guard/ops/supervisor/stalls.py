@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,7 +100,7 @@ class Heartbeats:
                 has_begun = path.stat().st_size > 0
                 tree.relay()
                 if has_begun:
-                    return _oldest_call_first(path.read_text(errors="replace").splitlines())
+                    return stack_of(beat.training_thread, path.read_text(errors="replace")) or beat.stack
         return beat.stack
 
 
@@ -109,5 +108,7 @@ def _position(beat: Heartbeat) -> tuple[object, ...]:
     return beat.pid, beat.marks, beat.phase
 
 
-def _oldest_call_first(lines: Iterable[str]) -> str:
-    return "".join(f"{line}\n" for line in reversed(list(lines)) if line.startswith("  File"))
+def stack_of(thread: int, dump: str) -> str:
+    """One thread's part of faulthandler's dump, oldest call first."""
+    frames = re.search(rf"[Tt]hread 0x0*{thread:x} .*\n((?:  .*\n)*)", dump)
+    return "".join(reversed(frames.group(1).splitlines(keepends=True))) if frames else ""
