@@ -13,7 +13,7 @@ import warnings
 
 import torch
 
-from tests.integration.test_guard_origins import BY_NAME, plant
+from tests.integration.runtime.diagnosis.test_origins import BY_NAME, plant
 from tests.support.faults import Fault
 from tests.support.ranks import Ranks
 

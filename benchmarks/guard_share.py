@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.step_overhead import MODELS, WARM_UP, keep_freed_memory, make_timed_engine
-from ds_guard.runtime.gradients import EagerWatch
 from ds_guard.runtime.guard import Guard
-from ds_guard.runtime.observer import Observer
+from ds_guard.runtime.observation.gradients import EagerWatch
+from ds_guard.runtime.observation.observer import Observer
 from tests.support.ranks import Ranks
 
 STEPS = 12

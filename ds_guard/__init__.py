@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from ds_guard.lint.finding import Finding
     from ds_guard.runtime.entry import attach, initialize, install, uninstall
     from ds_guard.runtime.guard import Guard
-    from ds_guard.runtime.means import finite_mean, token_weighted_loss
-    from ds_guard.runtime.metrics import check_metrics
-    from ds_guard.runtime.sanitizing import sanitize
-    from ds_guard.runtime.stats import tensor_stats
+    from ds_guard.runtime.metrics.means import finite_mean, token_weighted_loss
+    from ds_guard.runtime.metrics.values import check_metrics
+    from ds_guard.runtime.tensors.sanitizing import sanitize
+    from ds_guard.runtime.tensors.stats import tensor_stats
 
 _HOMES = {
     "Finding": "lint.finding",
@@ -31,13 +31,13 @@ _HOMES = {
     "GuardedFP16Config": "config.fp16_model",
     "Incident": "events.incident",
     "attach": "runtime.entry",
-    "check_metrics": "runtime.metrics",
-    "finite_mean": "runtime.means",
+    "check_metrics": "runtime.metrics.values",
+    "finite_mean": "runtime.metrics.means",
     "initialize": "runtime.entry",
     "install": "runtime.entry",
-    "sanitize": "runtime.sanitizing",
-    "tensor_stats": "runtime.stats",
-    "token_weighted_loss": "runtime.means",
+    "sanitize": "runtime.tensors.sanitizing",
+    "tensor_stats": "runtime.tensors.stats",
+    "token_weighted_loss": "runtime.metrics.means",
     "uninstall": "runtime.entry",
     "validate_config": "lint.api",
 }

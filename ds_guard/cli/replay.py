@@ -76,7 +76,7 @@ def _layer_table(outcome: Outcome) -> list[str]:
 
 def _verdict(outcome: Outcome) -> list[str]:
     from ds_guard.events.incident import Origin
-    from ds_guard.runtime.wording import describe_origin
+    from ds_guard.runtime.reporting.wording import describe_origin
 
     culprit = outcome.finding.culprit
     if culprit is None:

@@ -14,14 +14,14 @@ from transformers import Trainer, TrainerCallback
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.writer import resolve_run_dir
-from ds_guard.runtime import supervised
+from ds_guard.runtime.adapters.patching import wrap_method
+from ds_guard.runtime.collectives import group_size, own_rank
 from ds_guard.runtime.guard import Guard, guard_of
-from ds_guard.runtime.means import finite_mean
-from ds_guard.runtime.metric_watch import MetricWatch
-from ds_guard.runtime.patching import wrap_method
-from ds_guard.runtime.poison import Suspect, model_tensors, optimizer_tensors, refuse_poisoned_save
-from ds_guard.runtime.ranks import group_size, own_rank
-from ds_guard.runtime.recorder import Recorder
+from ds_guard.runtime.metrics.means import finite_mean
+from ds_guard.runtime.metrics.streaks import MetricWatch
+from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.saves.damage import Suspect, model_tensors, optimizer_tensors, refuse_poisoned_save
+from ds_guard.runtime.supervision import plan as supervised
 
 _EVALUATION_LOSS = re.compile(r"eval_(.+_)?loss")
 

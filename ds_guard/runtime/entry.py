@@ -15,9 +15,10 @@ from ds_guard.errors import ConfigError
 from ds_guard.events.models import StopEvent
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
-from ds_guard.runtime import preflight, supervised
+from ds_guard.runtime import preflight
 from ds_guard.runtime.adapters.engine import can_train, config_of, is_engine
 from ds_guard.runtime.guard import Guard, guard_of
+from ds_guard.runtime.supervision import plan as supervised
 
 Settings = GuardConfig | Mapping[str, Any] | None
 

@@ -12,18 +12,18 @@ from ds_guard.errors import NonFiniteError
 from ds_guard.events.incident import Incident, TensorReport
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
-from ds_guard.runtime.gradients import full_size
-from ds_guard.runtime.hints import Precision, hint_for
-from ds_guard.runtime.investigation import Investigator
-from ds_guard.runtime.metric_watch import MetricWatch
-from ds_guard.runtime.observer import Observation, Observer
-from ds_guard.runtime.patching import wrap_method
+from ds_guard.runtime.adapters.patching import wrap_method
+from ds_guard.runtime.collectives import group_size, never_failing, own_rank
+from ds_guard.runtime.diagnosis.investigation import Investigator
+from ds_guard.runtime.metrics.streaks import MetricWatch
+from ds_guard.runtime.observation.gradients import full_size
+from ds_guard.runtime.observation.observer import Observation, Observer
 from ds_guard.runtime.policy import Policy, StepFacts, Verdict
-from ds_guard.runtime.progress import ProgressReporter
-from ds_guard.runtime.ranks import group_size, never_failing, own_rank
-from ds_guard.runtime.recorder import Recorder
-from ds_guard.runtime.saving import SaveGuard
-from ds_guard.runtime.wording import full_report
+from ds_guard.runtime.reporting.hints import Precision, hint_for
+from ds_guard.runtime.reporting.progress import ProgressReporter
+from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.reporting.wording import full_report
+from ds_guard.runtime.saves.checkpoints import SaveGuard
 
 MOST_INCIDENTS = 100
 _engine_numbers = itertools.count()

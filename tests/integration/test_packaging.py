@@ -6,15 +6,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support import ROOT
 from tests.support.linting import CLEAN, WITH_ERROR
 from tests.support.records import incident, record, start
 
-ROOT = Path(__file__).parents[2]
 SOURCES = ["setup.py", "pyproject.toml", "README.md", "LICENSE", ".pre-commit-hooks.yaml", "action.yml"]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from ds_guard.events.reader import read_events
+from tests.support import ROOT
 
 BIN = Path(sys.executable).parent
-ROOT = Path(__file__).parents[2]
 _MARK = "DS_GUARD_TEST_DIRECTORY"
 
 

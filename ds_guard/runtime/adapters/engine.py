@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ds_guard.runtime.adapters.optimizers import adapter_for, mark_norm_as_overflowed, why_skipping_is_unsafe
+from ds_guard.runtime.adapters.patching import wrap_method
 from ds_guard.runtime.adapters.scaling import LossScale
-from ds_guard.runtime.patching import wrap_method
 
 
 def is_engine(candidate: Any) -> bool:

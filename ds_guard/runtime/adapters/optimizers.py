@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from ds_guard.runtime.patching import do_nothing, replaced
+from ds_guard.runtime.adapters.patching import do_nothing, replaced
 
 
 class PlainAdapter:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ds_guard.runtime.patching import wrap_method
+from ds_guard.runtime.adapters.patching import wrap_method
 
 _SCALER_ATTRIBUTES = ("loss_scaler", "loss_scale_config", "dynamic_loss_scale", "cur_scale", "overflow")
 # These start above zero (in NAdam, Rprop and ASGD), and zero would stop or break the optimizer.

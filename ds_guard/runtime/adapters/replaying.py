@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from ds_guard.runtime.patching import do_nothing, replaced
-from ds_guard.runtime.ranks import gather_numbers
+from ds_guard.runtime.adapters.patching import do_nothing, replaced
+from ds_guard.runtime.collectives import gather_numbers
 
 
 class PeerStoppedError(RuntimeError):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ds_guard.errors import UsageError
 from ds_guard.runtime.diagnosis.held import HeldCall
-from ds_guard.runtime.trees import map_tensors, tensors_in
+from ds_guard.runtime.tensors.trees import map_tensors, tensors_in
 
 FORMAT = "ds_guard replay"
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness
-from ds_guard.runtime.stats import extremes
-from ds_guard.runtime.trees import map_tensors, named_tensors, tensors_in
+from ds_guard.runtime.tensors.stats import extremes
+from ds_guard.runtime.tensors.trees import map_tensors, named_tensors, tensors_in
 
 # Charged for each call's random state, so that the cap also bounds the number of calls.
 _CALL_BYTES = 2**15

@@ -13,13 +13,13 @@ from torch.nn import Module
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.replaying import PeerStoppedError, engine_looking_away, gathering_in_step
-from ds_guard.runtime.buffers import BufferKeeper
+from ds_guard.runtime.collectives import gather_numbers, own_rank, share_from
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
 from ds_guard.runtime.diagnosis.held import Holder
 from ds_guard.runtime.diagnosis.randomness import randomness_kept
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
-from ds_guard.runtime.gradients import GradientWatch
-from ds_guard.runtime.ranks import gather_numbers, own_rank, share_from
+from ds_guard.runtime.observation.gradients import GradientWatch
+from ds_guard.runtime.recovery.buffers import BufferKeeper
 
 _SMALL_BUFFER_BYTES = 2**20
 

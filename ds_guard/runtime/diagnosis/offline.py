@@ -17,8 +17,8 @@ from torch.nn import Module
 from ds_guard.errors import UsageError
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, load_replay, load_tensor_file
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
-from ds_guard.runtime.stats import TensorStats, tensor_stats
-from ds_guard.runtime.trees import tensors_in
+from ds_guard.runtime.tensors.stats import TensorStats, tensor_stats
+from ds_guard.runtime.tensors.trees import tensors_in
 
 
 @dataclass

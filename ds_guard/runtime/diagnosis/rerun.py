@@ -15,8 +15,8 @@ from torch.nn import Module, Parameter
 from ds_guard.runtime.diagnosis.held import HeldCall, copy_input, graph_outputs
 from ds_guard.runtime.diagnosis.randomness import restore_randomness
 from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer, first_of
-from ds_guard.runtime.stats import TensorStats, extremes, is_finite, tensor_stats
-from ds_guard.runtime.trees import map_tensors
+from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, tensor_stats
+from ds_guard.runtime.tensors.trees import map_tensors
 
 NOT_REPRODUCIBLE = (
     "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_guard.runtime.trees import named_tensors
+from ds_guard.runtime.tensors.trees import named_tensors
 
 MOST_SAMPLES = 64
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "hidden_states")

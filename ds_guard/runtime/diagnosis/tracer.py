@@ -24,8 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ds_guard.events.incident import Phase
 from ds_guard.runtime.diagnosis.places import Place, Places
 from ds_guard.runtime.diagnosis.rows import BatchLayout
-from ds_guard.runtime.stats import extremes, stored_values
-from ds_guard.runtime.trees import named_tensors, tensors_in
+from ds_guard.runtime.tensors.stats import extremes, stored_values
+from ds_guard.runtime.tensors.trees import named_tensors, tensors_in
 
 _UNWRITTEN = re.compile(r"empty|resize|^set_$|record_stream")
 _READS_FEATURES = re.compile(r"mm$|conv|norm|linear|elu|silu|pow")

@@ -1,0 +1,1 @@
+"""Checks and averages of losses and metrics."""

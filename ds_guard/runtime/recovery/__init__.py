@@ -1,0 +1,1 @@
+"""Puts back what a bad step changed."""

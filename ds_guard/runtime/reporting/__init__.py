@@ -1,0 +1,1 @@
+"""The log, the events, hints and charts."""

@@ -1,0 +1,164 @@
+"""Sends what happens to the log and to the run's events, at a bounded rate."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from ds_guard._version import __version__
+from ds_guard.events.incident import Incident
+from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent
+from ds_guard.events.redaction import redact, redact_text
+from ds_guard.events.writer import EventWriter, resolve_run_dir
+from ds_guard.runtime.collectives import group_size, never_failing, own_rank
+from ds_guard.runtime.reporting.rate_limit import Allowance
+from ds_guard.runtime.reporting.wording import brief_report, full_report
+
+MOST_RANKS = 64
+logger = logging.getLogger("ds_guard")
+
+
+class Recorder:
+    """Rank 0 speaks for all ranks, except in notices, which come from whichever rank is concerned."""
+
+    def __init__(self, run_dir: Path | None, engine_index: int = 0) -> None:
+        self.run_dir = run_dir
+        self.engine_index = engine_index
+        self.step = 0
+        """The last finished optimizer step."""
+        self._writer = EventWriter(run_dir) if run_dir else None
+        self._leads = own_rank() == 0
+        self._allowances: dict[str, Allowance] = defaultdict(lambda: Allowance(burst=10, refill_steps=50))
+        self._open = False
+        self.unwritten_progress: BaseEvent | None = None
+
+    @property
+    def writes_events(self) -> bool:
+        return self._leads and self._writer is not None
+
+    def write(self, event: BaseEvent, from_any_rank: bool = False) -> None:
+        if self._writer and (self._leads or from_any_rank):
+            event.engine = self.engine_index
+            self._writer.write(event)
+
+    def warn(self, message: str) -> None:
+        if self._leads:
+            logger.warning("ds_guard: %s", message)
+
+    def make_current(self) -> None:
+        global _current
+        _current = self
+
+    def start(
+        self, mode: str, config: Mapping[str, Any], guard: dict[str, Any], total_steps: int | None
+    ) -> None:
+        self.make_current()
+        if not self.writes_events:
+            return
+        with never_failing("recording the start"):
+            start = StartEvent(
+                step=self.step,
+                world_size=group_size(),
+                total_steps=total_steps,
+                mode=mode,
+                config=redact(config),
+                guard=guard,
+                versions=_versions(),
+                git_commit=_git_commit(),
+            )
+            self.write(start)
+        self._open = True
+        atexit.register(self.close)
+
+    def incident(self, incident: Incident, limit: int | None, stop: str | None) -> None:
+        if not self._leads:
+            return
+        with never_failing("reporting an incident"):
+            self.write(IncidentEvent(step=incident.step, incident=incident))
+            allowance = self._allowances[incident.kind]
+            unlogged = allowance.refused
+            if allowance.take(incident.step) or stop:
+                routine = incident.kind == "overflow"
+                text = brief_report(incident) if routine else full_report(incident, limit, stop)
+                self.warn(text + (f"\n  ({unlogged} more like this were not logged)" if unlogged else ""))
+
+    def notice(
+        self,
+        topic: Literal["range", "metric", "left-out"],
+        message: str,
+        ranks: Sequence[int] = (),
+        consecutive: int = 0,
+        clock: int | None = None,
+    ) -> None:
+        """`clock` stands in for the step in rate limiting, where no guard counts steps."""
+        with never_failing("reporting"):
+            event = NoticeEvent(
+                step=self.step,
+                topic=topic,
+                message=message,
+                ranks=list(ranks[:MOST_RANKS]),
+                consecutive=consecutive,
+            )
+            self.write(event, from_any_rank=True)
+            if self._allowances[topic].take(self.step if clock is None else clock):
+                logger.warning("ds_guard: %s%s", f"step {self.step}: " if self.step else "", message)
+
+    def stop(
+        self, reason: Literal["finished", "nonfinite", "config", "error", "signal"], message: str = ""
+    ) -> None:
+        if self.unwritten_progress is not None:
+            self.write(self.unwritten_progress)
+            self.unwritten_progress = None
+        self.write(StopEvent(step=self.step, reason=reason, message=redact_text(message)))
+        self._open = False
+
+    def resume(self) -> None:
+        """The user caught the error and trains on, so the run will need another ending."""
+        self._open = self.writes_events
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if not self._open:
+            return
+        # The interpreter leaves an uncaught exception in `last_value` before it runs exit handlers.
+        exiting = not threading.main_thread().is_alive()
+        error = getattr(sys, "last_value", None) if exiting else sys.exc_info()[1]
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.stop("finished")
+        else:
+            reason: Literal["signal", "error"] = "signal" if isinstance(error, KeyboardInterrupt) else "error"
+            self.stop(reason, f"{type(error).__name__}: {error}"[:2000])
+
+
+_current: Recorder | None = None
+
+
+def current_recorder() -> Recorder:
+    """That of the newest guard; without one, a recorder that follows `DS_GUARD_RUN_DIR`."""
+    global _current
+    if _current is None:
+        _current = Recorder(resolve_run_dir())
+    return _current
+
+
+def _versions() -> dict[str, str]:
+    versions = {"ds_guard": __version__, "python": sys.version.split()[0]}
+    for package in ("deepspeed", "torch", "transformers", "accelerate"):
+        if package in sys.modules:
+            versions[package] = str(getattr(sys.modules[package], "__version__", "unknown"))
+    return versions
+
+
+def _git_commit() -> str | None:
+    try:
+        done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None

@@ -1,0 +1,95 @@
+"""The guard's reports, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ds_guard.events.incident import Incident, Origin, TensorReport
+
+if TYPE_CHECKING:
+    from ds_guard.runtime.tensors.stats import TensorStats
+
+NEVER_WRITTEN = "a finite_absmax of 0 points to memory that was never written, not to overflow"
+_MOST_LISTED = 8
+
+
+def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
+    return _listing("rank", ranks, count or len(ranks))
+
+
+def _listing(noun: str, numbers: Sequence[int], count: int) -> str:
+    shown = ", ".join(map(str, numbers[:_MOST_LISTED]))
+    more = f" and {count - _MOST_LISTED} more" if count > _MOST_LISTED else ""
+    return f"{noun}{'s' if count > 1 else ''} {shown}{more}"
+
+
+def describe_features(features: Mapping[str, TensorStats]) -> str:
+    parts = [
+        f"{name} has {stats.nan + stats.inf} of {stats.numel} values non-finite "
+        f"({stats.nan} NaN, {stats.inf} inf, finite_absmax {stats.finite_absmax:.3g})"
+        for name, stats in features.items()
+    ]
+    if any(stats.finite_absmax == 0 for stats in features.values()):
+        parts.append(NEVER_WRITTEN)
+    return "; ".join(parts)
+
+
+def describe_origin(origin: Origin, samples: Sequence[int] = ()) -> str:
+    module = origin.module or "the top-level module"
+    place = {
+        "input": "the input",
+        "forward": f"forward of {module}",
+        "loss": f"the loss in {module}" if origin.module else "the loss",
+        "backward": f"backward of {module}",
+        "reduction": "the reduction",
+    }[origin.phase]
+    batch = [_listing("sample", samples, len(samples))] if samples else []
+    batch += [f"micro-batch {origin.micro_batch}"] if origin.micro_batch else []
+    return (
+        place + (f", {' of '.join(batch)}" if batch else "") + (f": {origin.detail}" if origin.detail else "")
+    )
+
+
+def tensor_table(tensors: Sequence[TensorReport]) -> list[str]:
+    rows = [("tensor", "rank", "nan", "inf", "numel", "finite_absmax")]
+    rows += [(t.name, *map(str, (t.rank, t.nan, t.inf, t.numel)), f"{t.finite_absmax:.3g}") for t in tensors]  # type: ignore[misc]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "   ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]) for name, *numbers in rows
+    ]
+
+
+def headline(incident: Incident, limit: int | None) -> str:
+    line = f"step {incident.step} {incident.action}: {incident.summary}"
+    if incident.consecutive:
+        line += f" ({incident.consecutive} in a row" + (f", stops at {limit})" if limit else ")")
+    return line
+
+
+def brief_report(incident: Incident) -> str:
+    """One line, for routine fp16 scale search."""
+    line = headline(incident, None)
+    for t in incident.tensors[:1]:
+        line += f"; {t.name} on rank {t.rank} has {t.nan} NaN and {t.inf} inf of {t.numel}"
+        line += f", finite_absmax {t.finite_absmax:.3g}"
+    return line
+
+
+def full_report(incident: Incident, limit: int | None, stop: str | None = None) -> str:
+    lines = [f"stopped  {stop}"] if stop else []
+    if incident.origin:
+        lines.append(f"origin   {describe_origin(incident.origin, incident.samples)}")
+    elif incident.origin_reason:
+        lines.append(f"origin   unknown: {incident.origin_reason}")
+    if incident.tensors:
+        lines += tensor_table(incident.tensors[:_MOST_LISTED])
+        if incident.tensor_count > _MOST_LISTED:
+            lines.append(f"... and {incident.tensor_count - _MOST_LISTED} more")
+        if incident.counts_from != "hook":
+            lines.append(f"counts   from the {incident.counts_from}")
+    if incident.replay_file:
+        lines.append(f"replay   {incident.replay_file}")
+    if incident.hint:
+        lines.append(f"hint     {incident.hint}")
+    return "\n  ".join([headline(incident, None if stop else limit), *lines])

@@ -1,0 +1,1 @@
+"""Keeps what training damaged out of checkpoints."""

@@ -1,0 +1,1 @@
+"""The training process's half of supervision."""

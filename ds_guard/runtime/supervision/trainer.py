@@ -1,0 +1,125 @@
+"""Makes a supervised Trainer resume from a clean checkpoint and announce its slow phases.
+
+Trainer reads its checkpoint before it builds the engine and before any callback can change the
+choice, so its public methods are wrapped. Transformers is never imported from here.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.machinery
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ds_guard.checkpoints.layout import TRAINER_FOLDER
+from ds_guard.events.supervision import Phase
+from ds_guard.runtime.supervision.heartbeat import Pulse
+from ds_guard.runtime.supervision.resume import choose_aloud
+
+logger = logging.getLogger("ds_guard")
+
+_MODULE = "transformers.trainer"
+_SLOW_METHODS: dict[str, Phase] = {"evaluate": "evaluation", "predict": "evaluation", "save_model": "saving"}
+_prepared = False
+
+
+def supervise_trainers(
+    cache: Path | None, run_began: float | None, pulse: Callable[[], Pulse | None]
+) -> None:
+    global _prepared
+    if _prepared:
+        return
+    _prepared = True
+
+    def wrap(module: ModuleType) -> None:
+        trainer = module.Trainer
+        trainer.train = _resuming(trainer.train, cache, run_began, pulse)
+        for name, phase in _SLOW_METHODS.items():
+            setattr(trainer, name, _announcing(getattr(trainer, name), phase, pulse))
+
+    if _MODULE in sys.modules:
+        wrap(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _AfterImport(wrap))
+
+
+def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
+    """What `resume_from_checkpoint` should be. Only "the last one" is second-guessed."""
+    directory = output_dir if asked is True else Path(asked).parent
+    folders = [folder for folder in directory.glob("*") if TRAINER_FOLDER.fullmatch(folder.name)]
+    last = max(folders, key=lambda folder: int(folder.name.rpartition("-")[2]), default=None)
+    if asked is not True and (Path(asked) != last or directory.resolve() != output_dir.resolve()):
+        return asked
+    if last is None:
+        return None  # the first attempt of a script that always asks to resume
+    choice = choose_aloud(directory, cache)
+    if choice.checkpoint and choice.checkpoint.is_trainer_folder:
+        return str(choice.checkpoint.path)
+    if not choice.checkpoint and not choice.rejected:
+        return asked
+    logger.warning("ds_guard: no checkpoint in %s is usable; training starts from the beginning", directory)
+    return None
+
+
+def _resuming(
+    train: Callable[..., Any], cache: Path | None, run_began: float | None, pulse: Callable[[], Pulse | None]
+) -> Callable[..., Any]:
+    trained_into: set[Path] = set()
+
+    @functools.wraps(train)
+    def resuming(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        output_dir = Path(self.args.output_dir)
+        is_trial = bool(args and args[0] is not None) or kwargs.get("trial") is not None
+        # A second stage in the same directory must not resume from the first stage's checkpoints.
+        may_continue = not is_trial and output_dir not in trained_into and resume_from_checkpoint is not False
+        trained_into.add(output_dir)
+        own = choose_aloud(output_dir, cache, run_began).checkpoint if run_began and may_continue else None
+        if own and own.is_trainer_folder and own.path != output_dir:
+            resume_from_checkpoint = str(own.path)
+        elif resume_from_checkpoint:
+            resume_from_checkpoint = resume_point(resume_from_checkpoint, output_dir, cache)
+        try:
+            return train(self, resume_from_checkpoint, *args, **kwargs)
+        finally:
+            if current := pulse():
+                current.pause("finishing")
+
+    return resuming
+
+
+def _announcing(
+    method: Callable[..., Any], phase: Phase, pulse: Callable[[], Pulse | None]
+) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def announcing(*args: Any, **kwargs: Any) -> Any:
+        current = pulse()
+        return (current.during(phase)(method) if current else method)(*args, **kwargs)
+
+    return announcing
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls `then` with Trainer's module if the script imports it later."""
+
+    def __init__(self, then: Callable[[ModuleType], None]) -> None:
+        self._then = then
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_then_wrap(module: ModuleType) -> None:
+            execute(module)
+            self._then(module)
+
+        spec.loader.exec_module = execute_then_wrap  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,1 @@
+"""Measures, masks and finds tensors."""

@@ -1,0 +1,133 @@
+"""The linter's verdicts under Transformers and Accelerate are those of the real libraries."""
+
+import json
+
+import pytest
+
+from ds_guard.config.reading import parse_document
+from ds_guard.lint.api import LintOptions, all_rules, lint_document
+from ds_guard.lint.frontends import FILLED
+from ds_guard.lint.rule_docs import example_text
+from ds_guard.lint.rules.examples import trainer
+from tests.support import ROOT
+from tests.support.frontend_oracle import accelerate_failure, trainer_failure
+from tests.support.ranks import Ranks
+
+EXAMPLES = ROOT / "examples/ds_configs"
+LAUNCH = "distributed_type: DEEPSPEED\nnum_processes: 1\n%sdeepspeed_config:\n  %s\n"
+WITH_FILE = LAUNCH % ("", "deepspeed_config_file: ds.json")
+SMALL = {"stage": 2, "reduce_bucket_size": 1000}
+ADAM = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+WARMUP = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+
+
+@pytest.fixture(scope="module")
+def rank():
+    ranks = Ranks(1)
+    yield ranks
+    ranks.close()
+
+
+def small(text):
+    """The default buckets take gigabytes."""
+    return text.replace('{"stage": 2}', json.dumps(SMALL))
+
+
+def has_error(text, frontend, name="ds.json"):
+    findings = lint_document(parse_document(text, name), LintOptions(world_size=1, frontend=frontend))
+    return any(finding.severity == "error" for finding in findings)
+
+
+def everything_auto():
+    config = trainer(
+        optimizer={"type": "AdamW", "params": {"torch_adam": True}},
+        scheduler={"type": "WarmupDecayLR", "params": {}},
+    )
+    for dotted in FILLED:
+        *parents, name = dotted.split(".")
+        block = config
+        for parent in parents:
+            block = block.setdefault(parent, {})
+        block[name] = "auto"
+    return config
+
+
+CONFIGS = [
+    everything_auto(),
+    trainer(optimizer=ADAM, scheduler={"type": "WarmupDecayLR", "params": WARMUP}),
+    trainer(optimizer={"params": {}}),
+    trainer(steps_per_print="auto"),
+    trainer(steps_per_print=0),
+    trainer(wall_clock_breakdown="auto"),
+    trainer(_note="auto"),
+    trainer(pipeline={"stages": "auto"}),
+    trainer(bfloat16={"enabled": "auto"}),
+    trainer(bf16={"enabled": "false"}),
+    trainer(bf16={"enabled": 0}),
+    trainer(train_batch_size="auto", train_micro_batch_size_per_gpu=None),
+    trainer(train_batch_size=4, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=None),
+    trainer(zero_optimization=True),
+    trainer(zero_optimization=SMALL | {"stage": "2"}),
+    trainer(zero_optimization=SMALL | {"sub_group_size": "auto"}),
+    trainer(zero_optimization=SMALL | {"prefetch_bucket_size": "auto"}),
+    trainer(zero_optimization=SMALL | {"offload_optimizer": None}),
+    trainer(optimizer=ADAM, scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 1.0}}),
+]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_verdicts_agree_with_the_trainer_and_with_accelerate(rank, config):
+    text = small(json.dumps(config))
+    [failure] = rank.run(trainer_failure, text)
+    assert has_error(text, "transformers") == bool(failure), failure
+    [failure] = rank.run(accelerate_failure, WITH_FILE, text)
+    assert has_error(text, "accelerate") == bool(failure), failure
+
+
+@pytest.mark.parametrize(
+    ("top", "inside"),
+    [
+        ("mixed_precision: 'no'\n", "deepspeed_config_file: ds.json"),
+        ("", "deepspeed_config_file: ds.json\n  zero3_init_flag: false"),
+        ("mixed_precision: bf16\n", "zero_stage: 0\n  gradient_clipping: 1e-1\n  unheard_of: 1"),
+        ("mixed_precision: bfloat16\n", "zero_stage: 0"),
+        ("zero_stage: 0\n", "zero_stage: 0"),
+        ("", "zero_stage: 4"),
+        ("", "zero_stage: auto"),
+        ("", "zero_stage: 0\n  offload_param_device: gpu"),
+        ("", "zero_stage: 0\n  offload_param_device: None"),
+        ("", "zero_stage: 0\n  gradient_clipping: none"),
+        ("", "zero_stage: 0\n  gradient_accumulation_steps: 0"),
+        ("", "zero_stage: 0\n  gradient_accumulation_steps: auto"),
+        ("", "zero_stage: 0\n  zero3_init_flag: maybe"),
+    ],
+)
+def test_verdicts_agree_with_the_launcher(rank, top, inside):
+    text = LAUNCH % (top, inside)
+    [failure] = rank.run(accelerate_failure, text, small(json.dumps(trainer())))
+    assert has_error(text, "accelerate", "launch.yaml") == bool(failure), failure
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rule
+        for rule in all_rules().values()
+        if rule.severity == "error" and rule.options.frontend != "deepspeed"
+    ],
+    ids=lambda rule: rule.name,
+)
+def test_error_rule_examples(rank, rule):
+    def failure(example):
+        if rule.subject == "accelerate":
+            text = example.replace("zero_stage: 2", "zero_stage: 0")
+            return rank.run(accelerate_failure, text, small(json.dumps(trainer())))[0]
+        return rank.run(trainer_failure, small(example_text(example)))[0]
+
+    assert failure(rule.failing)
+    assert failure(rule.passing) is None
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("transformers_*.json")), ids=lambda path: path.stem)
+def test_the_trainer_trains_with_the_examples(rank, path):
+    assert rank.run(trainer_failure, path.read_text(), bf16=True) == [None]
