@@ -1,6 +1,6 @@
 """What ds_guard, detect_anomaly and DebugUnderflowOverflow each say about the faults of the fault suite.
 
-python -m benchmarks.fault_table
+torchrun --standalone --nproc-per-node 2 -m benchmarks.fault_table
 
 ds_guard runs on two ranks under ZeRO-2. The peers know nothing of ranks, so they get the faulty rank's model
 and batch. DebugUnderflowOverflow stops at any inf, so its masks use the lowest finite number instead.
@@ -13,9 +13,8 @@ import warnings
 
 import torch
 
-from tests.integration.runtime.diagnosis.test_origins import BY_NAME, plant
-from tests.support.faults import Fault
-from tests.support.ranks import Ranks
+from benchmarks.engines import make_engine, print_once, start_rank
+from benchmarks.planted_faults import BY_NAME, Fault, step_through
 
 
 def prepared(fault: Fault, finite_masks: bool) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -58,7 +57,11 @@ def ask_debug_underflow_overflow(name: str) -> str:
 
 
 def ask_ds_guard(name: str) -> str:
-    incident = plant(name, stage=2)
+    fault = BY_NAME[name]
+    torch.manual_seed(0)
+    engine = make_engine(fault.build(), fault.precision, 2, accumulation=2, guard={"sanitize_inputs": False})
+    step_through(engine, fault)
+    (incident,) = engine.ds_guard.incidents
     if incident.origin is None:
         return f"{incident.origin_reason.partition(':')[0]}; rank {incident.ranks[0]}"
     module = f" of `{incident.origin.module}`" if incident.origin.module else ""
@@ -67,14 +70,13 @@ def ask_ds_guard(name: str) -> str:
 
 
 def main() -> None:
-    print("| Fault | ds_guard | detect_anomaly | DebugUnderflowOverflow |\n|---|---|---|---|")
-    with contextlib.closing(Ranks(2, quiet=True)) as ranks:
-        for name in BY_NAME:
-            answers = [
-                ranks.run(ask, name)[1]
-                for ask in (ask_ds_guard, ask_detect_anomaly, ask_debug_underflow_overflow)
-            ]
-            print(f"| {name} | {' | '.join(answers)} |", flush=True)
+    start_rank()
+    print_once("| Fault | ds_guard | detect_anomaly | DebugUnderflowOverflow |\n|---|---|---|---|")
+    for name in BY_NAME:
+        answers = [ask(name) for ask in (ask_ds_guard, ask_detect_anomaly, ask_debug_underflow_overflow)]
+        torch.distributed.broadcast_object_list(answers, src=1)
+        print_once(f"| {name} | {' | '.join(answers)} |")
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

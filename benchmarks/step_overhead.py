@@ -1,32 +1,34 @@
-"""What a healthy step costs with ds_guard and with its peers, against bare DeepSpeed.
+"""What a healthy step costs with ds_guard, as a ratio to bare DeepSpeed.
 
-python -m benchmarks.step_overhead [--ranks N] [--rounds N] [--cuda]
+torchrun --standalone --nproc-per-node 2 -m benchmarks.step_overhead [--seconds N] [--peers] ...
 
-All engines live in the same processes and take one step each a round, in shuffled order. A figure is the
-median over the rounds of that round's time divided by the mean of two bare engines. The difference between
-those two shows the noise.
+A guarded engine and two bare ones live in the same processes, and take one step each a round, in shuffled
+order. Where an engine lies in memory changes its speed, so all are built anew several times. The ratio of the
+two bare engines shows the noise. Each device takes its own kernel.
 """
 
 import argparse
-import contextlib
-import os
+import ctypes
+import gc
+import itertools
+import math
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tests.support.ranks import Ranks
-from tests.support.training import make_config, make_engine
+from benchmarks.engines import PRECISIONS, make_engine, print_once, start_rank
 
-CONTENDERS = ("bare", "bare again", "ds_guard", "detect_anomaly", "DebugUnderflowOverflow")
-WARM_UP = 3
-# The peers are slow, and far enough above the noise to need fewer rounds.
-PEERS_EVERY = 8
+BARE = ("bare", "bare again")
+PEERS = ("detect_anomaly", "DebugUnderflowOverflow")
+BUILDS, WARM_UP = 4, 3
+Round = dict[str, float]
 
 
 def large_model() -> nn.Module:
@@ -43,8 +45,10 @@ def large_model() -> nn.Module:
     return LlamaForCausalLM(config).train()
 
 
-def large_loss(engine: nn.Module) -> Tensor:
-    tokens = torch.randint(4096, (4, 128), device=engine.device)
+def large_loss(engine: Any) -> Tensor:
+    # A CPU multiplies fp16 matrices twenty times slower than fp32 ones, which would hide any cost.
+    is_slow = engine.fp16_enabled() and engine.device.type == "cpu"
+    tokens = torch.randint(4096, (1, 16) if is_slow else (4, 128), device=engine.device)
     return engine(input_ids=tokens, labels=tokens).loss
 
 
@@ -56,91 +60,111 @@ def tiny_model() -> nn.Module:
     return nn.Sequential(*layers)
 
 
-def tiny_loss(engine: nn.Module) -> Tensor:
-    return engine(torch.randn(4, 16, device=engine.device)).square().mean()
+def tiny_loss(engine: Any) -> Tensor:
+    batch = torch.randn(4, 16, device=engine.device, dtype=engine.module[0].weight.dtype)
+    return engine(batch).float().square().mean()
 
 
-MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[nn.Module], Tensor], int]] = {
-    "20M parameters, 512 tokens": (large_model, large_loss, 1),
-    "300 tiny tensors": (tiny_model, tiny_loss, 2),
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[Any], Tensor]]] = {
+    "20M": (large_model, large_loss),
+    "tiny": (tiny_model, tiny_loss),
 }
 
 
-def keep_freed_memory() -> None:
-    """For the ranks started from here on, as on a GPU. Page faults would slow every step, and at random."""
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**40))
-
-
-def make_timed_engine(model: str, stage: int, guarded: bool, run_dir: str) -> nn.Module:
-    # Denormal numbers would slow every contender, and so flatter the ratios.
+def steady_the_host() -> None:
+    """Page faults and denormal numbers would slow every step, at random, and so flatter the ratios."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
     torch.set_flush_denormal(True)
-    config = make_config("fp32", stage)
-    config["scheduler"]["params"] |= {"warmup_min_lr": 1e-5, "warmup_max_lr": 1e-5}
-    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 25_000_000}
-    return make_engine(config, MODELS[model][0], guarded, run_dir=run_dir)
 
 
-def time_steps(model: str, stage: int, rounds: int, run_dir: str) -> dict[str, dict[int, float]]:
-    from transformers.debug_utils import DebugUnderflowOverflow
-
-    _, loss_of, more_rounds = MODELS[model]
-    # DebugUnderflowOverflow crashes on the empty parameters of ZeRO-3.
-    names = CONTENDERS[:-1] if stage == 3 else CONTENDERS
-    engines = {name: make_timed_engine(model, stage, name == "ds_guard", run_dir) for name in names}
-    if "DebugUnderflowOverflow" in engines:
-        DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
-    times: dict[str, dict[int, float]] = {name: {} for name in names}
-    shuffler = random.Random(0)
-    for number in range(-WARM_UP, rounds * more_rounds):
-        running = names if number % PEERS_EVERY == 0 or number == -WARM_UP else names[:3]
-        for name in shuffler.sample(running, len(running)):
-            engine = engines[name]
-            with torch.autograd.set_detect_anomaly(name == "detect_anomaly"):
-                start = synchronized_clock(engine.device)
-                engine.backward(loss_of(engine))
-                engine.step()
-                times[name][number] = synchronized_clock(engine.device) - start
-    assert not engines["ds_guard"].ds_guard.incidents
-    for engine in engines.values():
-        engine.destroy()
-    return {name: {n: seconds for n, seconds in rows.items() if n >= 0} for name, rows in times.items()}
-
-
-def synchronized_clock(device: torch.device) -> float:
-    if device.type == "cuda":
+def clock() -> float:
+    if torch.cuda.is_available():
         torch.cuda.synchronize()
     dist.barrier()
     return time.perf_counter()
 
 
-def overhead(times: dict[int, float], bare: dict[int, float]) -> str:
-    """The median, with half the width of its 95% bootstrap interval."""
-    ratios = [seconds / bare[number] for number, seconds in times.items()]
-    chance = random.Random(0)
-    medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
-    return f"{statistics.median(ratios) - 1:+.1%} ± {(medians[975] - medians[25]) * 50:.1f}"
+def build_engines(names: list[str], model: str, precision: str, stage: int, run_dir: str) -> dict[str, Any]:
+    engines = {}
+    for name in names:
+        torch.manual_seed(0)
+        guard = {"run_dir": run_dir} if name == "ds_guard" else None
+        engines[name] = make_engine(MODELS[model][0](), precision, stage, guard=guard)
+    if "DebugUnderflowOverflow" in engines:
+        from transformers.debug_utils import DebugUnderflowOverflow
+
+        DebugUnderflowOverflow(engines["DebugUnderflowOverflow"].module)
+    return engines
+
+
+def time_rounds(engines: dict[str, Any], model: str, seconds: float, shuffler: random.Random) -> list[Round]:
+    def take_round() -> Round:
+        times = {}
+        for name in shuffler.sample(list(engines), len(engines)):
+            with torch.autograd.set_detect_anomaly(name == "detect_anomaly"):
+                start = clock()
+                engines[name].backward(MODELS[model][1](engines[name]))
+                engines[name].step()
+                times[name] = clock() - start
+        return times
+
+    warm_up = [take_round() for _ in range(WARM_UP)]
+    count = [max(3, round(seconds / sum(warm_up[-1].values())))]
+    dist.broadcast_object_list(count)
+    rounds = [take_round() for _ in range(count[0])]
+    assert not engines["ds_guard"].ds_guard.incidents
+    return rounds
+
+
+def measure(names: list[str], model: str, precision: str, stage: int, seconds: float) -> list[Round]:
+    rounds, shuffler = [], random.Random(0)
+    for _ in range(BUILDS):
+        with tempfile.TemporaryDirectory() as run_dir:
+            engines = build_engines(shuffler.sample(names, len(names)), model, precision, stage, run_dir)
+            gc.freeze()
+            rounds += time_rounds(engines, model, seconds / BUILDS, shuffler)
+            while engines:
+                engines.popitem()[1].destroy()
+        gc.unfreeze()
+        gc.collect()
+    return rounds
+
+
+def ratio(ratios: list[float]) -> str:
+    """The geometric mean and its 95% interval. A median would leave out what only some steps do."""
+    logs = sorted(map(math.log, ratios))
+    cut = len(logs) // 50
+    logs = [min(max(value, logs[cut]), logs[-1 - cut]) for value in logs]
+    mean, margin = statistics.fmean(logs), 1.96 * statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(mean):.3f} ± {math.exp(mean) * margin:.3f}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--stages", type=int, nargs="+", default=[0, 2, 3])
-    parser.add_argument("--only", default="", help="run the models whose name holds this")
-    parser.add_argument("--cuda", action="store_true")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=60, help="of timed steps, for each row")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--stages", nargs="+", type=int, default=[0, 1, 2, 3])
+    parser.add_argument("--peers", action="store_true", help="also time two other tools; not for ZeRO-3")
     options = parser.parse_args()
-    keep_freed_memory()
-    print(f"| Model | ZeRO | Bare step | Noise | {' | '.join(CONTENDERS[2:])} |\n|{'---|' * 7}")
-    for model in (name for name in MODELS if options.only in name):
-        for stage in options.stages:
-            ranks = Ranks(options.ranks, "cuda" if options.cuda else "cpu", quiet=True)
-            with contextlib.closing(ranks), tempfile.TemporaryDirectory() as run_dir:
-                times = ranks.run(time_steps, model, stage, options.rounds, run_dir, timeout=3600)[0]
-            bare = {n: (seconds + times["bare again"][n]) / 2 for n, seconds in times["bare"].items()}
-            cells = [model, str(stage), f"{statistics.median(bare.values()) * 1e3:.0f} ms"]
-            cells.append(overhead(times["bare again"], times["bare"]))
-            cells += [overhead(times[name], bare) if name in times else "crashes" for name in CONTENDERS[2:]]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    steady_the_host()
+    start_rank()
+    tools = ["ds_guard", *PEERS * options.peers]
+    columns = ["Model", "Precision", "ZeRO", "Rounds", "Bare step", "Noise", *tools]
+    print_once(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for model, precision, stage in itertools.product(options.models, options.precisions, options.stages):
+        rounds = measure([*BARE, *tools], model, precision, stage, options.seconds)
+        bare = [statistics.geometric_mean(times[name] for name in BARE) for times in rounds]
+        cells = [model, precision, str(stage), str(len(rounds)), f"{statistics.median(bare) * 1e3:.0f} ms"]
+        cells.append(ratio([times["bare again"] / times["bare"] for times in rounds]))
+        cells += [
+            ratio([times[tool] / own for times, own in zip(rounds, bare, strict=True)]) for tool in tools
+        ]
+        print_once(f"| {' | '.join(cells)} |")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

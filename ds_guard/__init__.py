@@ -9,15 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ds_guard._version import __version__
-from ds_guard.errors import ConfigError, NonFiniteError
+from ds_guard.errors import ConfigError, NonFiniteError, UsageError, needs_extra
 
 if TYPE_CHECKING:
     from ds_guard.config.fp16_model import GuardedFP16Config
     from ds_guard.config.guard_config import GuardConfig
     from ds_guard.events.incident import Incident
+    from ds_guard.integrations.install import install, uninstall
     from ds_guard.lint.api import validate_config
     from ds_guard.lint.finding import Finding
-    from ds_guard.runtime.entry import attach, initialize, install, uninstall
+    from ds_guard.runtime.entry import attach, initialize
     from ds_guard.runtime.guard import Guard
     from ds_guard.runtime.metrics.means import finite_mean, token_weighted_loss
     from ds_guard.runtime.metrics.values import check_metrics
@@ -34,11 +35,11 @@ _HOMES = {
     "check_metrics": "runtime.metrics.values",
     "finite_mean": "runtime.metrics.means",
     "initialize": "runtime.entry",
-    "install": "runtime.entry",
+    "install": "integrations.install",
     "sanitize": "runtime.tensors.sanitizing",
     "tensor_stats": "runtime.tensors.stats",
     "token_weighted_loss": "runtime.metrics.means",
-    "uninstall": "runtime.entry",
+    "uninstall": "integrations.install",
     "validate_config": "lint.api",
 }
 
@@ -50,6 +51,7 @@ __all__ = [
     "GuardedFP16Config",
     "Incident",
     "NonFiniteError",
+    "UsageError",
     "__version__",
     "attach",
     "check_metrics",
@@ -72,10 +74,7 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "deepspeed"):
             raise
-        raise ModuleNotFoundError(
-            f"ds_guard.{name} needs {error.name}: install ds_guard with its extra, as ds_guard[train]",
-            name=error.name,
-        ) from None
+        raise ModuleNotFoundError(needs_extra(f"ds_guard.{name}", error), name=error.name) from None
     globals()[name] = value = getattr(module, name)
     return value
 

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from ds_guard.lint.finding import Finding
 
 
+def needs_extra(feature: str, missing: ModuleNotFoundError) -> str:
+    return f"{feature} needs {missing.name}: install ds_guard with its extra, as ds_guard[train]"
+
+
 class UsageError(ValueError):
     """A command or function cannot run as asked. Commands print it and exit with 2."""
 

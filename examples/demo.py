@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 import ds_guard
 
-STEPS, BAD_STEP, BATCH, WIDTH = 30, 12, 16, 32
+STEPS, BAD_STEP, BATCH, WIDTH = 50, 12, 16, 32
 CONFIG = {
     "train_micro_batch_size_per_gpu": BATCH,
-    "optimizer": {"type": "AdamW", "params": {"lr": 0.03, "torch_adam": True}},
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.06, "betas": [0.5, 0.9], "torch_adam": True}},
+    "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": STEPS, "warmup_num_steps": 2}},
     "gradient_clipping": 1.0,
     "bf16": {"enabled": True},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 100_000},
@@ -52,13 +53,15 @@ def main() -> None:
         engine.backward(loss)
         engine.step()
         mean = ds_guard.finite_mean(loss.item())
-        if rank == 0 and (step % 5 == 0 or step == 1):
+        if rank == 0 and (step % 10 == 0 or step == 1):
             print(f"step {step:2}  loss {mean:.3f}", flush=True)
     finite = all(weights.isfinite().all() for weights in model.parameters())
     if rank == 0:
         print(f"done: {engine.skipped_steps} of {STEPS} steps skipped, weights finite: {finite}")
     engine.destroy()
     torch.distributed.destroy_process_group()
+    if not mean < 0.5:
+        raise SystemExit("the model did not learn")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
 from ds_guard.checkpoints.floats import FORMATS
+from ds_guard.checkpoints.intended import IntendedValues
 from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
 from ds_guard.checkpoints.naming import NamedTensor, Namer
 from ds_guard.checkpoints.shards import Shard, TruncatedError
@@ -21,8 +23,6 @@ _RUNS_CODE = re.compile(
     r"(os|posix|nt|subprocess|commands|shutil|socket|runpy|pty|importlib|webbrowser)\..*"
     r"|(builtins|__builtin__|_?io)\.(eval|exec|execfile|compile|open|__import__)"
 )
-_MASK_NAME = re.compile(r"mask(ed_bias)?$")
-_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 class Problem(Record):
@@ -51,12 +51,13 @@ def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None
     if trainer_state.exists() and read_json(trainer_state) is None:
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
     namer = Namer(checkpoint.description.data_parallel)
+    intended = IntendedValues(read_json(checkpoint.path / GUARD_STATE_FILE))
     for path in checkpoint.files:
         name = checkpoint.name_of(path)
         progress(path, 0)
         try:
             with path.open("rb") as file:
-                yield from _scan_shard(Shard(path, file), path, name, namer, progress)
+                yield from _scan_shard(Shard(path, file), path, name, namer, intended, progress)
         except TruncatedError:
             yield Problem(kind="truncated", file=name, message=f"it ends after {path.stat().st_size} bytes")
         except OSError as error:
@@ -72,10 +73,13 @@ def _is_known(path: Path) -> bool:
     return bool(re.search("_states|model|adapter|optimizer|scheduler|rng_state|^fp32|^exp_avg", path.name))
 
 
-def _scan_shard(shard: Shard, path: Path, name: str, namer: Namer, progress: Progress) -> Iterator[Problem]:
+def _scan_shard(
+    shard: Shard, path: Path, name: str, namer: Namer, intended: IntendedValues, progress: Progress
+) -> Iterator[Problem]:
     if dangerous := sorted(filter(_RUNS_CODE.fullmatch, shard.names)):
         yield Problem(kind="unsafe", file=name, message=f"loading it would call {', '.join(dangerous)}")
     tensors = [named for named in namer.tensors(path.name, shard.root) if named.tensor.dtype in FORMATS]
+    intended.learn(path.name, shard.root)
     dtypes = {named.tensor.storage: named.tensor.dtype for named in tensors}
     sweeps = {
         storage: shard.sweep(storage, dtypes.get(storage, ""), lambda size: progress(path, size))
@@ -87,16 +91,18 @@ def _scan_shard(shard: Shard, path: Path, name: str, namer: Namer, progress: Pro
         _, finite = sweeps[named.tensor.storage]
         if not finite:
             pieces = named.pieces()
-            problems = _problems(shard, name, pieces)
+            problems = _problems(shard, name, pieces, intended)
             is_fully_named = named.rest_is_padding and len(pieces) == len(named.fragments)
-            yield from problems if problems or is_fully_named else _problems(shard, name, [named])
+            is_fully_named |= any(map(intended.allowed_in, pieces))
+            yield from problems if problems or is_fully_named else _problems(shard, name, [named], intended)
 
 
-def _problems(shard: Shard, file: str, tensors: list[NamedTensor]) -> list[Problem]:
+def _problems(shard: Shard, file: str, tensors: list[NamedTensor], intended: IntendedValues) -> list[Problem]:
     problems = []
     for named in tensors:
         nan, inf = shard.count(named.tensor)
-        if nan or (inf and not _may_be_infinite(named)):
+        allowed = intended.allowed_in(named)
+        if (nan and allowed != "nan") or (inf and allowed is None):
             problems.append(
                 Problem(
                     kind="non-finite",
@@ -109,10 +115,3 @@ def _problems(shard: Shard, file: str, tensors: list[NamedTensor]) -> list[Probl
                 )
             )
     return problems
-
-
-def _may_be_infinite(named: NamedTensor) -> bool:
-    """Attention masks and the bounds of quantization observers are infinite on purpose."""
-    if named.role == "buffer":
-        return not named.name.endswith(_RUNNING_STATISTICS)
-    return named.role == "weights" and bool(_MASK_NAME.search(named.name))

@@ -7,7 +7,7 @@ import linecache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ds_guard.errors import UsageError
+from ds_guard.errors import UsageError, needs_extra
 
 if TYPE_CHECKING:
     from ds_guard.runtime.diagnosis.offline import Outcome
@@ -32,9 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         from ds_guard.runtime.diagnosis.offline import replay_file
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"replay needs {error.name}: install ds_guard with its extra, as ds_guard[train]"
-        ) from None
+        raise UsageError(needs_extra("replay", error)) from None
     outcome = replay_file(path, arguments.model, arguments.weights, arguments.device)
     print("\n".join([*_context(outcome), *_layer_table(outcome), *_verdict(outcome)]))
     return 0 if outcome.finding.culprit else 1

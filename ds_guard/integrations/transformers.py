@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,16 +14,22 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
+from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.writer import resolve_run_dir
-from ds_guard.runtime.adapters.patching import wrap_method
-from ds_guard.runtime.collectives import group_size, own_rank
+from ds_guard.files import replace_file
+from ds_guard.integrations.trainer_restarts import supervise_trainers
+from ds_guard.runtime.adapters.optimizers import is_partitioned
+from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.collectives import RankGroup, group_size, own_rank
+from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import Guard, guard_of
 from ds_guard.runtime.metrics.means import finite_mean
-from ds_guard.runtime.metrics.streaks import MetricWatch
+from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.reporting.recorder import Recorder
-from ds_guard.runtime.saves.damage import Suspect, model_tensors, optimizer_tensors, refuse_poisoned_save
-from ds_guard.runtime.supervision import plan as supervised
+from ds_guard.runtime.saves.refusal import SaveCheck
+from ds_guard.runtime.saves.state import STATE_VERSION
+from ds_guard.runtime.settings import reconcile
 
 _EVALUATION_LOSS = re.compile(r"eval_(.+_)?loss")
 
@@ -41,10 +49,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._trainer: Any = None
         self._settings = self._given or GuardConfig()
         self._recorder: Recorder | None = None
-        self._metrics: MetricWatch | None = None
+        self._metrics: MetricStreaks | None = None
         self._step_losses: list[Tensor] = []
         self._last_checked: Mapping[str, Any] | None = None
-        supervised.prepare_process()
+        self._save_check: SaveCheck | None = None
+        self._patches = Patches()
+        supervise_trainers()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._join_trainer()
@@ -57,8 +67,15 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
             engine = self._trainer.model_wrapped
             self.guard = guard_of(engine) or attach(engine, self._given)
-            self._settings, self._recorder = self.guard.settings, self.guard._recorder
-            self.guard._progress.total_steps = self._settings.total_steps or state.max_steps
+            self._settings, self._recorder = self.guard.settings, self.guard.recorder
+            self.guard.progress.total_steps = self._settings.total_steps or state.max_steps
+            self._save_check = self.guard.save_check
+        elif self._trainer is not None:
+            self._settings, _, conflict = reconcile(self._settings, RankGroup())
+            if conflict:
+                raise conflict
+            # Trainer has just loaded its checkpoint, if it resumes.
+            self._checker().after_weights_loaded()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         losses, self._step_losses = self._step_losses, []
@@ -90,7 +107,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
     def _check(self, metrics: Mapping[str, Any], state: Any, control: Any, group: Any = None) -> None:
         recorder = self._recorder_at(getattr(state, "global_step", 0))
-        self._metrics = self._metrics or MetricWatch(self._settings, recorder)
+        self._metrics = self._metrics or MetricStreaks(self._settings, recorder)
         # Logged values are the same on every rank, so all stop together and one speaks.
         fault = self._metrics.check(metrics, group, speaks=own_rank() == 0)
         if fault and fault.error:
@@ -110,21 +127,21 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         trainer = _calling_trainer()
         if trainer is None or trainer is self._trainer:
             return
-        self._trainer, self.guard = trainer, None
+        self._trainer, self.guard, self._save_check = trainer, None, None
         if trainer.is_deepspeed_enabled:
-            wrap_method(trainer, "train", self._around_train)
+            self._patches.wrap(trainer, "train", self._around_train)
         else:
-            wrap_method(trainer, "training_step", self._around_training_step)
-        wrap_method(trainer, "prediction_step", self._around_prediction_step)
-        wrap_method(trainer, "_maybe_log_save_evaluate", self._around_logging)
-        wrap_method(trainer, "_save_checkpoint", self._around_checkpoint)
-        wrap_method(trainer, "save_model", self._around_save_model)
+            self._patches.wrap(trainer, "training_step", self._around_training_step)
+        self._patches.wrap(trainer, "prediction_step", self._around_prediction_step)
+        self._patches.wrap(trainer, "_maybe_log_save_evaluate", self._around_logging)
+        self._patches.wrap(trainer, "_save_checkpoint", self._around_checkpoint)
+        self._patches.wrap(trainer, "save_model", self._around_save_model)
 
     def _around_train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The engine is built, and a checkpoint loaded into it, before any callback hears of training."""
-        from ds_guard.runtime.entry import installed
+        from ds_guard.runtime.entry import initialize_replaced
 
-        with installed(self._given):
+        with initialize_replaced(self._given):
             return train(*args, **kwargs)
 
     def _around_training_step(self, step: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -152,27 +169,35 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
     def _around_checkpoint(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Trainer writes the weights before DeepSpeed sees the save, and then deletes older checkpoints.
-        self._refuse_if_poisoned(with_optimizer=not self._trainer.args.save_only_model, together=True)
-        return save(*args, **kwargs)
+        trainer = self._trainer
+        optimizer = None if trainer.args.save_only_model else trainer.optimizer
+        self._checker().refuse_if_damaged(trainer.args.output_dir, optimizer=optimizer, together=True)
+        saved = save(*args, **kwargs)
+        self._leave_record_for_scanner()
+        return saved
+
+    def _leave_record_for_scanner(self) -> None:
+        """Trainer's own files have no place for what was non-finite from the start."""
+        trainer, record = self._trainer, self._checker().state_dict()
+        folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+        if record and trainer.args.should_save and folder.is_dir():
+            with never_failing("recording what was non-finite from the start"):
+                replace_file(folder / GUARD_STATE_FILE, json.dumps({"version": STATE_VERSION, **record}))
 
     def _around_save_model(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("_internal_call"):
             # Scripts may call this on one rank alone, unless the weights have to be gathered.
             trainer = self._trainer
-            sharded = trainer.is_fsdp_enabled or any(hasattr(p, "ds_id") for p in trainer.model.parameters())
-            self._refuse_if_poisoned(with_optimizer=False, together=sharded)
+            sharded = trainer.is_fsdp_enabled or any(map(is_partitioned, trainer.model.parameters()))
+            self._checker().refuse_if_damaged(trainer.args.output_dir, together=sharded)
         return save(*args, **kwargs)
 
-    def _refuse_if_poisoned(self, with_optimizer: bool, together: bool) -> None:
-        trainer = self._trainer
-
-        def suspects() -> Iterator[Suspect]:
-            yield from model_tensors(trainer.model)
-            if with_optimizer:
-                yield from optimizer_tensors(trainer.model_wrapped if self.guard else None, trainer.optimizer)
-
-        recorder = self._recorder_at(trainer.state.global_step)
-        refuse_poisoned_save(suspects(), self._settings, recorder, trainer.args.output_dir, together=together)
+    def _checker(self) -> SaveCheck:
+        recorder = self._recorder_at(self._trainer.state.global_step)
+        self._save_check = self._save_check or SaveCheck(
+            self._trainer.model, self._settings, recorder, RankGroup()
+        )
+        return self._save_check
 
 
 def _calling_trainer() -> Any:

@@ -1,4 +1,4 @@
-"""The ways in: `initialize`, `attach` and `install`."""
+"""The ways in: `initialize`, `attach`, and a replacement for `deepspeed.initialize`."""
 
 from __future__ import annotations
 
@@ -6,41 +6,34 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import deepspeed
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.errors import ConfigError
-from ds_guard.events.models import StopEvent
-from ds_guard.events.redaction import redact_text
-from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.runtime import preflight
 from ds_guard.runtime.adapters.engine import can_train, config_of, is_engine
+from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.guard import Guard, guard_of
-from ds_guard.runtime.supervision import plan as supervised
+from ds_guard.runtime.supervision.plan import current_plan, with_recovery_overlay
 
 Settings = GuardConfig | Mapping[str, Any] | None
 
 
-class _Installed:
-    """Stands in for `deepspeed.initialize` between `install` and `uninstall`."""
+@dataclass
+class _Replacement:
+    """What stands in for `deepspeed.initialize` between `install` and `uninstall`."""
 
-    def __init__(self, original: Callable[..., Any], settings: GuardConfig | None) -> None:
-        self.__wrapped__ = original
-        self.__name__ = "initialize"
-        self.__doc__ = original.__doc__
-        self.settings = settings
-        self.active = True
+    original: Callable[..., Any]
+    settings: GuardConfig | None = None
+    patches: Patches = field(default_factory=Patches)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A name imported while we were installed outlives `uninstall`.
-        if not self.active:
-            return self.__wrapped__(*args, **kwargs)
-        return _initialize(self.__wrapped__, args, kwargs, self.settings)
+    def around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return _initialize(original, args, kwargs, self.settings)
 
 
-_installed: _Installed | None = None
+_replacement: _Replacement | None = None
 
 
 def initialize(*args: Any, guard: Settings = None, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
@@ -49,59 +42,52 @@ def initialize(*args: Any, guard: Settings = None, **kwargs: Any) -> tuple[Any, 
     Takes the same arguments and gives the same four results. Raises `ConfigError` with every error in the
     config before DeepSpeed starts.
     """
-    if _installed is None:
+    if _replacement is None:
         return _initialize(deepspeed.initialize, args, kwargs, _as_settings(guard))
-    return _initialize(_installed.__wrapped__, args, kwargs, _as_settings(guard) or _installed.settings)
+    return _initialize(_replacement.original, args, kwargs, _as_settings(guard) or _replacement.settings)
 
 
 def attach(engine: Any, guard: Settings = None) -> Guard:
     """Guard an engine that exists already. Call it on every rank. An engine keeps its first guard."""
     if not is_engine(engine):
         raise TypeError(f"attach takes a DeepSpeed engine, not {type(engine).__name__}")
-    if (existing := guard_of(engine)) is not None:
-        if (
-            guard is not None
-            and preflight.resolve_settings(config_of(engine), _as_settings(guard)) != existing.settings
-        ):
-            existing._recorder.warn("this engine has a guard already, which keeps its settings")
-        return existing
-    if not can_train(engine):
+    existing = guard_of(engine)
+    if existing is None and not can_train(engine):
         raise ValueError("this engine has no optimizer, so it has no steps to guard")
     settings = preflight.resolve_settings(config_of(engine), _as_settings(guard))
-    engine.ds_guard = new = Guard(engine, settings)
-    supervised.watch(engine, resolve_run_dir(settings.run_dir))
-    return new
+    if existing is None:
+        engine.ds_guard = existing = Guard(engine, settings)
+    elif guard is not None and settings.model_dump() != existing.settings.model_dump():
+        existing.recorder.warn("this engine has a guard already, which keeps its settings")
+    return existing
 
 
-def install(guard: Settings = None) -> None:
-    """Make every later `deepspeed.initialize` behave as `ds_guard.initialize`, whoever calls it."""
-    global _installed
-    supervised.prepare_process()
-    if _installed is None:
-        deepspeed.initialize = _installed = _Installed(deepspeed.initialize, None)
-    _installed.settings = _as_settings(guard)
+def replace_initialize(guard: Settings) -> None:
+    global _replacement
+    settings = _as_settings(guard)
+    if _replacement is None:
+        _replacement = _Replacement(deepspeed.initialize)
+        _replacement.patches.wrap(deepspeed, "initialize", _replacement.around)
+    _replacement.settings = settings
 
 
-def uninstall() -> None:
-    """Undo `install`. Engines that have a guard keep it."""
-    global _installed
-    if _installed is not None:
-        _installed.active = False
-        if deepspeed.initialize is _installed:
-            deepspeed.initialize = _installed.__wrapped__
-        _installed = None
+def restore_initialize() -> None:
+    global _replacement
+    if _replacement is not None:
+        _replacement.patches.undo()
+        _replacement = None
 
 
 @contextmanager
-def installed(guard: GuardConfig | None) -> Iterator[None]:
-    """`install` for the length of a block. An earlier installation is kept."""
-    earlier = _installed
+def initialize_replaced(guard: GuardConfig | None) -> Iterator[None]:
+    """For the length of a block. An earlier replacement is kept."""
+    earlier = _replacement
     settings = earlier.settings if earlier else None
-    install(guard or settings)
+    replace_initialize(guard or settings)
     try:
         yield
     finally:
-        install(settings) if earlier else uninstall()
+        replace_initialize(settings) if earlier else restore_initialize()
 
 
 def _as_settings(guard: Settings) -> GuardConfig | None:
@@ -116,12 +102,9 @@ def _initialize(
     original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], guard: GuardConfig | None
 ) -> tuple[Any, Any, Any, Any]:
     arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
-    arguments = supervised.prepare_arguments(arguments)
-    try:
-        settings = preflight.check(arguments, guard)
-    except ConfigError as error:
-        _record_config_error(error, guard)
-        raise
+    if (plan := current_plan()) and plan.overlay and (config := preflight.load_config(arguments)) is not None:
+        arguments = with_recovery_overlay(arguments, config, plan)
+    settings = preflight.check(arguments, guard)
     for name in ("config", "config_params"):
         if isinstance(arguments.get(name), dict):
             # DeepSpeed writes into its config.
@@ -129,13 +112,6 @@ def _initialize(
         elif isinstance(arguments.get(name), os.PathLike):
             arguments[name] = os.fspath(arguments[name])
     engine, optimizer, loader, scheduler = original(**arguments)
-    if can_train(engine):
-        attach(engine, settings)
+    if can_train(engine) and guard_of(engine) is None:
+        engine.ds_guard = Guard(engine, settings or preflight.resolve_settings(config_of(engine), guard))
     return engine, optimizer, loader, scheduler
-
-
-def _record_config_error(error: ConfigError, guard: GuardConfig | None) -> None:
-    """Tells a supervisor that a restart would not help. There may be no process group yet."""
-    run_dir = resolve_run_dir(guard.run_dir if guard else None)
-    if run_dir is not None and os.environ.get("RANK", "0") == "0":
-        EventWriter(run_dir).write(StopEvent(reason="config", message=redact_text(str(error))))

@@ -1,4 +1,4 @@
-"""The guard of one engine: observes a step, judges it, then applies or skips it on every rank."""
+"""The guard of one engine: lists its callbacks, and decides each step together with the other ranks."""
 
 from __future__ import annotations
 
@@ -9,77 +9,113 @@ from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import NonFiniteError
-from ds_guard.events.incident import Incident, TensorReport
-from ds_guard.events.writer import resolve_run_dir
+from ds_guard.events.incident import Action, Incident, TensorReport
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
-from ds_guard.runtime.adapters.patching import wrap_method
-from ds_guard.runtime.collectives import group_size, never_failing, own_rank
+from ds_guard.runtime.adapters.seam import Seam
+from ds_guard.runtime.callbacks import Callback, Step
+from ds_guard.runtime.collectives import group_members, own_rank
+from ds_guard.runtime.diagnosis.held import InputHolder
 from ds_guard.runtime.diagnosis.investigation import Investigator
-from ds_guard.runtime.metrics.streaks import MetricWatch
-from ds_guard.runtime.observation.gradients import full_size
-from ds_guard.runtime.observation.observer import Observation, Observer
-from ds_guard.runtime.policy import Policy, StepFacts, Verdict
-from ds_guard.runtime.reporting.hints import Precision, hint_for
+from ds_guard.runtime.diagnosis.live import LiveReplay
+from ds_guard.runtime.diagnosis.origin import OriginFinder
+from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
+from ds_guard.runtime.metrics.streaks import MetricStreaks
+from ds_guard.runtime.observation.activations import ActivationSampler
+from ds_guard.runtime.observation.gradients import GradientWatch
+from ds_guard.runtime.observation.inputs import InputSanitizer
+from ds_guard.runtime.observation.stages import StageBorders
+from ds_guard.runtime.observation.totals import LossReader, ReducedGradientReader
+from ds_guard.runtime.policy import Policy, StepFacts
+from ds_guard.runtime.recovery.buffers import BufferKeeper
+from ds_guard.runtime.reporting.charts import MonitorCharts
+from ds_guard.runtime.reporting.incidents import report_incident
 from ds_guard.runtime.reporting.progress import ProgressReporter
+from ds_guard.runtime.reporting.ranges import RangeWarning
 from ds_guard.runtime.reporting.recorder import Recorder
-from ds_guard.runtime.reporting.wording import full_report
-from ds_guard.runtime.saves.checkpoints import SaveGuard
+from ds_guard.runtime.saves.refusal import SaveCheck
+from ds_guard.runtime.saves.state import CheckpointState
+from ds_guard.runtime.settings import reconcile
+from ds_guard.runtime.status import gather_status
+from ds_guard.runtime.supervision.callbacks import supervision_callbacks
+from ds_guard.runtime.tensors import kernels
 
-MOST_INCIDENTS = 100
+MAX_INCIDENTS = 100
 _engine_numbers = itertools.count()
 
 
 def guard_of(engine: Any) -> Guard | None:
     # Not getattr: the engine passes unknown names on to the model.
     guard: Guard | None = vars(engine).get("ds_guard")
-    return guard
+    return guard if guard is not None and guard.is_attached else None
 
 
 class Guard:
-    """Found at `engine.ds_guard`. Made by `initialize`, `attach` and `install`, not by hand."""
+    """Found at `engine.ds_guard`, where `initialize`, `attach` and `install` put it.
+
+    `deferred=True` takes the accelerator's kernel on any device, and False the CPU's. The attributes that
+    docs/reference.md does not name are for ds_guard's own integrations.
+    """
 
     def __init__(self, engine: Any, settings: GuardConfig, deferred: bool | None = None) -> None:
-        self.settings = settings
+        self._adapter = adapter = EngineAdapter(engine)
+        self.settings, run_dir, conflict = reconcile(settings, adapter.ranks)
         self.incidents: list[Incident] = []
         """The most recent ones, oldest first, the same on every rank."""
-        self._adapter = adapter = EngineAdapter(engine)
-        self._recorder = Recorder(resolve_run_dir(settings.run_dir), next(_engine_numbers))
-        self._recorder.step = engine.global_steps
-        self._policy = Policy(settings, adapter.unsafe_to_skip)
-        self._observer = Observer(
-            adapter, settings, adapter.device.type != "cpu" if deferred is None else deferred
-        )
-        self._investigator = Investigator(adapter, self._observer, settings, self._recorder.run_dir)
-        self._progress = ProgressReporter(
-            adapter, settings, self._policy, self._recorder, self._observer.watch.names
-        )
-        SaveGuard(engine, settings, self._policy, self._recorder)
-        self._metrics = MetricWatch(settings, self._recorder)
-        self._last_healthy: Observation | None = None
-        self._inside_public_step = False
-        self._pending_error: NonFiniteError | None = None
-
-        adapter.wrap_optimizer_step(self._around_optimizer_step)
-        wrap_method(engine, "train_batch" if adapter.is_pipeline else "step", self._raising_afterwards)
-        wrap_method(engine, "destroy", self._around_destroy)
+        # Engines on process groups of their own may share a run directory.
+        leader = adapter.ranks.leader
+        self.recorder = Recorder(run_dir, next(_engine_numbers) + 1000 * leader, leader, engine.global_steps)
+        if conflict:
+            self.recorder.stop("config", str(conflict))
+            raise conflict
+        self._policy = Policy(self.settings, adapter.unsafe_to_skip)
+        self._metrics = MetricStreaks(self.settings, self.recorder)
+        self._seam = Seam(adapter)
+        self._seam.open(self._make_callbacks(kernels.kernel_for(adapter.device, deferred)), self._update)
         self._announce()
+
+    def _make_callbacks(self, kernel: kernels.FusedKernel) -> list[Callback]:
+        """They are called in this order. One that is None is not needed by this engine."""
+        adapter, settings, recorder, policy = self._adapter, self.settings, self.recorder, self._policy
+        engine, passes, threshold = adapter.engine, self._seam.passes, settings.range_warning
+        self._gradients = gradients = GradientWatch(adapter, passes, kernel)
+        self._reduced = ReducedGradientReader(adapter, kernel, gradients.parameters)
+        self.progress = ProgressReporter(adapter, settings, policy, recorder, gradients.names)
+        self.save_check = SaveCheck(engine.module, settings, recorder, adapter.ranks, engine)
+        buffers, tracer = BufferKeeper(engine.module, settings), RealPassTracer(engine.module, passes)
+        activations = ActivationSampler(engine) if threshold and adapter.computes_in_fp16 else None
+        origins = OriginFinder(
+            adapter, settings, LiveReplay(adapter, settings, buffers), tracer, recorder.run_dir
+        )
+        self._investigator = Investigator(adapter, settings, gradients.names, origins)
+        holds_inputs = (settings.diagnose or settings.save_replays) and not adapter.is_pipeline
+        callbacks = [
+            *supervision_callbacks(engine, recorder.run_dir),
+            buffers,
+            InputSanitizer(engine, settings, kernel) if settings.sanitize_inputs else None,
+            InputHolder(adapter, settings.max_held_bytes) if holds_inputs else None,
+            activations,
+            StageBorders(engine) if adapter.is_pipeline else None,
+            gradients,
+            LossReader(adapter),
+            self._reduced,
+            tracer,
+            self.progress,
+            MonitorCharts(adapter, policy) if own_rank() == 0 and adapter.has_monitor else None,
+            RangeWarning(adapter, threshold, recorder, gradients.names, activations) if threshold else None,
+            self.save_check,
+            recorder,
+        ]
+        needed = [callback for callback in callbacks if callback is not None]
+        return [*needed, CheckpointState(engine, recorder, policy, needed)]
+
+    @property
+    def is_attached(self) -> bool:
+        """False once the engine has been destroyed."""
+        return self._seam.is_open
 
     def gradient_stats(self) -> list[TensorReport]:
         """This rank's local gradients in the last healthy step, largest first, loss scale divided out."""
-        seen, watch, rank = self._last_healthy, self._observer.watch, own_rank()
-        if seen is None:
-            return []
-        return [
-            TensorReport(
-                name=watch.names[index],
-                rank=rank,
-                nan=0,
-                inf=0,
-                numel=full_size(watch.parameters[index]),
-                finite_absmax=absmax / seen.scale,
-            )
-            for index, absmax in sorted(seen.gradients.absmax.items(), key=lambda item: -item[1])
-        ]
+        return self._gradients.last_healthy_reports()
 
     def check_metrics(self, metrics: Mapping[str, Any] | None, group: Any = None) -> dict[str, float]:
         """Record non-finite metrics, apply the policy to them, and return them.
@@ -90,16 +126,19 @@ class Guard:
         fault = self._metrics.check(metrics, group)
         if fault is None:
             return {}
-        if (1 if group is None else group_size(group)) == group_size():
+        if set([own_rank()] if group is None else group_members(group)).issuperset(
+            self._adapter.ranks.members
+        ):
             self._remember(fault.incident)
         if fault.error:
             raise fault.error
         return fault.values
 
     def _announce(self) -> None:
-        adapter, recorder = self._adapter, self._recorder
+        adapter, recorder = self._adapter, self.recorder
         settings = self.settings.model_dump(mode="json", exclude={"run_dir"})
-        recorder.start(adapter.describe(), config_of(adapter.engine), settings, self._progress.total_steps)
+        config = config_of(adapter.engine)
+        recorder.start(adapter.describe(), adapter.ranks.size, config, settings, self.progress.total_steps)
         if adapter.unsafe_to_skip and self.settings.on_nonfinite == "skip":
             recorder.warn(
                 f"a bad step will raise, because it cannot be skipped safely: {adapter.unsafe_to_skip}"
@@ -107,100 +146,69 @@ class Guard:
         if self.settings.save_replays and recorder.run_dir is None:
             recorder.warn("save_replays does nothing without a run_dir")
 
-    def _raising_afterwards(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Lets DeepSpeed finish its bookkeeping first, so that the engine stays usable."""
-        self._inside_public_step = True
-        try:
-            result = step(*args, **kwargs)
-        finally:
-            self._inside_public_step = False
-        self._raise_pending()
-        return result
+    def _update(self, step: Step, take_step: Callable[[], None]) -> NonFiniteError | None:
+        """One optimizer step, from top to bottom."""
+        adapter, policy = self._adapter, self._policy
+        self._seam.notify("before_update", step)
+        self._compare_with_other_ranks(step)
+        facts = self._facts(step)
+        verdict = policy.judge(facts)
+        if verdict.kind:
+            step.incident = self._investigator.investigate(step, verdict)
 
-    def _raise_pending(self) -> None:
-        error, self._pending_error = self._pending_error, None
-        if error is not None:
-            raise error
-
-    def _around_optimizer_step(self, take_step: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._recorder.resume()
-        try:
-            self._guard_step(self._observer.observe(), lambda: take_step(*args, **kwargs))
-        finally:
-            self._observer.end_step()
-        if not self._inside_public_step:
-            self._raise_pending()
-
-    def _guard_step(self, seen: Observation, take_step: Callable[[], None]) -> None:
-        facts = self._facts(seen)
-        verdict = self._policy.judge(facts)
-        incident = self._investigator.investigate(seen, verdict) if verdict.kind else None
-        if verdict.skip:
-            self._adapter.skip_step(take_step, seen.bad_gradients)
-            applied = False
+        # Where a skip of ours is unsafe, a routine overflow is left to DeepSpeed.
+        if verdict.skip and (verdict.stop or not adapter.unsafe_to_skip):
+            adapter.skip_step(take_step, step.status.bad_gradients)
         else:
-            applied = self._adapter.apply_step(take_step)
-        if not applied and incident is None:
-            verdict = self._policy.revise_as_bad(facts)
-            incident = self._investigator.after_deepspeed_skipped(seen, verdict)
+            step.applied = adapter.apply_step(take_step, step.status.overflow_scan_would_pass)
+        if not step.applied and step.incident is None:
+            verdict = policy.revise_as_bad(facts)
+            step.incident = self._investigator.after_deepspeed_skipped(step, verdict)
 
-        self._recorder.step = seen.step
-        if incident is None:
-            self._last_healthy = seen
-        else:
-            self._restore_buffers(applied)
-        with never_failing("reporting progress"):
-            self._progress.report(seen)
-        if incident is not None:
-            self._conclude(incident, verdict, applied)
+        self.recorder.step = step.number
+        self._seam.notify("after_update", step)
+        if (incident := step.incident) is None:
+            return None
+        incident.action = "raised" if verdict.stop else self._action(incident, step.applied)
+        incident.consecutive = policy.consecutive if verdict.counted else 0
+        self._remember(incident)
+        return report_incident(incident, verdict, adapter, self.settings, self.recorder)
 
-    def _facts(self, seen: Observation) -> StepFacts:
-        survey, scale = seen.survey, self._adapter.scale
-        bad_gradients = seen.bad_gradients
-        loss_came_first = not set(survey.loss_ranks).isdisjoint(survey.gradient_ranks)
+    def _compare_with_other_ranks(self, step: Step) -> None:
+        adapter = self._adapter
+        step.status = status = gather_status(step.reading, step.host_copies, adapter.ranks, adapter.device)
+        if status.needs_exact_check:
+            self._reduced.check_exactly(step)
+        step.scale = (status.scale if adapter.scale.reaches_loss else 1.0) or 1.0
+        if status.reads_reduced:
+            step.grad_norm = (
+                math.hypot(*status.reduced_norms) / math.sqrt(adapter.gradient_copies) / step.scale
+            )
+
+    def _facts(self, step: Step) -> StepFacts:
+        status, scale = step.status, self._adapter.scale
+        bad_gradients = status.bad_gradients
+        loss_came_first = not set(status.loss_ranks).isdisjoint(status.gradient_ranks or status.reduced_ranks)
         searching = bad_gradients and scale.dynamic and self._adapter.computes_in_fp16 and not loss_came_first
         return StepFacts(
             bad_gradients=bad_gradients,
-            bad_loss=bool(survey.loss_ranks),
-            no_finite_loss=survey.no_finite_loss,
-            scale_can_help=searching and survey.lowest_scale > scale.minimum,
+            bad_loss=bool(status.loss_ranks),
+            no_finite_loss=status.no_finite_loss,
+            scale_can_help=searching and status.lowest_scale > scale.minimum,
             scale_collapsed=bad_gradients and scale.collapsed,
-            bad_inputs=bool(survey.input_ranks),
-            unmasked_inputs=bool(survey.unmasked_ranks),
-            masked_share=survey.masked_tokens / (survey.supervised_tokens or math.inf),
-            loss=survey.mean_loss(),
-            grad_norm=seen.grad_norm,
+            bad_inputs=bool(status.masking_ranks),
+            unmasked_inputs=bool(status.harmful_input_ranks),
+            masked_share=status.masked_tokens / (status.supervised_tokens or math.inf),
+            loss=status.mean_loss(),
+            grad_norm=step.grad_norm,
         )
 
-    def _restore_buffers(self, applied: bool) -> None:
-        if self.settings.on_nonfinite != "warn":
-            with never_failing("restoring buffers"):
-                buffers = self._observer.buffers
-                buffers.restore_poisoned() if applied else buffers.restore()
-
-    def _conclude(self, incident: Incident, verdict: Verdict, applied: bool) -> None:
-        adapter, settings = self._adapter, self.settings
-        observes_only = settings.on_nonfinite == "warn"
-        if not verdict.stop:
-            masked = incident.kind == "input" and not observes_only
-            incident.action = "skipped" if not applied else "masked" if masked else "applied"
-        incident.consecutive = self._policy.consecutive if verdict.counted else 0
-        scaled = adapter.computes_in_fp16 and adapter.scale.in_use and adapter.scale.reaches_loss
-        incident.hint = hint_for(incident, Precision(adapter.computes_in_fp16, scaled, adapter.scale.dynamic))
-        self._remember(incident)
-        limit = None if observes_only else settings.max_consecutive
-        self._recorder.incident(incident, limit, verdict.stop)
-        if verdict.stop:
-            self._recorder.stop("nonfinite", f"step {incident.step}: {verdict.stop}")
-            self._pending_error = NonFiniteError(
-                full_report(incident, limit, verdict.stop), incident.step, incident
-            )
+    def _action(self, incident: Incident, applied: bool) -> Action:
+        # DeepSpeed calls a step skipped although ZenFlow has made a part of its update.
+        if not applied and not self._adapter.updates_during_backward:
+            return "skipped"
+        return "masked" if incident.kind == "input" and self.settings.on_nonfinite != "warn" else "applied"
 
     def _remember(self, incident: Incident) -> None:
         self.incidents.append(incident)
-        del self.incidents[:-MOST_INCIDENTS]
-
-    def _around_destroy(self, destroy: Callable[[], None], /) -> None:
-        self._observer.remove_hooks()
-        self._recorder.close()
-        destroy()
+        del self.incidents[:-MAX_INCIDENTS]

@@ -17,7 +17,7 @@ _SPIKE_WARM_UP = 10
 
 @dataclass(frozen=True)
 class StepFacts:
-    """What all ranks know about a step, once they have compared notes."""
+    """What all ranks know about a step, once they have gathered its status."""
 
     bad_gradients: bool = False
     bad_loss: bool = False
@@ -35,6 +35,8 @@ class StepFacts:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a step is, and what is to be done with it."""
+
     kind: Kind | None = None
     """None for a healthy step."""
     skip: bool = False
@@ -80,6 +82,8 @@ class SpikeDetector:
 
 
 class Policy:
+    """Judges each step by the settings and by the steps before it."""
+
     def __init__(self, settings: GuardConfig, unsafe_to_skip: str | None = None) -> None:
         self._settings = settings
         self._unsafe_to_skip = unsafe_to_skip

@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -26,6 +27,9 @@ from ds_guard.config.reading import dict_document, parse_document, read_document
 from ds_guard.config.schema import Release, known_releases, parse_version
 from ds_guard.config.signatures import signatures_in
 from ds_guard.errors import ConfigError, UsageError
+from ds_guard.events.models import StopEvent
+from ds_guard.events.redaction import redact_text
+from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.lint.api import release_for
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.frontends import PLAIN
@@ -48,18 +52,26 @@ def load_config(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
 def resolve_settings(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig:
     """The config's "ds_guard" block, overlaid by the fields that were set on `guard`."""
     if (settings := _overlay(config, guard)) is None:
-        run = Run(dict_document({"ds_guard": config["ds_guard"]}, _DICT_NAME), _installed_release(), PLAIN)
-        raise _config_error([r for r in collect_reports(run) if r.rule == "guard-settings"], run.document)
+        raise _settings_error(config)
     return settings
 
 
-def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig:
-    """Raises one ConfigError with every error, logs the warnings on rank 0, and returns the settings."""
+def _settings_error(config: Mapping[str, Any]) -> ConfigError:
+    run = Run(dict_document({"ds_guard": config["ds_guard"]}, _DICT_NAME), _installed_release(), PLAIN)
+    return _config_error([r for r in collect_reports(run) if r.rule == "guard-settings"], run.document)
+
+
+def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig | None:
+    """Raises one ConfigError with every error, logs the warnings on rank 0, and returns the settings.
+
+    None where the config could not be read, so that the settings in it are still unknown.
+    """
     document = _document(arguments)
     if document is None or (document.unreadable and document.unreadable.over_limit):
-        return guard or GuardConfig()  # DeepSpeed decides
+        return None  # DeepSpeed decides
     config = document.data if isinstance(document.data, dict) else {}
-    settings = _overlay(config, guard) or guard or GuardConfig()
+    resolved = _overlay(config, guard)
+    settings = resolved or guard or GuardConfig()
     ignored = suppressed_rules(document).union(settings.ignore)
     if settings.on_nonfinite != "warn":
         ignored |= {"overflow-check"}  # the guard is that check
@@ -74,9 +86,25 @@ def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfi
         for report in reports:
             if report.severity == "warning":
                 logger.warning("ds_guard: %s", place(report, document))
-    if errors := [report for report in reports if report.severity == "error"]:
-        raise _config_error(errors, document)
-    return resolve_settings(config, guard)
+    errors = [report for report in reports if report.severity == "error"]
+    if errors or resolved is None:
+        refusal = _config_error(errors, document) if errors else _settings_error(config)
+        _record_refusal(refusal, settings.run_dir or _run_dir_in(config))
+        raise refusal
+    return resolved
+
+
+def _run_dir_in(config: Mapping[str, Any]) -> Path | None:
+    """For a "ds_guard" block that is refused for another of its fields."""
+    block = config.get("ds_guard")
+    run_dir = block.get("run_dir") if isinstance(block, dict) else None
+    return Path(run_dir) if isinstance(run_dir, str | Path) and run_dir else None
+
+
+def _record_refusal(refusal: ConfigError, run_dir: Path | None) -> None:
+    """Tells a supervisor that a restart would not help. There may be no process group yet."""
+    if _rank() == 0 and (resolved := resolve_run_dir(run_dir)) is not None:
+        EventWriter(resolved).write(StopEvent(reason="config", message=redact_text(str(refusal))))
 
 
 def _overlay(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig | None:

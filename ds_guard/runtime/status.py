@@ -4,100 +4,158 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
-from ds_guard.runtime.collectives import gather_rows
-
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+from ds_guard.runtime.collectives import RankGroup
 
 
-class Reading(NamedTuple):
+@dataclass
+class Reading:
     """One rank's step. Values may still be on the device."""
 
-    absmax: float | Tensor
-    """Of the local gradients, with the loss scale; non-finite after a fault."""
-    reduced_norm: float | Tensor
-    """Of this rank's part of the reduced gradient, with the loss scale."""
-    loss: float | Tensor
-    has_loss: float
-    scale: float | Tensor
-    bad_features: float | Tensor
-    """Non-finite values in the sanitized inputs."""
-    unmasked_features: float | Tensor
-    """Those among them that reached the model."""
-    masked_tokens: float | Tensor
-    supervised_tokens: float | Tensor
+    absmax: float | Tensor = -1.0
+    """Of the local gradients, with the loss scale; non-finite after a fault, and -1 if none was seen."""
+    reduced_norm: float | Tensor = -1.0
+    """Of this rank's part of the reduced gradient, with the loss scale; -1 if it cannot be read."""
+    knows_overflow_scan: float = 0.0
+    loss: float | Tensor = 0.0
+    has_loss: float = 0.0
+    scale: float | Tensor = 1.0
+    masked_features: float | Tensor = 0.0
+    """Non-finite values that were taken out of the inputs."""
+    unmasked_features: float | Tensor = 0.0
+    """Those that reached the model."""
+    masked_tokens: float | Tensor = 0.0
+    supervised_tokens: float | Tensor = 0.0
     """Before masking."""
-    activation_absmax: float | Tensor
-    inherited: float | Tensor
+    activation_absmax: float | Tensor = 0.0
+    inherited: float | Tensor = 0.0
     """Non-zero on a pipeline stage that was handed its fault by another."""
 
 
-class Survey:
-    """Every rank's reading, on the host."""
+_COLUMNS = [field.name for field in fields(Reading)]
 
-    def __init__(self, columns: Sequence[Sequence[float]]) -> None:
-        column = dict(zip(Reading._fields, columns, strict=True))
-        self.absmax = column["absmax"]
+
+class HostCopy:
+    """A vector that is on the host once the step's status has been gathered."""
+
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
+
+
+class StepStatus:
+    """Every rank's reading, on the host. Ranks are named by their global number."""
+
+    def __init__(self, ranks: Sequence[int], columns: Sequence[Sequence[float]]) -> None:
+        self._ranks = ranks
+        self._column = column = dict(zip(_COLUMNS, columns, strict=True))
+        self.absmax = dict(zip(ranks, column["absmax"], strict=True))
+        self.activation_absmax = dict(zip(ranks, column["activation_absmax"], strict=True))
         self.reduced_norms = column["reduced_norm"]
-        self.activation_absmax = column["activation_absmax"]
+        self.reads_reduced = -1.0 not in self.reduced_norms
         self.scale = max(column["scale"])
         self.lowest_scale = min(column["scale"])
-        self.gradient_ranks = _non_finite(self.absmax)
-        self.suspect_ranks = _non_finite(self.reduced_norms)
-        self.loss_ranks = _non_finite(column["loss"])
-        self.input_ranks = _non_zero(column["bad_features"])
-        self.unmasked_ranks = _non_zero(column["unmasked_features"])
-        self.inheriting_ranks = _non_zero(column["inherited"])
         self.masked_tokens = sum(column["masked_tokens"])
         self.supervised_tokens = sum(column["supervised_tokens"])
-        self.rank_losses = column["loss"]
-        self._losses = [loss for loss, has in zip(column["loss"], column["has_loss"], strict=True) if has]
+        self.masking_ranks = self._non_zero("masked_features")
+        self.unmasked_ranks = self._non_zero("unmasked_features")
+        self.inheriting_ranks = self._non_zero("inherited")
+        self.loss_ranks = self._non_finite("loss")
+        self._losses = {
+            rank: loss
+            for rank, loss, has_loss in zip(ranks, column["loss"], column["has_loss"], strict=True)
+            if has_loss
+        }
+        self.gradient_ranks = self._non_finite("absmax")
+        """Those with a non-finite local gradient that reaches the update, once `settle` has said so."""
+        self.reduced_ranks: list[int] = []
+        """Those whose part of the reduced gradient is non-finite."""
+        self._has_finite_norms = self.reads_reduced and math.isfinite(sum(self.reduced_norms))
+
+    @property
+    def needs_exact_check(self) -> bool:
+        """A local fault may have been mended since, and a norm also overflows on huge finite values."""
+        return self.reads_reduced and bool(self.gradient_ranks or not self._has_finite_norms)
+
+    def settle(self, reduced_ranks: list[int], gradient_ranks: list[int]) -> None:
+        """Take in the exact check. A rank whose fault does not reach the update is cleared of it."""
+        gradient_ranks = gradient_ranks if reduced_ranks else []
+        for rank in set(self.gradient_ranks).difference(gradient_ranks).intersection(self.loss_ranks):
+            self.loss_ranks.remove(rank)
+            del self._losses[rank]
+        self.reduced_ranks, self.gradient_ranks = reduced_ranks, gradient_ranks
+
+    @property
+    def bad_gradients(self) -> bool:
+        return bool(self.gradient_ranks or self.reduced_ranks)
+
+    @property
+    def harmful_input_ranks(self) -> list[int]:
+        """Those whose non-finite inputs went on into the gradient. A model may deal with them itself."""
+        faulty = self.gradient_ranks or (self.unmasked_ranks if self.reduced_ranks else [])
+        return [rank for rank in self.unmasked_ranks if rank in faulty]
+
+    @property
+    def overflow_scan_would_pass(self) -> bool:
+        """Whether every rank knows that DeepSpeed's scan would find nothing."""
+        return self._has_finite_norms and not self.bad_gradients and all(self._column["knows_overflow_scan"])
+
+    @property
+    def saw_local_gradients(self) -> bool:
+        """A compiled backward pass can hide them."""
+        return any(value != -1.0 for value in self.absmax.values())
+
+    @property
+    def largest_finite_absmax(self) -> float:
+        return max([0.0, *filter(math.isfinite, self.absmax.values())])
 
     def mean_loss(self, finite_only: bool = True) -> float | None:
         """None when the guard saw no loss. Non-finite only if every rank's is, unless asked otherwise."""
-        finite = list(filter(math.isfinite, self._losses)) if finite_only and self.loss_ranks else None
-        losses = finite or self._losses
+        losses = list(self._losses.values())
+        if finite_only and self.loss_ranks:
+            losses = list(filter(math.isfinite, losses)) or losses
         return sum(losses) / len(losses) if losses else None
 
     @property
     def no_finite_loss(self) -> bool:
         return bool(self.loss_ranks) and len(self.loss_ranks) == len(self._losses)
 
+    def _non_finite(self, name: str) -> list[int]:
+        values = self._column[name]
+        if math.isfinite(sum(values)):
+            return []
+        return sorted(
+            rank for rank, value in zip(self._ranks, values, strict=True) if not math.isfinite(value)
+        )
 
-def _non_finite(values: Sequence[float]) -> list[int]:
-    return [] if math.isfinite(sum(values)) else [r for r, v in enumerate(values) if not math.isfinite(v)]
+    def _non_zero(self, name: str) -> list[int]:
+        values = self._column[name]
+        if not any(values):
+            return []
+        return sorted(rank for rank, value in zip(self._ranks, values, strict=True) if value)
 
 
-def _non_zero(values: Sequence[float]) -> list[int]:
-    return [rank for rank, value in enumerate(values) if value] if any(values) else []
-
-
-def take_survey(
-    reading: Reading, extras: Sequence[Tensor | None], device: torch.device
-) -> tuple[Survey, list[Tensor | None]]:
-    """Gather all readings. `extras` are this rank's own vectors, which ride along to the host."""
-    table = gather_rows(_row(reading, device)).t()
-    riders = [extra for extra in extras if extra is not None]
-    if not riders:
-        return Survey(table.cpu().tolist()), [None] * len(extras)
-    pieces = [table.flatten(), *(rider.to(device, torch.float32, non_blocking=True) for rider in riders)]
-    columns, *fetched = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
-    return Survey(columns.view(table.shape).tolist()), [None if e is None else fetched.pop(0) for e in extras]
+def gather_status(
+    reading: Reading, host_copies: Sequence[HostCopy], ranks: RankGroup, device: torch.device
+) -> StepStatus:
+    """Gather each rank's reading, and bring this rank's own vectors along. All ranks must call it."""
+    table = ranks.gather(_row(reading, device)).t()
+    pieces = [table.flatten(), *(copy.vector for copy in host_copies)]
+    joined = torch.cat([piece.to(device, torch.float32, non_blocking=True) for piece in pieces])
+    columns, *vectors = joined.cpu().split([len(piece) for piece in pieces])
+    for copy, vector in zip(host_copies, vectors, strict=True):
+        copy.vector = vector
+    return StepStatus(ranks.members, columns.view(table.shape).tolist())
 
 
 def _row(reading: Reading, device: torch.device) -> Tensor:
-    on_host = [0.0 if isinstance(value, Tensor) else _narrowed(value) for value in reading]
+    values = [getattr(reading, name) for name in _COLUMNS]
+    on_host = [0.0 if isinstance(value, Tensor) else value for value in values]
     row = torch.tensor(on_host, dtype=torch.float32).to(device, non_blocking=True)
-    for place, value in enumerate(reading):
+    for place, value in enumerate(values):
         if isinstance(value, Tensor):
             row[place].copy_(value.reshape(()), non_blocking=True)
     return row
-
-
-def _narrowed(value: float) -> float:
-    """A finite float64 value must stay finite in float32."""
-    return _FLOAT32_MAX if _FLOAT32_MAX < value < math.inf else value

@@ -1,1 +1,4 @@
-"""The only code that touches DeepSpeed's private attributes. It probes for them, not for versions."""
+"""The only code that wraps a method or touches DeepSpeed's or torch's private parts.
+
+It probes for attributes, and does not compare versions.
+"""

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_guard.runtime.adapters.optimizers import adapter_for, mark_norm_as_overflowed, why_skipping_is_unsafe
-from ds_guard.runtime.adapters.patching import wrap_method
+from ds_guard.runtime.adapters.optimizers import (
+    adapter_for,
+    mark_norm_as_overflowed,
+    why_gradients_are_hidden,
+    why_skipping_is_unsafe,
+)
+from ds_guard.runtime.adapters.overflow_scan import OverflowScan
 from ds_guard.runtime.adapters.scaling import LossScale
+from ds_guard.runtime.collectives import RankGroup, group_size
 
 
 def is_engine(candidate: Any) -> bool:
@@ -26,12 +33,29 @@ def config_of(engine: Any) -> dict[str, Any]:
     return dict(engine._config._param_dict)
 
 
+def ranks_of(engine: Any) -> RankGroup:
+    """The ranks that share this engine's updates: all of them, unless it was given groups of its own."""
+    data, mpu = engine.seq_data_parallel_group, engine.mpu
+    is_split = engine.mp_world_size > 1 and hasattr(mpu, "get_model_parallel_group")
+    model = mpu.get_model_parallel_group() if is_split else None
+    size = group_size(data) * (1 if model is None else group_size(model))
+    if size >= group_size() or hasattr(type(engine), "train_batch"):
+        return RankGroup()
+    return RankGroup(data) if model is None else RankGroup(model, rows=data)
+
+
 class EngineAdapter:
+    """Reads an engine's mode and state, and applies or skips its steps."""
+
     def __init__(self, engine: Any) -> None:
         self.engine = engine
         self.optimizer = adapter_for(engine)
         self.scale = LossScale(engine)
         self.unsafe_to_skip = why_skipping_is_unsafe(engine)
+        self.shows_reduced_gradient = why_gradients_are_hidden(engine) is None
+        self.updates_during_backward = bool(vars(engine).get("zenflow"))
+        self.overflow_scan = OverflowScan(engine.optimizer)
+        self.ranks = ranks_of(engine)
         self.stage = int(engine.zero_optimization_stage())
         self.is_pipeline = hasattr(type(engine), "train_batch")
         self.device = torch.device(engine.device)
@@ -44,8 +68,13 @@ class EngineAdapter:
         return bool(self.engine.fp16_enabled()) or self.autocast_dtype is torch.float16
 
     @property
-    def is_compiled(self) -> bool:
-        return bool(vars(self.engine).get("_is_compiled")) or hasattr(self.engine.module, "_orig_mod")
+    def accumulation_steps(self) -> int:
+        return max(1, int(self.engine.gradient_accumulation_steps()))
+
+    @property
+    def bucket_size(self) -> int:
+        """How many gradient values DeepSpeed reduces at a time."""
+        return int(self.engine.zero_reduce_bucket_size())
 
     @property
     def uses_deepcompile(self) -> bool:
@@ -58,13 +87,13 @@ class EngineAdapter:
             torch.float16 if engine.fp16_enabled() else torch.bfloat16 if engine.bfloat16_enabled() else None
         )
 
-    def autocast_of_next_forward(self) -> torch.dtype | None:
+    def autocast_of_next_forward(self, through_engine: bool) -> torch.dtype | None:
         """Releases that know `torch_autocast` switch off a CUDA autocast that the caller opened."""
         kind = self.device.type
         overruled = kind == "cuda" and hasattr(type(self.engine), "torch_autocast_enabled")
-        if self.autocast_dtype or overruled or not torch.is_autocast_enabled(kind):
+        if through_engine and (self.autocast_dtype or overruled):
             return self.autocast_dtype
-        return torch.get_autocast_dtype(kind)
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     @property
     def gradient_copies(self) -> int:
@@ -79,16 +108,13 @@ class EngineAdapter:
         parts += ["pipeline"] if self.is_pipeline else []
         return ", ".join(parts)
 
-    def wrap_optimizer_step(self, around: Callable[..., None]) -> None:
-        """Plain loops, Accelerate and pipelines all come through here, once an optimizer step."""
-        wrap_method(self.engine, "_take_model_step", around)
-
-    def apply_step(self, take_step: Callable[[], None]) -> bool:
+    def apply_step(self, take_step: Callable[[], None], scan_would_pass: bool) -> bool:
         """Returns False if DeepSpeed skipped the step of its own accord."""
         if self._flag_is_ours:
             # Plain optimizers and older releases never clear it.
             self.engine.optimizer.overflow = self._flag_is_ours = False
-        take_step()
+        with self.overflow_scan.answered() if scan_would_pass else nullcontext():
+            take_step()
         return bool(self.engine.was_step_applied())
 
     def skip_step(self, take_step: Callable[[], None], non_finite: bool) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from ds_guard.runtime.adapters.patching import do_nothing, replaced
+from ds_guard.runtime.adapters.patching import Patches, do_nothing, replaced
 
 
 class PlainAdapter:
@@ -22,18 +23,37 @@ class PlainAdapter:
 
     def __init__(self, engine: Any) -> None:
         self.optimizer = engine.optimizer
-        self._parameters: list[Parameter] = list(engine.module.parameters())
-        # The engine reads this after a step, and Accelerate looks for it once, when it prepares the model.
+        self._engine = engine
+        self._model_parameters: list[Parameter] = list(engine.module.parameters())
+
+    def add_overflow_flag(self, patches: Patches) -> None:
+        """The engine reads it after a step, and Accelerate looks for it once, when it prepares the model."""
         if not hasattr(self.optimizer, "overflow"):
             self.optimizer.overflow = False
+            patches.on_undo(lambda: vars(self.optimizer).pop("overflow", None))
+
+    def updated_parameters(self) -> list[Parameter]:
+        """Those whose gradient reaches the update: the optimizer's, and through clipping the model's."""
+        own = [p for group in self.optimizer.param_groups for p in group["params"]]
+        if self._engine.gradient_clipping() > 0:
+            return list({id(p): p for p in own + self._model_parameters}.values())
+        return own
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         """This rank's part of each parameter's accumulated and reduced gradient."""
-        return [(p, p.grad) for p in self._parameters if p.grad is not None]
+        return [(p, p.grad) for p in self.updated_parameters() if p.grad is not None]
 
     def reduced(self) -> list[Tensor]:
         """The same values, in whatever pieces are quickest to read."""
-        return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+        return [gradient for p in self.updated_parameters() if (gradient := p.grad) is not None]
+
+    def gradients_were_dropped(self) -> bool:
+        """Whether the loop has thrown away the gradients of its passes so far, as `zero_grad` does."""
+        return all(p.grad is None for p in self._model_parameters)
+
+    def reduction_in_place(self) -> str | None:
+        """The optimizer's method that overwrites gradients in the middle of a backward pass, if any does."""
+        return None
 
     def same_norm(self) -> list[Tensor]:
         """The cheapest tensors whose joint norm is that of `reduced`."""
@@ -55,13 +75,16 @@ class PlainAdapter:
         self._discard(back_off)
 
     def _discard(self, back_off: bool) -> None:
-        for parameter in self._parameters:
+        for parameter in self._model_parameters:
             parameter.grad = None
         self.optimizer.zero_grad()
 
 
 class HalfAdapter(PlainAdapter):
     """`FP16_Optimizer` and `FP16_UnfusedOptimizer`: fp16 or bf16 under ZeRO-0."""
+
+    def updated_parameters(self) -> list[Parameter]:
+        return [p for group in self.optimizer.fp16_groups for p in group]
 
     def master_weights(self) -> list[Tensor]:
         unfused = [weights for group in getattr(self.optimizer, "fp32_groups", []) for weights in group]
@@ -83,6 +106,9 @@ class BFloatAdapter(PlainAdapter):
     def reduced(self) -> list[Tensor]:
         return list(self.optimizer.fp32_groups_gradients_flat)
 
+    def gradients_were_dropped(self) -> bool:
+        return not any(map(any, self.optimizer.fp32_groups_has_gradients))
+
     def master_weights(self) -> list[Tensor]:
         return list(self.optimizer.fp32_groups_flat_partition)
 
@@ -92,7 +118,18 @@ class BFloatAdapter(PlainAdapter):
 
 
 class _ZeroAdapter(PlainAdapter):
+    """What ZeRO's stages have in common."""
+
     partitioned = True
+    _REDUCE_BUCKET: str
+
+    def gradients_were_dropped(self) -> bool:
+        return False
+
+    def reduction_in_place(self) -> str | None:
+        # A contiguous bucket is a copy, and the reduction overwrites that instead.
+        is_exposed = not self.optimizer.contiguous_gradients and hasattr(self.optimizer, self._REDUCE_BUCKET)
+        return self._REDUCE_BUCKET if is_exposed else None
 
     def same_norm(self) -> list[Tensor]:
         # With offload, DeepSpeed takes each norm on the device, while the copy to the host is in flight.
@@ -126,6 +163,8 @@ class _ZeroAdapter(PlainAdapter):
 
 class ZeroAdapter(_ZeroAdapter):
     """ZeRO stages 1 and 2."""
+
+    _REDUCE_BUCKET = "reduce_ipg_grads"
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         optimizer = self.optimizer
@@ -174,6 +213,10 @@ class ZeroAdapter(_ZeroAdapter):
 
 
 class Zero3Adapter(_ZeroAdapter):
+    """ZeRO stage 3."""
+
+    _REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         partitions = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         return [(p, partitions[p.ds_id]) for group in self.optimizer.fp16_groups for p in group]
@@ -219,6 +262,20 @@ def local_part(parameter: Tensor) -> Tensor:
     return parameter if shard is None else shard.detach().view(-1)[: _real_values(parameter)]
 
 
+def full_size(parameter: Tensor) -> int:
+    """ZeRO-3 leaves an empty tensor in the place of a partitioned parameter."""
+    return int(getattr(parameter, "ds_numel", parameter.numel()))
+
+
+def full_shape(parameter: Tensor) -> torch.Size:
+    shape: torch.Size = getattr(parameter, "ds_shape", parameter.shape)
+    return shape
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def optimizer_state(optimizer: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Name, weights and values of each state tensor of the torch optimizer under any wrappers."""
     while hasattr(optimizer, "optimizer"):
@@ -234,14 +291,25 @@ def adapter_for(engine: Any) -> PlainAdapter:
     return next(filter(None, kinds), PlainAdapter)(engine)
 
 
-def why_skipping_is_unsafe(engine: Any) -> str | None:
-    """Names what changes state before the step, where no skip could take it back."""
+def why_gradients_are_hidden(engine: Any) -> str | None:
+    """Names what holds the reduced gradient where no adapter can read or drop it."""
     optimizer = engine.optimizer
     kind = type(optimizer).__name__
+    if vars(engine).get("zenflow"):
+        return "ZenFlow updates some weights before the step is decided"
     if optimizer is not getattr(engine, "basic_optimizer", optimizer) and kind not in _WRAPPERS:
         return f"ds_guard does not know how {kind} holds its gradients"
     if getattr(type(engine), "amp_enabled", None) and engine.amp_enabled():
         return "Apex amp keeps a loss scale and gradients of its own"
+    return None
+
+
+def why_skipping_is_unsafe(engine: Any) -> str | None:
+    """Names what changes state before the step, where no skip could take it back."""
+    if hidden := why_gradients_are_hidden(engine):
+        return hidden
+    optimizer = engine.optimizer
+    kind = type(optimizer).__name__
     uses_muon = any(getattr(p, "use_muon", False) for p in engine.module.parameters())
     if uses_muon and "Muon" in type(getattr(optimizer, "optimizer", None)).__name__:
         waits_for_step = hasattr(optimizer, "_commit_muon_momentum")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ds_guard.runtime.adapters.patching import wrap_method
+from ds_guard.runtime.adapters.patching import Patches
 
 _SCALER_ATTRIBUTES = ("loss_scaler", "loss_scale_config", "dynamic_loss_scale", "cur_scale", "overflow")
 # These start above zero (in NAdam, Rprop and ASGD), and zero would stop or break the optimizer.
@@ -37,14 +38,17 @@ def can_load_fp16_optimizer(engine: Any) -> bool:
     return bool(engine.zero_optimization()) or type(engine.optimizer).__name__ != "BF16_Optimizer"
 
 
-def find_fp16_shards(engine: Any) -> None:
+@contextmanager
+def finding_fp16_shards(engine: Any) -> Iterator[None]:
     """A bf16 engine is meant to fall back on fp16's file names, but before 0.19 it never notices the need."""
 
     def existing_names(names_of: Callable[..., Any], load_dir: Any, tag: Any, bf16_mode: bool) -> Any:
         names = names_of(load_dir, tag, bf16_mode)
         return None if bf16_mode and names and not any(map(os.path.exists, names)) else names
 
-    wrap_method(engine, "_get_all_zero_checkpoint_names", existing_names)
+    with Patches() as patches:
+        patches.wrap(engine, "_get_all_zero_checkpoint_names", existing_names)
+        yield
 
 
 def copy_weights_to_master(engine: Any) -> None:

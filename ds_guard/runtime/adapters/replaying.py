@@ -3,53 +3,42 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ds_guard.runtime.adapters.patching import do_nothing, replaced
-from ds_guard.runtime.collectives import gather_numbers
+from ds_guard.runtime.adapters import autograd
+from ds_guard.runtime.adapters.patching import Patches, do_nothing, replaced
 
-
-class PeerStoppedError(RuntimeError):
-    """Another rank has left the replay, so this one must leave before its next collective."""
+is_replaying = False
+"""While it is set, every guard in the process passes over what it sees."""
 
 
 @contextmanager
-def engine_looking_away(engine: Any, guard_handles: Iterable[Any]) -> Iterator[None]:
+def hidden_from_engine(engine: Any) -> Iterator[None]:
     """No gradient is reduced or kept, no timer or profiler runs, and the step's gradients are set aside."""
-    optimizer = engine.optimizer
-    handles = [*guard_handles]
-    handles += [h for name in ("_grad_acc_hooks", "_leaf_module_hooks") for h in getattr(optimizer, name, ())]
-    slots = [(handle.hooks_dict_ref(), handle.id) for handle in handles]
-    parameters = list(engine.module.parameters())
-    for parameter in parameters:
-        table = parameter._post_accumulate_grad_hooks or {}
-        slots += [(table, key) for key in table]
+    global is_replaying
     with ExitStack() as stack:
-        for table, key in slots:
-            if table and key in table:
-                stack.callback(table.__setitem__, key, table[key])
-                table[key] = do_nothing
-        for parameter in parameters:
-            stack.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        quiet = {
-            "_start_timers": do_nothing,
-            "_stop_timers": do_nothing,
-            "flops_profiler_enabled": do_nothing,
-        }
+        for name in ("_grad_acc_hooks", "_leaf_module_hooks"):
+            for handle in getattr(engine.optimizer, name, ()):
+                autograd.mute_hook(stack, handle.hooks_dict_ref(), handle.id)
+        for parameter in engine.module.parameters():
+            autograd.set_gradient_aside(stack, parameter)
+        quiet = dict.fromkeys(("_start_timers", "_stop_timers", "flops_profiler_enabled"), do_nothing)
         stack.enter_context(replaced(engine, **quiet))
         stack.enter_context(replaced(engine.tput_timer, start=do_nothing))
-        yield
+        is_replaying = True
+        try:
+            yield
+        finally:
+            is_replaying = False
 
 
 @contextmanager
-def gathering_in_step(engine: Any, unobserved: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Under ZeRO-3, ranks confirm before each gather that all are still there.
+def confirming_gathers(engine: Any, confirm: Callable[[str], None]) -> Iterator[None]:
+    """Under ZeRO-3, call `confirm` with a description of each gather before it begins.
 
-    A rank that fails, or finishes early, answers once with a no. All then leave at the same point, and
-    nobody waits in a collective that a peer will never join.
+    Stopping at the collective itself would be too late, with parameters left in flight.
     """
     offload = getattr(engine.optimizer, "parameter_offload", None)
     if offload is None:
@@ -58,38 +47,29 @@ def gathering_in_step(engine: Any, unobserved: Callable[[], AbstractContextManag
     coordinator = offload.get_param_coordinator()
     module_stack = sys.modules[type(offload).__module__].FWD_MODULE_STACK
     stack_before = list(module_stack)
-    stopped = False
+    names = {id(module): name for name, module in engine.module.named_modules()}
 
-    def anyone_left(leaving: bool) -> bool:
-        return any(left for (left,) in gather_numbers([leaving]))
+    def confirmed(gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with autograd.outside_dispatch_modes():
+            confirm(f"gather {names.get(id(args[0])) if args else ''}")
+            return gather(*args, **kwargs)
 
-    def confirmed(collective: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal stopped
-            with unobserved():
-                stopped = stopped or anyone_left(False)
-                if stopped:
-                    raise PeerStoppedError("another rank left the replay")
-                return collective(*args, **kwargs)
-
-        return call
-
-    guarded = {name: confirmed(getattr(coordinator, name)) for name in ("fetch_sub_module", "reset_step")}
-    failed = True
     try:
-        with replaced(coordinator, **guarded):
+        with Patches() as patches:
+            patches.wrap(coordinator, "fetch_sub_module", confirmed)
+            patches.wrap(coordinator, "reset_step", confirmed)
             yield
-        failed = False
     finally:
-        if not stopped:
-            anyone_left(True)
         module_stack[:] = stack_before
         offload.partition_all_parameters()
-        if any(flag for (flag,) in gather_numbers([failed])):
-            _forget_interrupted_pass(engine, coordinator)
 
 
-def _forget_interrupted_pass(engine: Any, coordinator: Any) -> None:
+def forget_interrupted_pass(engine: Any) -> None:
+    """ZeRO-3 must record its order of modules afresh. All ranks must call it, or none."""
+    offload = getattr(engine.optimizer, "parameter_offload", None)
+    if offload is None:
+        return
+    coordinator = offload.get_param_coordinator()
     if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
     for module in engine.module.modules():

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class LossScale:
+    """DeepSpeed's own scaler, or torch's under `torch_autocast`."""
+
     def __init__(self, engine: Any) -> None:
         optimizer = engine.optimizer
         self._optimizer = optimizer

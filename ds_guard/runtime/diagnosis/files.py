@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ds_guard.errors import UsageError
 from ds_guard.runtime.diagnosis.held import HeldCall
-from ds_guard.runtime.tensors.trees import map_tensors, tensors_in
+from ds_guard.runtime.tensors.copies import map_tensors
+from ds_guard.runtime.tensors.trees import tensors_in
 
 FORMAT = "ds_guard replay"
 FORMAT_VERSION = 1
@@ -25,6 +26,8 @@ FOLDER = "replays"
 
 @dataclass
 class ReplayFile:
+    """What a replay file holds."""
+
     step: int
     rank: int
     micro_batch: int
@@ -60,13 +63,13 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"an input of type {type(value).__name__} could not be loaded safely")
 
 
-def save_replay(replay: ReplayFile, run_dir: Path, most_files: int, most_bytes: int) -> Path | None:
-    """Returns None once the run has its `most_files`. The earliest faults are the ones kept."""
+def save_replay(replay: ReplayFile, run_dir: Path, max_files: int, max_bytes: int) -> Path | None:
+    """Returns None once the run has its `max_files`. The earliest faults are the ones kept."""
     folder = run_dir / FOLDER
-    if len(list(folder.glob("*.pt"))) >= most_files:
+    if len(list(folder.glob("*.pt"))) >= max_files:
         return None
     size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(replay))
-    if size > most_bytes:
+    if size > max_bytes:
         raise ValueError(f"it needs {size} bytes, more than max_replay_bytes")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"step{replay.step}-rank{replay.rank}.pt"

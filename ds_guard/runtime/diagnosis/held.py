@@ -1,17 +1,19 @@
-"""Holds what a replay needs of each forward call, until the step turns out healthy."""
+"""Holds what a replay needs of each forward call, until the step has been decided."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
 from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness
+from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.stats import extremes
-from ds_guard.runtime.tensors.trees import map_tensors, named_tensors, tensors_in
 
 # Charged for each call's random state, so that the cap also bounds the number of calls.
 _CALL_BYTES = 2**15
@@ -19,12 +21,14 @@ _CALL_BYTES = 2**15
 
 @dataclass
 class HeldCall:
+    """One forward call, and what came back to it. Replay files store these fields."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     randomness: RandomState
     autocast: torch.dtype | None
     micro_batch: int | None = None
-    """Of the backward pass that went through this call, if any has."""
+    """Of the backward pass that went through this call."""
     output_ranges: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Shows whether a replay gave the same outputs."""
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -33,73 +37,128 @@ class HeldCall:
     """Only the range of those past the cap."""
 
 
+@dataclass(eq=False)
+class _Holding:
+    """It lives as long as its call's graph, so an evaluation without `no_grad` uses up no room."""
+
+    number: int
+    size: int = 0
+    call: HeldCall | None = None
+    refusal: str | None = None
+
+
+@dataclass
+class _Reached:
+    """A call that one backward pass went through."""
+
+    holding: _Holding
+    call: HeldCall | None
+
+
+class _TooLargeError(Exception):
+    pass
+
+
 def copy_input(tensor: Tensor) -> Tensor:
     """A copy, because loaders reuse their buffers and some models write into their inputs."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def graph_outputs(outputs: Any) -> dict[str, Tensor]:
-    return {path: tensor for path, tensor in named_tensors(outputs) if tensor.grad_fn is not None}
+def held_calls(backward: BackwardPass | None) -> tuple[list[HeldCall], str | None]:
+    """The calls that a pass went through, in their forward order; or why it cannot be replayed."""
+    reached = sorted(backward.notes(_Reached), key=lambda one: one.holding.number) if backward else []
+    if not reached:
+        return [], "the faulty forward pass did not go through the engine or its model"
+    if refusal := next((one.holding.refusal for one in reached if one.call is None), None):
+        return [], refusal
+    return [one.call for one in reached if one.call is not None], None
 
 
-def own_loss(outputs: Any) -> tuple[str, Tensor] | None:
-    """The loss, where the model computes it: a scalar output, one named so, or the first of a tuple."""
-    if isinstance(outputs, Mapping):
-        path, loss = "loss", outputs.get("loss")
-    elif isinstance(outputs, tuple | list) and outputs:
-        path, loss = "0", outputs[0]
-    else:
-        path, loss = "", outputs
-    return (path, loss) if isinstance(loss, Tensor) and loss.ndim == 0 and loss.grad_fn is not None else None
+class InputHolder(Callback):
+    """Copies each call's inputs and random state, and the gradient that its outputs get."""
 
-
-class Holder:
-    def __init__(self, max_bytes: int, device: torch.device) -> None:
+    def __init__(self, adapter: EngineAdapter, max_bytes: int) -> None:
+        self._adapter = adapter
         self._max_bytes = max_bytes
-        self._device = device
-        self.end_step()
+        self._holdings: weakref.WeakSet[_Holding] = weakref.WeakSet()
+        self._running: _Holding | None = None
+        self._calls_seen = 0
 
-    def end_step(self) -> None:
-        self._calls: list[HeldCall] = []
-        self._room = self._max_bytes
-        self._refusals: dict[int, str] = {}
+    def before_forward(self, call: ForwardCall) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self._calls_seen += 1
+        self._running = holding = _Holding(self._calls_seen)
+        try:
+            if call.kwargs.get("past_key_values") is not None:
+                holding.refusal = "a replay would change the cache in past_key_values"
+            else:
+                self._hold(holding, call)
+        except _TooLargeError:
+            holding.refusal = "the step's inputs are larger than max_held_bytes"
+        except Exception as error:
+            holding.refusal = f"the inputs could not be held ({type(error).__name__}: {str(error)[:200]})"
 
-    def hold(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None, micro_batch: int
-    ) -> HeldCall | None:
-        if kwargs.get("past_key_values") is not None:
-            self._refusals[micro_batch] = "a replay would change the cache in past_key_values"
-            return None
-        if not self._reserve(_CALL_BYTES + sum(map(_size, tensors_in((args, kwargs))))):
-            self._refusals[micro_batch] = "the step's inputs are larger than max_held_bytes"
-            return None
-        call = HeldCall(*map_tensors(copy_input, (args, kwargs)), capture_randomness(self._device), autocast)  # type: ignore[call-arg]
-        self._calls.append(call)
-        return call
+    def _hold(self, holding: _Holding, call: ForwardCall) -> None:
+        room, size = self._room(), _CALL_BYTES
 
-    def note_outputs(self, call: HeldCall, outputs: Mapping[str, Tensor]) -> None:
-        call.output_ranges = {path: extremes(tensor) for path, tensor in outputs.items()}
+        def copy(tensor: Tensor) -> Tensor:
+            nonlocal size
+            size += _size(tensor)
+            if size > room:
+                raise _TooLargeError
+            return copy_input(tensor)
 
-    def note_gradient(self, call: HeldCall, path: str, gradient: Tensor, micro_batch: int) -> None:
-        call.micro_batch = micro_batch
-        if gradient.ndim == 0 or self._reserve(_size(gradient)):
-            call.gradients[path] = gradient.detach()
-        else:
-            call.oversized_gradients[path] = extremes(gradient)
+        args, kwargs = map_tensors(copy, (call.args, call.kwargs))
+        if size > room:
+            raise _TooLargeError
+        autocast = self._adapter.autocast_of_next_forward(call.through_engine)
+        holding.call = HeldCall(args, kwargs, capture_randomness(self._adapter.device), autocast)
+        holding.size = size
+        self._holdings.add(holding)
 
-    def _reserve(self, size: int) -> bool:
-        fits = size <= self._room
-        self._room -= size if fits else 0
-        return fits
+    def after_forward(self, call: ForwardCall) -> None:
+        holding, self._running, loss_path = self._running, None, call.loss_path
+        if holding is None:
+            return
+        if holding.call is not None:
+            paths = call.outputs if loss_path is None else [loss_path]
+            holding.call.output_ranges = {path: extremes(call.outputs[path]) for path in paths}
 
-    def calls_of(self, micro_batch: int) -> list[HeldCall]:
-        return [call for call in self._calls if call.micro_batch == micro_batch]
+        def note_gradient(backward: BackwardPass, path: str, gradient: Tensor) -> None:
+            held = _reached(backward, holding).call
+            # Once the model's own loss has its gradient, that of the logits follows from it.
+            if held is None or (gradient.ndim and loss_path in held.gradients):
+                return
+            if gradient.ndim == 0 or _size(gradient) <= self._room():
+                # A copy, because a CUDA graph or a fused loss writes into the same memory again.
+                held.gradients[path] = gradient.detach().clone()
+                holding.size += _size(gradient)
+            else:
+                held.oversized_gradients[path] = extremes(gradient)
 
-    def refusal(self, micro_batch: int) -> str | None:
-        """Why this micro-batch cannot be replayed here."""
-        if micro_batch in self._refusals or self.calls_of(micro_batch):
-            return self._refusals.get(micro_batch)
-        return "the faulty forward pass did not go through the engine, or its inputs could not be held"
+        call.listeners.append(note_gradient)
+
+    def after_update(self, step: Step) -> None:
+        """A loop that keeps its losses keeps their graphs, which must not keep the inputs."""
+        for holding in self._holdings:
+            holding.call, holding.refusal = None, "the forward pass ran before the last step"
+        self._holdings.clear()
+
+    def _room(self) -> int:
+        return self._max_bytes - sum(holding.size for holding in self._holdings)
+
+
+def _reached(backward: BackwardPass, holding: _Holding) -> _Reached:
+    reached = next((one for one in backward.notes(_Reached) if one.holding is holding), None)
+    if reached is None:
+        fresh: dict[str, Any] = {
+            "micro_batch": backward.micro_batch,
+            "gradients": {},
+            "oversized_gradients": {},
+        }
+        backward.note(reached := _Reached(holding, holding.call and replace(holding.call, **fresh)))
+    return reached
 
 
 def _size(tensor: Tensor) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,97 +11,116 @@ import torch
 from torch.nn import Module
 
 from ds_guard.config.guard_config import GuardConfig
+from ds_guard.runtime.adapters import autograd, modules, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
-from ds_guard.runtime.adapters.replaying import PeerStoppedError, engine_looking_away, gathering_in_step
-from ds_guard.runtime.collectives import gather_numbers, own_rank, share_from
+from ds_guard.runtime.callbacks import BackwardPass
+from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
-from ds_guard.runtime.diagnosis.held import Holder
+from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
+from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
 from ds_guard.runtime.diagnosis.randomness import randomness_kept
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
-from ds_guard.runtime.observation.gradients import GradientWatch
+from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
+from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
+from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
 from ds_guard.runtime.recovery.buffers import BufferKeeper
+from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
-_SMALL_BUFFER_BYTES = 2**20
+_TOO_LITTLE_MEMORY = "too little memory for a replay"
+_RANKS_PARTED = "the ranks made different collective calls in the replay, so it was stopped"
 
 
 class LiveReplay:
-    def __init__(
-        self, adapter: EngineAdapter, settings: GuardConfig, watch: GradientWatch, buffers: BufferKeeper
-    ) -> None:
+    """Runs a held micro-batch again under the tracer, and can save it to a file."""
+
+    def __init__(self, adapter: EngineAdapter, settings: GuardConfig, buffers: BufferKeeper) -> None:
         self._adapter = adapter
         self._settings = settings
-        self._watch = watch
         self._buffers = buffers
         self._model: Module = adapter.engine.module
         self._fingerprints: dict[str, str] = {}
-        self.holder = Holder(settings.max_held_bytes, adapter.device)
-        self.holds_inputs = not adapter.is_pipeline and (settings.diagnose or settings.save_replays > 0)
 
     @property
     def standing_refusal(self) -> str | None:
         """Why this engine never replays."""
-        if not self._settings.diagnose:
-            return "diagnose is off"
         if self._adapter.is_pipeline:
             return "a pipeline stage cannot be replayed by itself"
+        if self._adapter.updates_during_backward:
+            return "ZenFlow has changed the weights since the faulty pass"
         if self._adapter.uses_deepcompile:
             return "DeepCompile reduces gradients inside the compiled graph, so a replay would leave a trace"
         return None
 
-    def diagnose(self, micro_batch: int, loss_was_bad: bool, will_save: bool) -> Finding:
-        """Collective. The finding is this rank's own."""
-        calls = self.holder.calls_of(micro_batch)
-        refusal = self.holder.refusal(micro_batch) or _memory_refusal(self._adapter.device)
-        rows = gather_numbers([bool(refusal), any(call.oversized_gradients for call in calls)])
-        if refusing := [rank for rank, (refuses, _) in enumerate(rows) if refuses]:
-            return Finding(reason=f"{share_from(refusing[:1], refusal)[0]} (rank {refusing[0]})")
-        rerun = Rerun(self._model, self._adapter.device)
-        self._fingerprints = {}
+    def diagnose(self, backward: BackwardPass | None, mended: Collection[str], will_save: bool) -> Finding:
+        """This rank's own finding. All ranks must call it. `mended` gradients are not looked into."""
+        ranks, lockstep = self._adapter.ranks, Lockstep(self._adapter.ranks)
+        calls, failure = held_calls(backward)
+        failure = failure or self._passing_refusal()
+        with_backward = not ranks.ranks_where(any(call.oversized_gradients for call in calls))
+        rerun = Rerun(self._model, self._adapter.device, mended)
+        loss_was_bad, finding, self._fingerprints = has_bad_loss(backward), None, {}
         try:
-            with (
-                self._leaving_no_trace(),
-                gathering_in_step(self._adapter.engine, rerun.tracer.paused),
-                self._noting_fingerprints(rerun) if will_save else nullcontext(),
-            ):
-                return rerun.run(calls, not any(oversized for _, oversized in rows), loss_was_bad)
-        except PeerStoppedError:
-            return Finding(reason="the replay failed on another rank")
+            if failure is None:
+                with self._leaving_no_trace(calls, lockstep, will_save):
+                    finding = rerun.run(calls, with_backward, loss_was_bad)
+        except RanksPartedError:
+            pass
+        except IrreversibleError as error:
+            failure = f"a replay could not be undone, since the model or a hook {error}"
         except torch.OutOfMemoryError:
-            return Finding(reason="too little memory for a replay")
+            failure = _TOO_LITTLE_MEMORY
         except Exception as error:
-            return Finding(reason=f"the replay failed ({type(error).__name__}: {str(error)[:200]})")
+            failure = f"the replay failed ({type(error).__name__}: {str(error)[:200]})"
+        lockstep.leave()
+        outcomes = ranks.gather_numbers([finding is None, failure is not None])
+        if any(was_cut_short for was_cut_short, _ in outcomes.values()):
+            replaying.forget_interrupted_pass(self._adapter.engine)
+        failed = [rank for rank, (_, has_failed) in outcomes.items() if has_failed][:1]
+        shared = [f"{text} (rank {failed[0]})" for text in ranks.share_from(failed, failure)]
+        return finding or rerun.finding_so_far(loss_was_bad, failure or next(iter(shared), _RANKS_PARTED))
+
+    def _passing_refusal(self) -> str | None:
+        if not modules.can_run_uncompiled():
+            return "a replay would leave compiled code uncompiled before torch 2.6"
+        return why_code_cannot_be_watched() or _memory_refusal(self._adapter.device)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _leaving_no_trace(
+        self, calls: Sequence[HeldCall], lockstep: Lockstep, will_save: bool
+    ) -> Iterator[None]:
+        engine, budget = self._adapter.engine, Budget(self._settings.max_held_bytes)
+        python_state = PythonState(budget)
         with ExitStack() as stack:
-            # Models also keep counters, caches and auxiliary losses in plain attributes.
-            for module in self._model.modules():
-                stack.callback(_reset_attributes, module, dict(vars(module)))
-            if self._adapter.is_compiled and hasattr(torch.compiler, "set_stance"):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(modules.running_uncompiled())
             stack.enter_context(randomness_kept(self._adapter.device))
             stack.enter_context(self._buffers.rewound())
-            stack.enter_context(engine_looking_away(self._adapter.engine, self._watch.handles))
-            yield
+            stack.enter_context(replaying.hidden_from_engine(engine))
+            stack.enter_context(replaying.confirming_gathers(engine, lockstep.confirm))
+            inputs = [("an input", (call.args, call.kwargs)) for call in calls]
+            stack.enter_context(python_state.kept([("the model", self._model), *inputs]))
+            if will_save and self._adapter.stage == 3:
+                self._note_fingerprints(stack)
+            tensor_state = TensorState(stack.enter_context(ExitStack()), budget, lockstep, python_state.check)
+            tensor_state.leaves_set_aside.update(map(id, self._model.parameters()))
+            with tensor_state, python_state.watching():
+                yield
 
-    @contextmanager
-    def _noting_fingerprints(self, rerun: Rerun) -> Iterator[None]:
+    def _note_fingerprints(self, stack: ExitStack) -> None:
         """ZeRO-3 has a weight whole only while its module runs."""
         names = {id(parameter): name for name, parameter in self._model.named_parameters()}
 
         def note(module: Module, _inputs: Any) -> None:
-            with rerun.tracer.paused():
+            with autograd.outside_dispatch_modes():
                 for parameter in module.parameters(recurse=False):
                     if parameter.numel() and names[id(parameter)] not in self._fingerprints:
                         self._fingerprints[names[id(parameter)]] = fingerprint(parameter)
 
-        with ExitStack() as stack:
-            for module in self._model.modules() if self._adapter.stage == 3 else ():
+        for module in self._model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
                 stack.callback(module.register_forward_pre_hook(note).remove)
-            yield
 
-    def save(self, run_dir: Path, step: int, micro_batch: int, loss_was_bad: bool) -> Path | None:
-        calls = self.holder.calls_of(micro_batch)
+    def save(self, run_dir: Path, step: int, backward: BackwardPass) -> Path | None:
+        calls, _ = held_calls(backward)
         if not calls:
             return None
         fingerprints, self._fingerprints = self._fingerprints, {}
@@ -109,13 +128,13 @@ class LiveReplay:
             fingerprints = {name: fingerprint(weights) for name, weights in self._model.named_parameters()}
         with self._buffers.rewound():
             named = self._model.named_buffers()
-            buffers = {name: b.detach().clone() for name, b in named if b.nbytes <= _SMALL_BUFFER_BYTES}
+            buffers = {name: b.detach().clone() for name, b in named if b.nbytes <= SMALL_TENSOR_BYTES}
         replay = ReplayFile(
             step=step,
             rank=own_rank(),
-            micro_batch=micro_batch,
+            micro_batch=backward.micro_batch,
             dtype=self._adapter.model_dtype,
-            loss_was_bad=loss_was_bad,
+            loss_was_bad=has_bad_loss(backward),
             fingerprints=fingerprints,
             buffers=buffers,
             evaluating_modules=[name for name, module in self._model.named_modules() if not module.training],
@@ -124,11 +143,9 @@ class LiveReplay:
         return save_replay(replay, run_dir, self._settings.save_replays, self._settings.max_replay_bytes)
 
 
-def _reset_attributes(module: Module, attributes: dict[str, Any]) -> None:
-    own = vars(module)
-    for name in own.keys() - attributes.keys():
-        del own[name]
-    own.update(attributes)
+def has_bad_loss(backward: BackwardPass | None) -> bool:
+    """This reads from the device, so ask only after a fault."""
+    return backward is not None and backward.loss is not None and not is_finite(backward.loss)
 
 
 def _memory_refusal(device: torch.device) -> str | None:
@@ -138,4 +155,4 @@ def _memory_refusal(device: torch.device) -> str | None:
     allocated = torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - allocated
     needed = 1.05 * (torch.cuda.max_memory_allocated(device) - allocated)
-    return "too little memory for a replay" if free < needed else None
+    return _TOO_LITTLE_MEMORY if free < needed else None

@@ -23,6 +23,8 @@ from ds_guard.runtime.tensors.trees import tensors_in
 
 @dataclass
 class Outcome:
+    """What `ds-guard replay` prints."""
+
     replay: ReplayFile
     other_weights: list[str]
     """Parameters whose values are not those of the incident."""

@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ds_guard.runtime.adapters import autograd
+
 _LIBRARIES = ("torch", "deepspeed", "ds_guard")
 
 
 class Place(NamedTuple):
+    """Where an operation ran."""
+
     phase: Literal["forward", "backward"]
     module: str
     source: str
@@ -41,6 +45,8 @@ def _model_source() -> str:
 
 
 class Places:
+    """`stack` holds the names of the modules that are running."""
+
     def __init__(self, model: Module) -> None:
         self.stack: list[str] = []
         self._owners = {id(p): name.rpartition(".")[0] for name, p in model.named_parameters()}
@@ -51,17 +57,17 @@ class Places:
         return Place("backward", self._owners.get(id(parameter), ""), "")
 
     def note_operation(self, name: str) -> Place:
-        node = torch._C._current_autograd_node()
+        node = autograd.running_node()
         # Activation checkpointing runs forward code inside a backward node, with gradients switched on.
         if node is None or self.stack or torch.is_grad_enabled():
             module = self.stack[-1] if self.stack else self._last_backward.module
             place = Place("forward", module, _model_source(), name)
             # Autograd has numbered this operation's node just before the operation runs.
-            self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, place)  # type: ignore[attr-defined]
+            self._by_node.setdefault(autograd.next_node_number() - 1, place)
             return place
         if hasattr(node, "variable"):
             return self.owner_of(node.variable)
-        if (forward := self._by_node.get(node._sequence_nr())) is not None:
+        if (forward := self._by_node.get(autograd.node_number(node))) is not None:
             # A custom function is one node, however many operations its forward ran.
             custom = isinstance(node, torch.autograd.function.BackwardCFunction)
             operation = node.name().removesuffix("Backward") if custom else forward.operation

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,21 +12,26 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ds_guard.runtime.diagnosis.held import HeldCall, copy_input, graph_outputs
+from ds_guard.runtime.adapters import autograd
+from ds_guard.runtime.diagnosis.held import HeldCall, copy_input
 from ds_guard.runtime.diagnosis.randomness import restore_randomness
 from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer, first_of
+from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, tensor_stats
-from ds_guard.runtime.tensors.trees import map_tensors
+from ds_guard.runtime.tensors.trees import graph_outputs
 
 NOT_REPRODUCIBLE = (
     "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "
     "hardware or a race (or at a loss term computed outside the engine's forward)"
 )
 GRADIENT_NOT_HELD = "the forward pass is clean, and the output's gradient is larger than max_held_bytes"
+SHARED_GRAPH = "the forward pass is clean, and a backward pass would run into the graph of another call"
 
 
 @dataclass
 class Finding:
+    """What one rank has found out about a micro-batch."""
+
     culprit: Culprit | None = None
     reason: str | None = None
     """Why there is no culprit."""
@@ -35,7 +40,11 @@ class Finding:
 
 
 class Rerun:
-    def __init__(self, model: Module, device: torch.device) -> None:
+    """One replay. The gradients of `mended` parameters are passed over, as they reach no update."""
+
+    def __init__(self, model: Module, device: torch.device, mended: Collection[str] = ()) -> None:
+        self._mended = mended
+        self._why_no_backward: str | None = None
         self._model = model
         self._device = device
         self.tracer = Tracer(model)
@@ -46,17 +55,30 @@ class Rerun:
         self._bad_gradients: dict[str, TensorStats] = {}
 
     def run(self, calls: Sequence[HeldCall], backward: bool, loss_was_bad: bool) -> Finding:
+        self._why_no_backward = None if backward else GRADIENT_NOT_HELD
         with self.tracer.following_modules(), self._watching_gradients(), torch.set_grad_enabled(True):
             # One at a time, as memory allows no more. Their gradients are independent once held.
             for call in calls:
                 self._run_call(call, backward)
-        return self._conclude(backward, loss_was_bad)
+        return self._conclude(loss_was_bad)
+
+    def finding_so_far(self, loss_was_bad: bool, reason: str) -> Finding:
+        """For a replay that was cut short, whose earlier calls may have shown the fault already."""
+        culprit = (
+            first_of(self._in_outputs) if loss_was_bad or self._in_loss else first_of(self._in_gradients)
+        )
+        return Finding(culprit, None if culprit else reason, self._bad_gradients)
 
     def _run_call(self, call: HeldCall, backward: bool) -> None:
+        first_node = autograd.next_node_number()
         args, kwargs = map_tensors(self._fresh_input, (call.args, call.kwargs))
         self.tracer.take_inputs(args, kwargs)
         restore_randomness(call.randomness, self._device)
-        with self.tracer, torch.autocast(self._device.type, call.autocast, enabled=call.autocast is not None):
+        # A cached cast of a weight would belong to the graph of the real pass.
+        autocast = torch.autocast(
+            self._device.type, call.autocast, call.autocast is not None, cache_enabled=False
+        )
+        with self.tracer, autocast:
             outputs = graph_outputs(self._run_forward(args, kwargs))
         used = {
             path: outputs[path] for path in (*call.gradients, *call.oversized_gradients) if path in outputs
@@ -70,7 +92,9 @@ class Rerun:
                 gradients.append(self._returning_gradient(call.gradients[path], output))
             elif not all(math.isfinite(bound) for bound in call.oversized_gradients[path]):
                 self._in_loss.append(Culprit(0, "loss", None, "its gradient is non-finite"))
-        if backward and roots:
+        if any(autograd.node_number(node) < first_node for node in autograd.nodes_behind(roots, first_node)):
+            self._why_no_backward = SHARED_GRAPH
+        elif backward and roots:
             with self.tracer:
                 torch.autograd.backward(roots, gradients)
 
@@ -102,7 +126,12 @@ class Rerun:
     def _inspector(self, name: str, parameter: Parameter) -> Any:
         def inspect(gradient: Tensor | None) -> None:
             with self.tracer.paused():
-                if gradient is None or name in self._bad_gradients or is_finite(gradient):
+                if (
+                    gradient is None
+                    or name in self._bad_gradients
+                    or name in self._mended
+                    or is_finite(gradient)
+                ):
                     return
                 self._bad_gradients[name] = tensor_stats(gradient)
                 owner = self.tracer.places.owner_of(parameter).module
@@ -114,7 +143,7 @@ class Rerun:
 
         return inspect
 
-    def _conclude(self, backward: bool, loss_was_bad: bool) -> Finding:
+    def _conclude(self, loss_was_bad: bool) -> Finding:
         # Masked logits made by a log leave a -inf in the output that does no harm by itself.
         output_did_harm = loss_was_bad or bool(self._in_loss)
         culprit = first_of(self._in_outputs) if output_did_harm else None
@@ -124,7 +153,7 @@ class Rerun:
         culprit = culprit or first_of(self._in_loss) or first_of(self._in_gradients)
         if culprit is None and loss_was_bad:
             culprit = Culprit(0, "loss", None, "it is non-finite, though the model's output is not")
-        reason = None if culprit else NOT_REPRODUCIBLE if backward else GRADIENT_NOT_HELD
+        reason = None if culprit else self._why_no_backward or NOT_REPRODUCIBLE
         return Finding(culprit, reason, self._bad_gradients)
 
 
@@ -143,11 +172,6 @@ def _differs(original: tuple[Tensor, Tensor] | None, output: Tensor) -> bool:
 
 def _outermost(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Leave out outputs that others were computed from, since their held gradient is counted there."""
-    inner: set[Any] = set()
-    waiting = [node for output in outputs.values() for node, _ in output.grad_fn.next_functions]  # type: ignore[union-attr]
-    while waiting and len(outputs) > 1:
-        node = waiting.pop()
-        if node is not None and node not in inner:
-            inner.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    nodes = autograd.nodes_behind(outputs.values()) if len(outputs) > 1 else ()
+    inner = {earlier for node in nodes for earlier, _ in node.next_functions}
     return {path: output for path, output in outputs.items() if output.grad_fn not in inner}

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ds_guard.runtime.tensors.trees import named_tensors
 
-MOST_SAMPLES = 64
+MAX_SAMPLES = 64
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "pixel_values", "hidden_states")
 
 
 @dataclass(frozen=True)
 class BatchLayout:
+    """The leading sizes of a call's main input."""
+
     rows: int = 0
     tokens: int = 0
 
     @classmethod
     def of(cls, args: Any, kwargs: Any) -> BatchLayout:
-        inputs = [(name, t) for name, t in named_tensors((args, kwargs)) if t.ndim]
+        inputs = [(name, t) for name, t in named_tensors((args, kwargs), enter_objects=True) if t.ndim]
         if not inputs:
             return cls()
         _, main = min(inputs, key=lambda named: not named[0].endswith(_MAIN_INPUTS))
@@ -37,7 +39,21 @@ class BatchLayout:
         if not bad.any():
             bad = tensor.isneginf()
         by_row = bad.movedim(dimension, 0).reshape(self.rows, -1).any(dim=1)
-        return by_row.nonzero().flatten().tolist()[:MOST_SAMPLES]
+        return by_row.nonzero().flatten().tolist()[:MAX_SAMPLES]
+
+    def largest_by_row(self, tensor: Tensor, signed: bool) -> Tensor:
+        """One value for all where the shape does not show the batch. `signed` takes magnitudes."""
+        dimension = self._batch_dimension(tensor)
+        others = [axis for axis in range(tensor.ndim) if axis != dimension]
+        if not others:
+            largest = tensor.abs() if signed else tensor.clone()
+        else:
+            largest = (
+                torch.maximum(tensor.amax(others), -tensor.amin(others)) if signed else tensor.amax(others)
+            )
+        return (
+            largest if dimension is None or len(largest) == self.rows else largest.view(self.rows, -1).amax(1)
+        )
 
     def _batch_dimension(self, tensor: Tensor) -> int | None:
         if not (self.rows and tensor.ndim and tensor.numel()) or tensor.layout is not torch.strided:

@@ -19,12 +19,15 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_guard.events.incident import Phase
+from ds_guard.runtime.adapters import autograd
+from ds_guard.runtime.adapters.modules import AfterCall, watch_calls
+from ds_guard.runtime.adapters.optimizers import full_shape
+from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.diagnosis.places import Place, Places
 from ds_guard.runtime.diagnosis.rows import BatchLayout
-from ds_guard.runtime.tensors.stats import extremes, stored_values
+from ds_guard.runtime.tensors.stats import extremes, storage_of, stored_values
 from ds_guard.runtime.tensors.trees import named_tensors, tensors_in
 
 _UNWRITTEN = re.compile(r"empty|resize|^set_$|record_stream")
@@ -33,6 +36,8 @@ _OVERWRITES = ("copy_", "fill_", "zero_")
 
 
 class Damage(enum.IntEnum):
+    """The worst value in a tensor."""
+
     NONE = 0
     NEGATIVE_INF = 1
     INF = 2
@@ -50,6 +55,8 @@ def damage_of(tensor: Tensor) -> Damage:
 
 @dataclass
 class Culprit:
+    """The operation, input or weight at which a trail of non-finite values begins."""
+
     order: int
     phase: Phase
     module: str | None
@@ -58,6 +65,8 @@ class Culprit:
     samples: list[int] | None = None
     deliberate: bool = False
     """A -inf that was written, not computed: a mask."""
+    is_by_product: bool = False
+    """Made beside a finite result, or written as a constant: padding, as in efficient attention."""
     from_peer: bool = False
     entered_a_module: bool = False
     stored: str | None = None
@@ -68,13 +77,14 @@ def first_of(culprits: Iterable[Culprit | None]) -> Culprit | None:
     return min(filter(None, culprits), key=lambda culprit: culprit.order, default=None)
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef:
-    """Views and tensors saved for backward are new objects, but they share this."""
-    values = tensor if tensor.layout is torch.strided else stored_values(tensor)
-    return StorageWeakRef(values.untyped_storage())
+def name_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    inputs = {**{f"argument {place + 1}": arg for place, arg in enumerate(args)}, **kwargs}
+    return named_tensors(inputs, enter_objects=True)
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(autograd.TorchDispatchMode):
+    """Keeps, for each piece of memory that holds a non-finite value, who made that value."""
+
     def __init__(self, model: Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
@@ -83,6 +93,8 @@ class Tracer(TorchDispatchMode):
         self.on_module_exit: Callable[[str, Module, Any], None] | None = None
         self._taints: dict[StorageWeakRef, Culprit] = {}
         self._communicated: set[StorageWeakRef] = set()
+        self._gradients: set[StorageWeakRef] = set()
+        """The non-finite ones that the backward pass has made."""
         self._order = itertools.count()
         self._paused = 0
 
@@ -96,22 +108,14 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
-        handles = []
-        for name, module in self._model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter, leave = self._hooks_for(name)
-                handles.append(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-                handles.append(module.register_forward_hook(leave, always_call=True))
-        try:
+        with Patches() as patches:
+            watch_calls(patches, self._model.named_modules(), self._enter_module)
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
 
     def blame(self, tensor: Tensor) -> Culprit | None:
         """Who made this tensor non-finite; None if it is finite or only masked."""
         with self.paused():
-            culprit = self._taints.get(_storage(tensor)) if damage_of(tensor) else None
+            culprit = self._taints.get(storage_of(tensor)) if damage_of(tensor) else None
         return None if culprit is None or culprit.deliberate else culprit
 
     def accuse(
@@ -120,36 +124,34 @@ class Tracer(TorchDispatchMode):
         """Start a trail at a tensor that no traced operation made."""
         with self.paused():
             samples = self.layout.bad_rows(tensor) if rows else []
-            culprit = self._taints[_storage(tensor)] = Culprit(
+            culprit = self._taints[storage_of(tensor)] = Culprit(
                 next(self._order), phase, module, detail, "", samples
             )
         return culprit
 
     def take_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layout = BatchLayout.of(args, kwargs)
-        inputs = {**{f"argument {place + 1}": arg for place, arg in enumerate(args)}, **kwargs}
         with self.paused():
-            for name, tensor in named_tensors(inputs):
+            for name, tensor in name_inputs(args, kwargs):
                 damage = damage_of(tensor)
                 if damage and not (damage is Damage.NEGATIVE_INF and _looks_like_mask(name, tensor)):
                     self.accuse(tensor, "input", None, f"{name} holds {_word(damage)}")
 
-    def _hooks_for(self, name: str) -> tuple[Callable[..., None], Callable[..., None]]:
-        def enter(_module: Module, args: Any, kwargs: Any) -> None:
-            self.places.stack.append(name)
-            if self._taints:
-                for culprit in filter(None, map(self.blame, tensors_in((args, kwargs)))):
-                    culprit.entered_a_module = True
+    def _enter_module(self, name: str, module: Module, args: Any, kwargs: Any) -> AfterCall:
+        self.places.stack.append(name)
+        if self._taints:
+            for culprit in filter(None, map(self.blame, tensors_in((args, kwargs)))):
+                culprit.entered_a_module = True
 
-        def leave(module: Module, _args: Any, outputs: Any) -> None:
+        def leave(outputs: Any) -> None:
             with self.paused():
                 if self._taints:
                     self._review_outputs(name, module, tensors_in(outputs))
-                if self.on_module_exit and torch._C._current_autograd_node() is None:
+                if self.on_module_exit and not autograd.is_in_backward():
                     self.on_module_exit(name, module, outputs)
             self.places.stack.pop()
 
-        return enter, leave
+        return leave
 
     def _review_outputs(self, name: str, module: Module, outputs: list[Tensor]) -> None:
         blamed = [(tensor, culprit) for tensor in outputs if (culprit := self.blame(tensor))]
@@ -172,20 +174,26 @@ class Tracer(TorchDispatchMode):
         place = self.places.note_operation(name.strip("_"))
         if "c10d" in func.namespace:
             # The result may still be in flight, so it is judged where it is first used.
-            self._communicated.update(map(_storage, tensors_in(args)))
+            self._communicated.update(map(storage_of, tensors_in(args)))
             return func(*args, **kwargs)
         if func.is_view or _UNWRITTEN.search(name):
             return func(*args, **kwargs)
         inputs = tensors_in((args[1:] if name in _OVERWRITES else args, {**kwargs, "out": None}))
         # An in-place operation destroys its evidence, so that is read first.
-        damaged = _damaged(inputs) if func._schema.is_mutable else None
+        damaged = _damaged(inputs) if autograd.writes_in_place(func) else None
         result = func(*args, **kwargs)
-        for output, damage in _damaged(tensors_in(result)):
+        outputs = tensors_in(result)
+        bad_outputs = _damaged(outputs)
+        constants = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, float)]
+        for output, damage in bad_outputs:
             damaged = _damaged(inputs) if damaged is None else damaged
-            writes_mask = any(
-                isinstance(arg, float) and arg == -math.inf for arg in (*args, *kwargs.values())
-            )
-            self._taints[_storage(output)] = self._explain(name, place, output, damage, damaged, writes_mask)
+            culprit = self._explain(name, place, output, damage, damaged, -math.inf in constants)
+            if place.phase == "backward":
+                self._gradients.add(storage_of(output))
+            elif all(self._taints.get(storage_of(tensor)) is not culprit for tensor, _ in damaged):
+                is_beside_result = bad_outputs[0][0] is not outputs[0]
+                culprit.is_by_product = is_beside_result or (math.inf in constants and damage is Damage.INF)
+            self._taints[storage_of(output)] = culprit
         return result
 
     def _explain(
@@ -197,9 +205,20 @@ class Tracer(TorchDispatchMode):
         inputs: list[tuple[Tensor, Damage]],
         writes_mask: bool,
     ) -> Culprit:
+        # A gradient that arrives non-finite is the cause, whatever the forward pass has kept for this node.
+        inputs = [one for one in inputs if storage_of(one[0]) in self._gradients] or inputs
         causes = [(harm, self._cause_of(tensor, harm, place)) for tensor, harm in inputs]
+        if place.phase == "backward":
+            causes = [(harm, cause) for harm, cause in causes if not cause.is_by_product]
         # A -inf that an overflow left in a mask must not take the blame for a later NaN.
-        causes.sort(key=lambda cause: (cause[1].deliberate, cause[0] is Damage.NEGATIVE_INF, cause[1].order))
+        causes.sort(
+            key=lambda one: (
+                one[1].deliberate,
+                one[1].is_by_product,
+                one[0] is Damage.NEGATIVE_INF,
+                one[1].order,
+            )
+        )
         if causes:
             cause = causes[0][1]
             if not cause.deliberate or damage is Damage.NEGATIVE_INF:
@@ -225,7 +244,7 @@ class Tracer(TorchDispatchMode):
         return Culprit(next(self._order), place.phase, place.module, detail, place.source, rows, deliberate)
 
     def _cause_of(self, tensor: Tensor, damage: Damage, place: Place) -> Culprit:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         if known := self._taints.get(storage):
             return known
         culprit = Culprit(
@@ -254,7 +273,7 @@ class Tracer(TorchDispatchMode):
     def _rows(self, output: Tensor, place: Place) -> list[int] | None:
         if place.phase == "backward":
             weights = self._model.get_submodule(place.module).parameters(recurse=False)
-            if any(sorted(getattr(w, "ds_shape", w.shape)) == sorted(output.shape) for w in weights):
+            if any(sorted(full_shape(w)) == sorted(output.shape) for w in weights):
                 return None
         return self.layout.bad_rows(output)
 

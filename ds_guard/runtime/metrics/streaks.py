@@ -14,18 +14,20 @@ from ds_guard.errors import NonFiniteError
 from ds_guard.events.incident import Incident
 from ds_guard.runtime.collectives import group_members, group_size, own_rank
 from ds_guard.runtime.metrics.values import describe_metrics, read_metrics
-from ds_guard.runtime.reporting.recorder import MOST_RANKS, Recorder
+from ds_guard.runtime.reporting.recorder import MAX_LISTED_RANKS, Recorder
 from ds_guard.runtime.reporting.wording import name_ranks
 
 
 @dataclass(frozen=True)
 class MetricFault:
+    """The non-finite metrics of one check, and the error if they end the run."""
+
     values: dict[str, float]
     incident: Incident
     error: NonFiniteError | None
 
 
-class MetricWatch:
+class MetricStreaks:
     """Counts by metric, apart from the steps: a local check must not change what ranks decide together."""
 
     def __init__(self, settings: GuardConfig, recorder: Recorder) -> None:
@@ -61,7 +63,7 @@ class MetricWatch:
             step=step,
             kind="loss",
             action="raised" if streak >= limit else "applied",
-            ranks=ranks[:MOST_RANKS],
+            ranks=ranks[:MAX_LISTED_RANKS],
             rank_count=len(ranks),
             counts_from="none",
             origin_reason="metrics are not diagnosed",

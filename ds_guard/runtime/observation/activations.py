@@ -1,81 +1,61 @@
-"""Warns about a tensor that is running out of range, before it overflows."""
+"""Measures how near a model's fp16 activations come to overflowing."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from ds_guard.runtime.tensors.stats import absmax
+from ds_guard.runtime.adapters.modules import AfterCall, uncompiled_modules, watch_calls
+from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.callbacks import Callback, ForwardCall, Step
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.status import HostCopy
+from ds_guard.runtime.tensors.stats import FP16_MAX, absmax
 from ds_guard.runtime.tensors.trees import tensors_in
 
-FP16_MAX = torch.finfo(torch.float16).max
-# Adam's state and the gradient norm hold squares in fp32, so they overflow long before the gradient does.
-SQUARE_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
-SAMPLE_EVERY = 20
+_SAMPLE_EVERY = 20
 
 
-class ActivationSampler:
-    """Measures fp16 module outputs in one forward call out of every few steps, on the device."""
+class ActivationSampler(Callback):
+    """Measures module outputs in one forward call out of every few steps, on the device."""
 
-    def __init__(self, model: Module) -> None:
-        self._modules = [(name, module) for name, module in model.named_modules() if name]
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._patches = Patches()
+        self._sampled: list[tuple[str, Tensor]] = []
         self._names: list[str] = []
-        self._values: list[Tensor] = []
+        self._sizes: HostCopy | None = None
 
-    @contextmanager
-    def sampling(self) -> Iterator[None]:
-        modules = [] if self._values else self._modules
-        handles = [module.register_forward_hook(self._hook_for(name)) for name, module in modules]
-        try:
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
+    def largest_module(self) -> str | None:
+        """The one with the largest output in the step that has just ended, if it was sampled."""
+        sizes = self._sizes.vector.tolist() if self._sizes else []
+        return self._names[sizes.index(max(sizes))] if sizes else None
 
-    def _hook_for(self, name: str) -> Callable[..., None]:
-        def hook(_module: Module, _inputs: Any, outputs: Any) -> None:
-            for tensor in tensors_in(outputs)[:1]:
-                if tensor.dtype is torch.float16:
-                    self._names.append(name)
-                    self._values.append(absmax(tensor))
+    def before_forward(self, call: ForwardCall) -> None:
+        is_due = self._engine.global_steps % _SAMPLE_EVERY == 0 and not self._sampled
+        if is_due and call.through_engine and torch.is_grad_enabled():
+            modules = ((name, module) for name, module in uncompiled_modules(self._engine.module) if name)
+            watch_calls(self._patches, modules, self._sampler)
 
-        return hook
+    def after_forward(self, call: ForwardCall) -> None:
+        self._patches.undo()
 
-    def summary(self) -> tuple[float | Tensor, Tensor | None]:
-        if not self._values:
-            return 0.0, None
-        values = torch.stack(self._values).float()
-        # Masks are filled with inf or with the lowest number, give or take a score, on purpose.
-        values = values.where(values < 0.99 * FP16_MAX, 0)
-        return values.max(), values
+    def before_update(self, step: Step) -> None:
+        sampled, self._sampled, self._sizes = self._sampled, [], None
+        if sampled:
+            sizes = torch.stack([size for _, size in sampled]).float()
+            # Masks are filled with inf or with the lowest number, give or take a score, on purpose.
+            sizes = sizes.where(sizes < 0.99 * FP16_MAX, 0)
+            self._names, self._sizes = [name for name, _ in sampled], step.fetch(sizes)
+            step.reading.activation_absmax = sizes.max()
 
-    def finish(self, fetched: Tensor | None) -> str | None:
-        """The module with the largest output."""
-        sizes = [] if fetched is None else fetched.tolist()
-        name = self._names[sizes.index(max(sizes))] if sizes else None
-        self._names, self._values = [], []
-        return name
+    def _sampler(self, name: str, *_call: Any) -> AfterCall:
+        def sample(outputs: Any) -> None:
+            with never_failing("sampling activations"):
+                for tensor in tensors_in(outputs)[:1]:
+                    if tensor.dtype is torch.float16:
+                        self._sampled.append((name, absmax(tensor)))
 
-
-class RangeAlarm:
-    """Speaks once for a tensor, and again only when it has come a good deal nearer to the limit."""
-
-    def __init__(self, threshold: float) -> None:
-        self.threshold = threshold
-        self._told: dict[str, float] = {}
-
-    def message(self, tensor: str, value: float, limit: float, limit_name: str) -> str | None:
-        share = value / limit
-        if share < self.threshold or share < 1.5 * self._told.get(tensor, 0.0):
-            return None
-        self._told[tensor] = share
-        nearness = f"{share:.0%} of" if share <= 1 else "past"
-        return (
-            f"{tensor} is running out of range: absmax {value:.3g} is {nearness} {limit_name} ({limit:.3g})"
-        )
+        return sample

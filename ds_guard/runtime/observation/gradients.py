@@ -1,25 +1,27 @@
-"""Sees each local gradient as backward produces it, before DeepSpeed reduces or frees it."""
+"""Measures each local gradient before DeepSpeed reduces or frees it, so that a fault can be explained."""
 
 from __future__ import annotations
 
-import array
-import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from ds_guard.runtime.tensors.stats import TensorStats, extremes, tensor_stats
-
-_INF = math.inf
-_SMALL = 2**14
-_FOLD_AT = 4096
-_MOST_FIRINGS = 2**21
+from ds_guard.events.incident import TensorReport
+from ds_guard.runtime.adapters import autograd, replaying
+from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.optimizers import full_size
+from ds_guard.runtime.adapters.passes import PassTracker
+from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
+from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.failures import log_failure
+from ds_guard.runtime.status import HostCopy
+from ds_guard.runtime.tensors.kernels import FusedKernel
+from ds_guard.runtime.tensors.stats import TensorStats
 
 
 @dataclass(frozen=True)
@@ -28,173 +30,173 @@ class Fault:
 
     micro_batch: int
     stats: TensorStats | None
-    """None where the hook could not count, as on an accelerator."""
+    """None where the kernel cannot count, as on an accelerator."""
 
 
 @dataclass
+class _Bucket:
+    """Gradients that were measured together."""
+
+    micro_batch: int
+    indices: Sequence[int]
+    magnitudes: Tensor
+    counts: dict[int, TensorStats]
+
+
 class StepGradients:
-    """What the hooks saw in one step, by parameter index. Values still carry the loss scale."""
+    """What the hooks saw in one step, by parameter index. Values still carry the loss scale.
 
-    absmax: dict[int, float]
-    faults: dict[int, Fault]
+    Few steps are ever asked, so the work waits until then.
+    """
 
+    def __init__(self, buckets: Sequence[_Bucket] = (), magnitudes: HostCopy | None = None) -> None:
+        self._buckets = buckets
+        self._magnitudes = magnitudes
+        self.mended: set[int] = set()
+        """Those whose fault is known not to reach the update."""
 
-class GradientWatch(ABC):
-    def __init__(self, named_parameters: Iterable[tuple[str, Parameter]]) -> None:
-        named = list(named_parameters)
-        self.names = [name for name, _ in named]
-        self.parameters = [parameter for _, parameter in named]
-        self.micro_batch = 0
-        """Backward passes begun in this step."""
-        self._unhooked = list(range(len(named)))
-        self._handles: dict[int, Any] = {}
-        self._hook_tables: list[dict[int, Any]] = []
+    def _rows(self) -> list[tuple[_Bucket, int, float]]:
+        places = ((bucket, place) for bucket in self._buckets for place in range(len(bucket.indices)))
+        values = self._magnitudes.vector.tolist() if self._magnitudes else []
+        return [(bucket, place, value) for (bucket, place), value in zip(places, values, strict=True)]
 
-    def hook_trainable(self) -> None:
-        """Hook every parameter that takes a gradient by now; some are unfrozen in the middle of a run."""
-        fresh = [index for index in self._unhooked if self.parameters[index].requires_grad]
-        for index in fresh:
-            handle = self.parameters[index].register_hook(self._hook_for(index))
-            self._handles[index] = handle
-            self._hook_tables.append(handle.hooks_dict_ref())
-        if fresh:
-            self._unhooked = [index for index in self._unhooked if index not in self._handles]
+    @cached_property
+    def absmax(self) -> dict[int, float]:
+        """Of each parameter's finite gradients."""
+        largest: dict[int, float] = {}
+        for bucket, place, value in self._rows():
+            if largest.get(bucket.indices[place], -1.0) < value < math.inf:
+                largest[bucket.indices[place]] = value
+        return largest
 
-    def stay_last(self) -> None:
-        """Move behind hooks that were added later, so as to see the gradient that they return."""
-        if sum(map(len, self._hook_tables)) == len(self._hook_tables):
-            return
-        for handle, table in zip(self._handles.values(), self._hook_tables, strict=True):
-            if len(table) > 1 and handle.id in table:
-                table[handle.id] = table.pop(handle.id)
+    @cached_property
+    def faults(self) -> dict[int, Fault]:
+        """In the order in which they arose."""
+        faults: dict[int, Fault] = {}
+        for bucket, place, value in self._rows():
+            if not value < math.inf:
+                faults.setdefault(bucket.indices[place], Fault(bucket.micro_batch, bucket.counts.get(place)))
+        return faults
 
     @property
-    def handles(self) -> list[Any]:
-        return list(self._handles.values())
+    def unmended_faults(self) -> dict[int, Fault]:
+        return {index: fault for index, fault in self.faults.items() if index not in self.mended}
 
-    def remove(self) -> None:
-        for handle in self._handles.values():
+
+class GradientWatch(Callback):
+    """A hook on each parameter puts its gradient in a bucket, and one call measures each bucket."""
+
+    def __init__(self, adapter: EngineAdapter, passes: PassTracker, kernel: FusedKernel) -> None:
+        named = list(adapter.engine.module.named_parameters())
+        self.names: list[str] = [name for name, _ in named]
+        self.parameters: list[Tensor] = [parameter for _, parameter in named]
+        self._passes = passes
+        self._kernel = kernel
+        self._capacity = min(kernel.bucket_values, adapter.bucket_size)
+        self._held: list[tuple[int, Tensor]] = []
+        self._room = 0
+        """Values that still fit in the bucket; 0 while none is open."""
+        self._pass: BackwardPass | None = None
+        self._unhooked = [index for index, p in enumerate(self.parameters) if full_size(p)]
+        self._handles: list[Any] = []
+        self._hook_tables: list[dict[int, Any]] = []
+        self._last_healthy = StepGradients(), 1.0
+        self._update_hooks()
+
+    def last_healthy_reports(self) -> list[TensorReport]:
+        gradients, scale = self._last_healthy
+        return [
+            TensorReport(
+                name=self.names[index],
+                rank=own_rank(),
+                nan=0,
+                inf=0,
+                numel=full_size(self.parameters[index]),
+                finite_absmax=absmax / scale,
+            )
+            for index, absmax in sorted(gradients.absmax.items(), key=lambda item: -item[1])
+        ]
+
+    def before_forward(self, call: ForwardCall) -> None:
+        self._update_hooks()
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self._update_hooks()
+
+    def before_reduction(self) -> None:
+        self._close_bucket()
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        self._close_bucket()
+        self._pass = None
+
+    def before_update(self, step: Step) -> None:
+        step.gradients = StepGradients()
+        if buckets := [bucket for backward in step.passes for bucket in backward.notes(_Bucket)]:
+            device = buckets[0].magnitudes.device
+            magnitudes = torch.cat([bucket.magnitudes.to(device) for bucket in buckets])
+            step.gradients = StepGradients(buckets, step.fetch(magnitudes))
+            step.reading.absmax = magnitudes.max()
+
+    def after_update(self, step: Step) -> None:
+        if step.incident is None:
+            self._last_healthy = step.gradients, step.scale
+
+    def close(self) -> None:
+        for handle in self._handles:
             handle.remove()
-        self._handles, self._hook_tables, self._unhooked = {}, [], []
 
-    @abstractmethod
-    def _hook_for(self, index: int) -> Callable[[Tensor | None], None]: ...
-
-    @abstractmethod
-    def summary(self) -> tuple[float | Tensor, Tensor | None]:
-        """The largest magnitude, non-finite after a fault, and what must be fetched for `finish`."""
-
-    @abstractmethod
-    def finish(self, fetched: Tensor | None) -> StepGradients:
-        """End the step, given the host copy of what `summary` asked for."""
-
-
-class EagerWatch(GradientWatch):
-    """For CPU tensors, where reading a value costs nothing: counts a bad gradient at once."""
-
-    def __init__(self, named_parameters: Iterable[tuple[str, Parameter]]) -> None:
-        super().__init__(named_parameters)
-        self._absmax: dict[int, float] = {}
-        self._faults: dict[int, Fault] = {}
-        # torch writes here and Python reads, which spares two tensors and two calls a gradient.
-        self._bounds = array.array("f", [0, 0])
-        self._slots = tuple(
-            torch.frombuffer(self._bounds, dtype=torch.float32, count=1, offset=offset).squeeze_()
-            for offset in (0, 4)
-        )
+    def _update_hooks(self) -> None:
+        """Hook parameters that were unfrozen, and move behind later hooks, to see what those return."""
+        if fresh := {index for index in self._unhooked if self.parameters[index].requires_grad}:
+            self._unhooked = [index for index in self._unhooked if index not in fresh]
+            for index in fresh:
+                self._handles.append(self.parameters[index].register_hook(self._hook_for(index)))
+                self._hook_tables.append(self._handles[-1].hooks_dict_ref())
+        if sum(map(len, self._hook_tables)) != len(self._hook_tables):
+            for handle, table in zip(self._handles, self._hook_tables, strict=True):
+                if len(table) > 1 and handle.id in table:
+                    table[handle.id] = table.pop(handle.id)
 
     def _hook_for(self, index: int) -> Callable[[Tensor | None], None]:
-        parameter = self.parameters[index]
-        is_small = parameter.dtype is torch.float32 and full_size(parameter) <= _SMALL
-        return functools.partial(self._see_small if is_small else self._see, index)
+        size, is_compiling = full_size(self.parameters[index]), torch.compiler.is_compiling
 
-    def _see_small(self, index: int, gradient: Any) -> None:
-        """With hundreds of these, each call counts, so the usual case is tried without a question."""
+        def hold(gradient: Tensor | None) -> None:
+            if not is_compiling() and gradient is not None and (size <= self._room or self._open_bucket()):
+                # Autograd copies a gradient that someone holds, but not one whose memory is merely shared.
+                self._held.append((index, gradient.detach()))
+                self._room -= size
+
+        def measure(gradient: Tensor | None) -> None:
+            if not is_compiling() and gradient is not None and self._join_pass():
+                self._measure([(index, gradient)])
+
+        return hold if size <= self._capacity else measure
+
+    def _join_pass(self) -> bool:
+        self._pass = None if replaying.is_replaying else self._passes.accumulating()
+        return self._pass is not None
+
+    def _open_bucket(self) -> bool:
+        self._close_bucket()
+        if not self._join_pass():
+            return False
+        # The engine reduces in place once autograd is done, before it returns.
+        autograd.at_end_of_backward(self._close_bucket)
+        self._room = self._capacity
+        return True
+
+    def _close_bucket(self) -> None:
+        held, self._held, self._room = self._held, [], 0
+        if held:
+            self._measure(held)
+
+    def _measure(self, held: list[tuple[int, Tensor]]) -> None:
         try:
-            torch.aminmax(gradient, out=self._slots)
-        except (RuntimeError, TypeError, IndexError):
-            return self._see(index, gradient)
-        bounds = self._bounds
-        largest = bounds[1] if bounds[1] > -bounds[0] else -bounds[0]
-        if largest < _INF and index not in self._absmax:
-            self._absmax[index] = largest
-            return None
-        return self._note(index, gradient, largest)
-
-    def _see(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            low, high = extremes(gradient)
-            self._note(index, gradient, max(high.item(), -low.item()))
-
-    def _note(self, index: int, gradient: Tensor, largest: float) -> None:
-        if largest < _INF:
-            self._absmax[index] = max(largest, self._absmax.get(index, 0.0))
-        elif index not in self._faults:
-            self._faults[index] = Fault(self.micro_batch, tensor_stats(gradient))
-
-    def summary(self) -> tuple[float | Tensor, Tensor | None]:
-        return math.inf if self._faults else max(self._absmax.values(), default=0.0), None
-
-    def finish(self, fetched: Tensor | None) -> StepGradients:
-        step = StepGradients(self._absmax.copy(), self._faults)
-        self._absmax.clear()
-        self._faults = {}
-        self.micro_batch = 0
-        return step
-
-
-class DeferredWatch(GradientWatch):
-    """For accelerators: each minimum and maximum stays on the device until the step's one sync."""
-
-    def __init__(self, named_parameters: Iterable[tuple[str, Parameter]]) -> None:
-        super().__init__(named_parameters)
-        self._indices: list[int] = []
-        self._micro_batches: list[int] = []
-        self._extremes: list[Tensor] = []
-        self._folded: list[Tensor] = []
-
-    def _hook_for(self, index: int) -> Callable[[Tensor | None], None]:
-        def hook(gradient: Tensor | None) -> None:
-            if gradient is None:
-                return
-            self._extremes += extremes(gradient)
-            self._indices.append(index)
-            self._micro_batches.append(self.micro_batch)
-            if len(self._extremes) >= _FOLD_AT:
-                self._fold()
-
-        return hook
-
-    def _fold(self) -> None:
-        """Pack the single values, each of which takes a whole allocator block."""
-        if self._extremes:
-            self._folded.append(torch.stack(self._extremes).float().view(-1, 2).abs().amax(dim=1))
-            self._extremes = []
-        # An engine that never steps must not grow for ever; the reduced gradient still shows old faults.
-        if len(self._indices) > _MOST_FIRINGS:
-            dropped = len(self._folded.pop(0))
-            del self._indices[:dropped], self._micro_batches[:dropped]
-
-    def summary(self) -> tuple[float | Tensor, Tensor | None]:
-        self._fold()
-        if not self._folded:
-            return 0.0, None
-        magnitudes = torch.cat(self._folded)
-        return magnitudes.max(), magnitudes
-
-    def finish(self, fetched: Tensor | None) -> StepGradients:
-        step = StepGradients({}, {})
-        magnitudes = [] if fetched is None else fetched.tolist()
-        for index, micro_batch, largest in zip(self._indices, self._micro_batches, magnitudes, strict=True):
-            if not largest < math.inf:
-                step.faults.setdefault(index, Fault(micro_batch, None))
-            elif largest > step.absmax.get(index, -1.0):
-                step.absmax[index] = largest
-        self._indices, self._micro_batches, self._folded = [], [], []
-        self.micro_batch = 0
-        return step
-
-
-def full_size(parameter: Parameter) -> int:
-    """ZeRO-3 leaves an empty tensor in the place of a partitioned parameter."""
-    return int(getattr(parameter, "ds_numel", parameter.numel()))
+            assert self._pass is not None
+            indices, gradients = zip(*held, strict=True)
+            magnitudes = self._kernel.absmax_each(gradients)
+            counts = self._kernel.count_faults(gradients, magnitudes)
+            self._pass.note(_Bucket(self._pass.micro_batch, indices, magnitudes, counts))
+        except Exception as error:
+            log_failure("measuring gradients", error)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,73 +11,128 @@ from torch import Tensor
 from torch.nn import Module
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.runtime.reporting.rate_limit import Allowance
+from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
+from ds_guard.runtime.reporting.rate_limit import RateLimit
+from ds_guard.runtime.tensors.copies import map_tensors
+from ds_guard.runtime.tensors.kernels import FusedKernel
 from ds_guard.runtime.tensors.sanitizing import blank_bad_tokens, log_poisoned, token_dimension
 from ds_guard.runtime.tensors.stats import TensorStats, device_counts, is_finite
-from ds_guard.runtime.tensors.trees import map_tensors, named_tensors
+from ds_guard.runtime.tensors.trees import named_tensors
 
 IGNORED_LABEL = -100
 _UNSHIFTED_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForPreTraining")
-_MOST_KEPT = 1024
 
 
 @dataclass
-class _Evidence:
+class _Feature:
     """One feature of one forward call. The tensors stay on the device."""
 
     name: str
-    micro_batch: int
     numel: int
     counts: Tensor
     bad_rows: Tensor
+    is_masked: bool
+
+
+@dataclass(eq=False)
+class _CallInputs:
+    """What one forward call was given."""
+
+    features: list[_Feature] = field(default_factory=list)
+    supervised_tokens: float | Tensor = 0.0
+    masked_tokens: float | Tensor = 0.0
 
 
 @dataclass(frozen=True)
 class PoisonedFeature:
+    """A non-finite feature that a backward pass went through."""
+
     name: str
     micro_batch: int
     stats: TensorStats
     rows: list[int]
 
 
-class InputGuard:
-    """`bad_values` to `supervised_tokens` are this step's totals, possibly on the device."""
+def poisoned_features(passes: Sequence[BackwardPass]) -> list[PoisonedFeature]:
+    """Reads the evidence from the device, so call it only after a fault."""
+    found = []
+    for backward in passes:
+        for feature in (feature for inputs in backward.notes(_CallInputs) for feature in inputs.features):
+            nan, inf, absmax = feature.counts.tolist()
+            if nan or inf:
+                stats = TensorStats(int(nan), int(inf), feature.numel, absmax)
+                rows = feature.bad_rows.nonzero().flatten().tolist()
+                found.append(PoisonedFeature(feature.name, backward.micro_batch, stats, rows))
+    return found
 
-    def __init__(self, model: Module, settings: GuardConfig, deferred: bool) -> None:
-        self._names = settings.feature_names if settings.sanitize_inputs else []
+
+class InputSanitizer(Callback):
+    """Masks bad tokens in every call. A call counts toward a step once a backward pass has reached it."""
+
+    def __init__(self, engine: Any, settings: GuardConfig, kernel: FusedKernel) -> None:
+        self._engine = engine
+        self._names = settings.feature_names
         self._may_alter = settings.on_nonfinite != "warn"
-        self._deferred = deferred
-        self._label_shift = _label_shift(model)
-        self._evaluation_reports = Allowance(burst=5, refill_steps=100)
-        self.end_step()
+        self._kernel = kernel
+        self._label_shift = _label_shift(engine.module)
+        self._evaluation_reports = RateLimit(burst=5, refill_steps=100)
+        self._running: _CallInputs | None = None
+        self._trains_in_train_mode = False
+        self._without_outputs: list[_CallInputs] = []
 
-    def end_step(self) -> None:
-        self.bad_values: float | Tensor = 0.0
-        self.unmasked_values: float | Tensor = 0.0
-        self.masked_tokens: float | Tensor = 0.0
-        self.supervised_tokens: float | Tensor = 0.0
-        self._evidence: list[_Evidence] = []
-
-    def clean(self, kwargs: dict[str, Any], step: int, micro_batch: int | None) -> dict[str, Any]:
-        """The keyword inputs to use. `micro_batch` is None outside training, where no step will report."""
-        given = {name: kwargs[name] for name in self._names if kwargs.get(name) is not None}
-        features = {
-            name: t for name, t in named_tensors(given) if t.is_floating_point() and t.numel() and t.ndim
-        }
+    def before_forward(self, call: ForwardCall) -> None:
+        given = {name: call.kwargs[name] for name in self._names if call.kwargs.get(name) is not None}
+        if not given or not call.through_engine:
+            return
+        features = {name: t for name, t in named_tensors(given) if _is_feature(t)}
         if not features:
-            return kwargs
-        masks = self._masks(kwargs)
-        if not self._deferred or micro_batch is None:
-            features = {name: feature for name, feature in features.items() if not is_finite(feature)}
+            return
+        trains = torch.is_grad_enabled()
+        evaluates = not trains or (self._trains_in_train_mode and not self._engine.module.training)
+        suspect = self._kernel.may_be_non_finite if not evaluates else lambda t: not is_finite(t)
+        features = {name: feature for name, feature in features.items() if suspect(feature)}
+        masks = self._masks(call.kwargs)
         cleaned, remaining = self._mask_all(features, masks)
-        if micro_batch is not None:
-            self._record(features, cleaned, micro_batch)
-            self._count_tokens(masks, remaining)
-        elif features and self._evaluation_reports.take(step):
+        if trains:
+            self._running = _CallInputs(_describe(features, cleaned), *self._count_tokens(masks, remaining))
+        if evaluates and features and self._evaluation_reports.take(self._engine.global_steps):
             log_poisoned(features, "masked in evaluation" if cleaned else "left as they are in evaluation")
-        if not cleaned:
-            return kwargs
-        return {**kwargs, **map_tensors(lambda tensor: cleaned.get(id(tensor), tensor), given), **remaining}
+        if cleaned:
+            changed = {name: value for name, value in given.items() if _holds_any(value, cleaned)}
+            changed = map_tensors(lambda tensor: cleaned.get(id(tensor), tensor), changed)
+            call.kwargs = {**call.kwargs, **changed, **remaining}
+
+    def after_forward(self, call: ForwardCall) -> None:
+        inputs, self._running = self._running, None
+        if inputs is None:
+            return
+
+        def note(backward: BackwardPass, _path: str, _gradient: Tensor) -> None:
+            if inputs not in backward.notes(_CallInputs):
+                backward.note(inputs)
+
+        call.listeners.append(note)
+        # A model that keeps its loss in an attribute shows no output that a pass could be seen to reach.
+        if not call.outputs and self._engine.module.training:
+            self._without_outputs = [*self._without_outputs[-15:], inputs]
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        for inputs in self._without_outputs:
+            backward.note(inputs)
+        self._without_outputs = []
+        self._trains_in_train_mode = self._engine.module.training
+
+    def before_update(self, step: Step) -> None:
+        reading = step.reading
+        for inputs in dict.fromkeys(one for backward in step.passes for one in backward.notes(_CallInputs)):
+            reading.supervised_tokens = reading.supervised_tokens + inputs.supervised_tokens
+            reading.masked_tokens = reading.masked_tokens + inputs.masked_tokens
+            for feature in inputs.features:
+                bad = feature.counts[0] + feature.counts[1]
+                if feature.is_masked:
+                    reading.masked_features = reading.masked_features + bad
+                else:
+                    reading.unmasked_features = reading.unmasked_features + bad
 
     def _masks(self, kwargs: dict[str, Any]) -> dict[str, Tensor]:
         """`labels` are left alone where a loss mask exists, since they may then be used as indices."""
@@ -103,42 +159,42 @@ class InputGuard:
                 remaining[name] = mask.masked_fill(bad, 0 if name == "loss_mask" else IGNORED_LABEL)
         return cleaned, remaining
 
-    def _record(self, features: dict[str, Tensor], cleaned: dict[int, Tensor], micro_batch: int) -> None:
-        for name, feature in features.items():
-            values = feature.detach()
-            counts = device_counts(values)
-            bad = counts[0] + counts[1]
-            self.bad_values = self.bad_values + bad
-            if id(feature) not in cleaned:
-                self.unmasked_values = self.unmasked_values + bad
-            if len(self._evidence) < _MOST_KEPT:
-                bad_rows = ~values.isfinite().reshape(len(values), -1).all(dim=1)
-                self._evidence.append(_Evidence(name, micro_batch, values.numel(), counts, bad_rows))
-
-    def _count_tokens(self, masks: dict[str, Tensor], remaining: dict[str, Tensor]) -> None:
+    def _count_tokens(
+        self, masks: dict[str, Tensor], remaining: dict[str, Tensor]
+    ) -> tuple[float | Tensor, float | Tensor]:
+        """Those that were supervised, and those of them that are masked now."""
         name = next(iter(masks), None)
         if name is None:
-            return
+            return 0.0, 0.0
         before = self._supervised(name, masks[name])
-        self.supervised_tokens = self.supervised_tokens + before
-        if remaining[name] is not masks[name]:
-            self.masked_tokens = self.masked_tokens + before - self._supervised(name, remaining[name])
+        return before, 0.0 if remaining[name] is masks[name] else before - self._supervised(
+            name, remaining[name]
+        )
 
     def _supervised(self, name: str, mask: Tensor) -> Tensor:
         if name == "loss_mask":
             return mask.count_nonzero()
         return (mask[..., 1:] if name == "labels" and self._label_shift else mask).ne(IGNORED_LABEL).sum()
 
-    def poisoned(self) -> list[PoisonedFeature]:
-        """Reads the evidence from the device, so call it only after a fault."""
-        found = []
-        for evidence in self._evidence:
-            nan, inf, absmax = evidence.counts.tolist()
-            if nan or inf:
-                stats = TensorStats(int(nan), int(inf), evidence.numel, absmax)
-                rows = evidence.bad_rows.nonzero().flatten().tolist()
-                found.append(PoisonedFeature(evidence.name, evidence.micro_batch, stats, rows))
-        return found
+
+def _is_feature(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_floating_point() and tensor.numel() > 0 and tensor.ndim > 0
+
+
+def _holds_any(tree: Any, tensors: dict[int, Tensor]) -> bool:
+    return any(id(tensor) in tensors for _, tensor in named_tensors(tree))
+
+
+def _describe(features: dict[str, Tensor], cleaned: dict[int, Tensor]) -> list[_Feature]:
+    described = []
+    for name, feature in features.items():
+        values = feature.detach()
+        bad_rows = ~values.isfinite().reshape(len(values), -1).all(dim=1)
+        described.append(
+            _Feature(name, values.numel(), device_counts(values), bad_rows, id(feature) in cleaned)
+        )
+    return described
 
 
 def _label_shift(model: Module) -> bool | None:

@@ -10,98 +10,143 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ds_guard.runtime.tensors.stats import is_finite
-
-# Larger buffers are caches and masks as a rule. They are copied again only when torch saw them change.
-_SMALL_BYTES = 2**20
+from ds_guard.config.guard_config import GuardConfig
+from ds_guard.runtime.adapters import foreach
+from ds_guard.runtime.adapters.autograd import version_of
+from ds_guard.runtime.adapters.modules import buffer_table, is_persistent
+from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
+from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
 
 @dataclass
-class _Kept:
-    table: dict[str, Tensor | None]
+class _Copy:
+    module: Module
     name: str
     buffer: Tensor
-    copy: Tensor
+    values: Tensor
     version: int
 
     def restore(self) -> None:
         # A forward may have bound the name to a new tensor, or resized this one.
-        self.table[self.name] = self.buffer
-        if self.buffer.shape != self.copy.shape:
-            self.buffer.data = self.copy.clone()
-        elif not torch.equal(self.buffer, self.copy):
-            self.buffer.copy_(self.copy)
+        buffer_table(self.module)[self.name] = self.buffer
+        if self.buffer.shape != self.values.shape:
+            self.buffer.data = self.values.clone()
+        elif not torch.equal(self.buffer, self.values):
+            self.buffer.copy_(self.values)
+
+    def is_poisoned(self) -> bool:
+        now = buffer_table(self.module).get(self.name)
+        return now is not None and not is_finite(now) and is_finite(self.values)
 
 
-class BufferKeeper:
-    def __init__(self, model: Module, max_bytes: int) -> None:
-        self._owners = [module for module in model.modules() if module._buffers]
-        self._max_bytes = max_bytes
-        self._kept: dict[tuple[int, str], _Kept] = {}
-        self._captured = False
+class _Snapshot:
+    """Large buffers are caches and masks as a rule. They are copied again only when torch saw them change."""
 
-    def __bool__(self) -> bool:
-        return bool(self._owners)
+    def __init__(self, owners: list[Module], bytes_for_large: int) -> None:
+        self._owners = owners
+        self._bytes_for_large = bytes_for_large
+        self._copies: dict[tuple[int, str], _Copy] = {}
 
-    def capture(self) -> None:
-        """Call before each forward; only the first call of a step copies."""
-        if self._captured or not self._owners:
-            return
-        self._captured = True
-        with torch.no_grad():
-            self._kept = self._copy_all(self._kept)
-
-    def _copy_all(self, earlier: dict[tuple[int, str], _Kept]) -> dict[tuple[int, str], _Kept]:
-        kept, stale, room = {}, [], self._max_bytes
+    @torch.no_grad()
+    def take(self) -> None:
+        copies, stale, room = {}, [], self._bytes_for_large
         for place, module in enumerate(self._owners):
-            for name, buffer in module._buffers.items():
-                if (
-                    buffer is None
-                    or buffer.layout is not torch.strided
-                    or buffer.is_meta
-                    or buffer.is_inference()
-                ):
+            for name, buffer in buffer_table(module).items():
+                if buffer is None or not _can_copy(buffer):
                     continue
-                large = buffer.nbytes > _SMALL_BYTES
-                if large:
-                    if name in module._non_persistent_buffers_set or buffer.nbytes > room:
+                if is_large := buffer.nbytes > SMALL_TENSOR_BYTES:
+                    if not is_persistent(module, name) or buffer.nbytes > room:
                         continue
                     room -= buffer.nbytes
-                entry = earlier.get((place, name))
-                if entry is None or entry.buffer is not buffer or entry.copy.shape != buffer.shape:
-                    entry = _Kept(module._buffers, name, buffer, buffer.detach().clone(), buffer._version)
-                elif not large or entry.version != buffer._version:
-                    entry.version = buffer._version
-                    stale.append(entry)
-                kept[place, name] = entry
-        if stale:
-            torch._foreach_copy_([entry.copy for entry in stale], [entry.buffer for entry in stale])
-        return kept
+                copy = self._copies.get((place, name))
+                if copy is None or not _are_alike(copy.values, buffer):
+                    copy = _Copy(module, name, buffer, buffer.detach().clone(), version_of(buffer))
+                elif not is_large or copy.buffer is not buffer or copy.version != version_of(buffer):
+                    copy.buffer, copy.version = buffer, version_of(buffer)
+                    stale.append(copy)
+                copies[place, name] = copy
+        self._copies = copies
+        # The call is fused only where all tensors have one dtype.
+        for dtype in {copy.values.dtype for copy in stale}:
+            alike = [copy for copy in stale if copy.values.dtype is dtype]
+            foreach.copy_each([copy.values for copy in alike], [copy.buffer for copy in alike])
 
     @torch.no_grad()
     def restore(self) -> None:
-        for entry in self._kept.values() if self._captured else ():
-            entry.restore()
+        for copy in self._copies.values():
+            copy.restore()
 
     @torch.no_grad()
-    def restore_poisoned(self) -> None:
-        for entry in self._kept.values() if self._captured else ():
-            now = entry.table.get(entry.name)
-            if now is not None and not is_finite(now) and is_finite(entry.copy):
-                entry.restore()
+    def restore_poisoned(self, whole_modules: bool) -> None:
+        poisoned = [copy for copy in self._copies.values() if copy.is_poisoned()]
+        modules = {id(copy.module) for copy in poisoned} if whole_modules else set()
+        for copy in poisoned + [copy for copy in self._copies.values() if id(copy.module) in modules]:
+            copy.restore()
+
+
+def _can_copy(buffer: Tensor) -> bool:
+    is_lazy = torch.nn.parameter.is_lazy(buffer)
+    return not is_lazy and buffer.layout is torch.strided and not buffer.is_meta and not buffer.is_inference()
+
+
+def _are_alike(left: Tensor, right: Tensor) -> bool:
+    return (left.shape, left.dtype, left.device) == (right.shape, right.dtype, right.device)
+
+
+class BufferKeeper(Callback):
+    """A step begins with its first forward call that could change a buffer, with or without gradients.
+
+    A loop may also call parts of the model, which nothing announces. What those poison goes back to how the
+    last update left it. Only that does, because the loop may have set other buffers on purpose since.
+    """
+
+    def __init__(self, model: Module, settings: GuardConfig) -> None:
+        self._owners = [module for module in model.modules() if buffer_table(module)]
+        self._settings = settings
+        self._at_first_call = _Snapshot(self._owners, settings.max_held_bytes)
+        self._at_last_update = _Snapshot(self._owners, 0)
+        self._has_begun = self._is_copied = False
+        self._begin_anew()
+
+    def before_forward(self, call: ForwardCall) -> None:
+        if self._has_begun or not self._owners:
+            return
+        self._has_begun = any(module.training for module in self._owners)
+        # In eval mode only a backward pass shows that the call was training, so the copy may be replaced.
+        if self._has_begun or torch.is_grad_enabled():
+            with torch.inference_mode(False):
+                self._at_first_call.take()
+            self._is_copied = True
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self._has_begun = self._is_copied
+
+    def after_update(self, step: Step) -> None:
+        if step.incident is not None and self._settings.on_nonfinite != "warn":
+            if self._is_copied and step.applied:
+                self._at_first_call.restore_poisoned(whole_modules=False)
+            elif self._is_copied:
+                self._at_first_call.restore()
+            self._at_last_update.restore_poisoned(whole_modules=not step.applied)
+        self._begin_anew()
+
+    def after_weights_loaded(self) -> None:
+        self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self._has_begun = self._is_copied = False
+        if self._owners:
+            with torch.inference_mode(False):
+                self._at_last_update.take()
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Within the block the buffers are those of the step's start; after it, as they were before it."""
-        with torch.no_grad():
-            present = self._copy_all({})
-        self.restore()
+        present = _Snapshot(self._owners, self._settings.max_held_bytes)
+        present.take()
         try:
+            if self._is_copied:
+                self._at_first_call.restore()
             yield
         finally:
-            with torch.no_grad():
-                for entry in present.values():
-                    entry.restore()
-
-    def end_step(self) -> None:
-        self._captured = False
+            present.restore()

@@ -11,6 +11,8 @@ from ds_guard.runtime.reporting.wording import NEVER_WRITTEN
 
 @dataclass(frozen=True)
 class Precision:
+    """How an engine computes, as far as a hint depends on it."""
+
     fp16: bool
     scaled: bool
     """Whether a loss scale really multiplies the loss."""

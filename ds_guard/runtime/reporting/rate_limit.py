@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Allowance:
+class RateLimit:
     """A few at once, then one for every `refill_steps` steps."""
 
     def __init__(self, burst: int, refill_steps: int) -> None:

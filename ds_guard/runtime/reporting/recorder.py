@@ -17,25 +17,27 @@ from ds_guard.events.incident import Incident
 from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent
 from ds_guard.events.redaction import redact, redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
-from ds_guard.runtime.collectives import group_size, never_failing, own_rank
-from ds_guard.runtime.reporting.rate_limit import Allowance
+from ds_guard.runtime.callbacks import Callback, Step
+from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import brief_report, full_report
 
-MOST_RANKS = 64
+MAX_LISTED_RANKS = 64
 logger = logging.getLogger("ds_guard")
 
 
-class Recorder:
-    """Rank 0 speaks for all ranks, except in notices, which come from whichever rank is concerned."""
+class Recorder(Callback):
+    """The leader speaks for all ranks, except in notices, which come from whichever rank is concerned."""
 
-    def __init__(self, run_dir: Path | None, engine_index: int = 0) -> None:
+    def __init__(self, run_dir: Path | None, engine_index: int = 0, leader: int = 0, step: int = 0) -> None:
         self.run_dir = run_dir
         self.engine_index = engine_index
-        self.step = 0
+        self.step = step
         """The last finished optimizer step."""
         self._writer = EventWriter(run_dir) if run_dir else None
-        self._leads = own_rank() == 0
-        self._allowances: dict[str, Allowance] = defaultdict(lambda: Allowance(burst=10, refill_steps=50))
+        self._leads = own_rank() == leader
+        self._rate_limits: dict[str, RateLimit] = defaultdict(lambda: RateLimit(burst=10, refill_steps=50))
         self._open = False
         self.unwritten_progress: BaseEvent | None = None
 
@@ -57,7 +59,12 @@ class Recorder:
         _current = self
 
     def start(
-        self, mode: str, config: Mapping[str, Any], guard: dict[str, Any], total_steps: int | None
+        self,
+        mode: str,
+        world_size: int,
+        config: Mapping[str, Any],
+        guard: dict[str, Any],
+        total_steps: int | None,
     ) -> None:
         self.make_current()
         if not self.writes_events:
@@ -65,7 +72,7 @@ class Recorder:
         with never_failing("recording the start"):
             start = StartEvent(
                 step=self.step,
-                world_size=group_size(),
+                world_size=world_size,
                 total_steps=total_steps,
                 mode=mode,
                 config=redact(config),
@@ -82,9 +89,9 @@ class Recorder:
             return
         with never_failing("reporting an incident"):
             self.write(IncidentEvent(step=incident.step, incident=incident))
-            allowance = self._allowances[incident.kind]
-            unlogged = allowance.refused
-            if allowance.take(incident.step) or stop:
+            rate_limit = self._rate_limits[incident.kind]
+            unlogged = rate_limit.refused
+            if rate_limit.take(incident.step) or stop:
                 routine = incident.kind == "overflow"
                 text = brief_report(incident) if routine else full_report(incident, limit, stop)
                 self.warn(text + (f"\n  ({unlogged} more like this were not logged)" if unlogged else ""))
@@ -103,11 +110,11 @@ class Recorder:
                 step=self.step,
                 topic=topic,
                 message=message,
-                ranks=list(ranks[:MOST_RANKS]),
+                ranks=list(ranks[:MAX_LISTED_RANKS]),
                 consecutive=consecutive,
             )
             self.write(event, from_any_rank=True)
-            if self._allowances[topic].take(self.step if clock is None else clock):
+            if self._rate_limits[topic].take(self.step if clock is None else clock):
                 logger.warning("ds_guard: %s%s", f"step {self.step}: " if self.step else "", message)
 
     def stop(
@@ -119,8 +126,8 @@ class Recorder:
         self.write(StopEvent(step=self.step, reason=reason, message=redact_text(message)))
         self._open = False
 
-    def resume(self) -> None:
-        """The user caught the error and trains on, so the run will need another ending."""
+    def before_update(self, step: Step) -> None:
+        """If the user caught an error and trains on, the run will need another ending."""
         self._open = self.writes_events
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ds_guard.runtime.tensors.stats import TensorStats
 
 NEVER_WRITTEN = "a finite_absmax of 0 points to memory that was never written, not to overflow"
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
@@ -19,8 +19,8 @@ def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
 
 
 def _listing(noun: str, numbers: Sequence[int], count: int) -> str:
-    shown = ", ".join(map(str, numbers[:_MOST_LISTED]))
-    more = f" and {count - _MOST_LISTED} more" if count > _MOST_LISTED else ""
+    shown = ", ".join(map(str, numbers[:_MAX_LISTED]))
+    more = f" and {count - _MAX_LISTED} more" if count > _MAX_LISTED else ""
     return f"{noun}{'s' if count > 1 else ''} {shown}{more}"
 
 
@@ -83,9 +83,9 @@ def full_report(incident: Incident, limit: int | None, stop: str | None = None) 
     elif incident.origin_reason:
         lines.append(f"origin   unknown: {incident.origin_reason}")
     if incident.tensors:
-        lines += tensor_table(incident.tensors[:_MOST_LISTED])
-        if incident.tensor_count > _MOST_LISTED:
-            lines.append(f"... and {incident.tensor_count - _MOST_LISTED} more")
+        lines += tensor_table(incident.tensors[:_MAX_LISTED])
+        if incident.tensor_count > _MAX_LISTED:
+            lines.append(f"... and {incident.tensor_count - _MAX_LISTED} more")
         if incident.counts_from != "hook":
             lines.append(f"counts   from the {incident.counts_from}")
     if incident.replay_file:

@@ -1,94 +1,113 @@
-"""Finds non-finite values in the state that is about to be saved."""
+"""Tells the non-finite values that training made from those that a model was built with."""
 
 from __future__ import annotations
 
-import os
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 
-from ds_guard.config.guard_config import GuardConfig
-from ds_guard.errors import NonFiniteError
-from ds_guard.events.models import CheckpointEvent
+from ds_guard.checkpoints.allowances import RUNNING_STATISTICS, Allowed, merged
+from ds_guard.runtime.adapters.modules import is_persistent
 from ds_guard.runtime.adapters.optimizers import adapter_for, local_part, optimizer_state
-from ds_guard.runtime.collectives import never_failing, own_rank, ranks_where, share_from
-from ds_guard.runtime.reporting.recorder import Recorder
-from ds_guard.runtime.reporting.wording import name_ranks
-from ds_guard.runtime.tensors.stats import is_finite, tensor_stats
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.tensors.stats import absmax, is_finite, tensor_stats
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
-class Suspect(NamedTuple):
+class Saved(NamedTuple):
+    """This rank's part of one tensor that a save would write."""
+
     name: str
     values: Tensor
-    inf_is_fault: bool = True
-    """Masks kept in buffers hold inf on purpose."""
+    allowed: Allowed | None = None
 
 
-def model_tensors(model: Module) -> Iterator[Suspect]:
-    """This rank's part of everything in the model's state dict."""
-    for name, parameter in model.named_parameters():
-        yield Suspect(name, local_part(parameter))
-    for prefix, module in model.named_modules():
-        for name, buffer in module.named_buffers(prefix, recurse=False):
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                yield Suspect(name, buffer, name.endswith(("running_mean", "running_var")))
+def _parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
+    return model.named_parameters(remove_duplicate=False)
 
 
-def optimizer_tensors(engine: Any, optimizer: Any) -> Iterator[Suspect]:
-    """The engine's optimizer state and master weights; without an engine, the optimizer's state."""
-    if engine is None:
-        yield from (
-            Suspect(f"optimizer state {key}", values) for key, _, values in optimizer_state(optimizer)
+def _buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):
+            if is_persistent(module, name.rpartition(".")[2]):
+                yield name, buffer
+
+
+class Baseline:
+    """What was non-finite before training could have made it so: masks, packed weights, unset statistics."""
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+        self.allowed: dict[str, Allowed] = {}
+        """By name, for the tensors that were not finite."""
+        self._scan(_parameters(model))
+        self._scan((name, b) for name, b in _buffers(model) if not name.endswith(RUNNING_STATISTICS))
+
+    def scan_frozen(self) -> None:
+        """For when weights have been loaded, since a model is often built empty."""
+        self._scan((name, p) for name, p in _parameters(self._model) if not p.requires_grad)
+
+    def _scan(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        found: dict[str, Allowed] = {}
+        for name, tensor in tensors:
+            try:
+                values = local_part(tensor)
+                largest = absmax(values).item() if values.is_floating_point() else 0.0
+            except Exception:
+                # A lazy, meta or quantized tensor may have no values to read.
+                continue
+            if not math.isfinite(largest):
+                found[name] = "nan" if math.isnan(largest) and not tensor.requires_grad else "inf"
+        self.allowed = merged(self.allowed, found)
+
+    def model_tensors(self) -> Iterator[Saved]:
+        """Everything in the model's state dict."""
+        for name, parameter in self._model.named_parameters():
+            allowed = self.allowed.get(name)
+            if parameter.requires_grad:
+                allowed = allowed and "inf"
+            elif hasattr(parameter, "quant_state"):
+                allowed = "nan"
+            else:
+                allowed = allowed or "inf"
+            yield Saved(name, local_part(parameter), allowed)
+        for name, buffer in _buffers(self._model):
+            yield Saved(
+                name, buffer, None if name.endswith(RUNNING_STATISTICS) else self.allowed.get(name, "inf")
+            )
+
+    def optimizer_tensors(self, engine: Any, optimizer: Any) -> Iterator[Saved]:
+        """The engine's optimizer state and master weights; without an engine, the optimizer's state."""
+        if engine is None:
+            yield from (
+                Saved(f"optimizer state {key}", values) for key, _, values in optimizer_state(optimizer)
+            )
+            return
+        adapter = adapter_for(engine)
+        for key, weights, state in optimizer_state(engine.optimizer):
+            yield from (
+                Saved(f"optimizer state {key}", piece) for piece in adapter.without_padding(weights, state)
+            )
+        # They are flat copies of the trained weights, with whatever inf those began with.
+        trains_inf = any(
+            p.requires_grad and name in self.allowed for name, p in self._model.named_parameters()
         )
-        return
-    adapter = adapter_for(engine)
-    flats = [
-        (f"optimizer state {key}", flat, state) for key, flat, state in optimizer_state(engine.optimizer)
-    ]
-    flats += [("fp32 master weights", weights, weights) for weights in adapter.master_weights()]
-    for name, weights, values in flats:
-        yield from (Suspect(name, piece) for piece in adapter.without_padding(weights, values))
+        for weights in adapter.master_weights():
+            for piece in adapter.without_padding(weights, weights):
+                yield Saved("fp32 master weights", piece, "inf" if trains_inf else None)
 
 
-def refuse_poisoned_save(
-    suspects: Iterable[Suspect],
-    settings: GuardConfig,
-    recorder: Recorder,
-    directory: Any,
-    tag: str | None = None,
-    *,
-    together: bool,
-) -> None:
-    """With `together` this is collective, and all ranks raise or none does."""
-    poison = _find_poison(suspects, together) if settings.check_checkpoints else None
-    if poison is None:
-        return
-    step = recorder.step
-    if settings.on_nonfinite == "warn":
-        recorder.warn(f"step {step}: saving {poison}")
-        return
-    message = f"step {step}: refused to save {poison}; earlier checkpoints are untouched"
-    place = os.path.abspath(str(directory))
-    recorder.write(CheckpointEvent(step=step, action="refused", directory=place, tag=tag, message=poison))
-    recorder.warn(message)
-    recorder.stop("nonfinite", message)
-    raise NonFiniteError(message, step)
-
-
-def _find_poison(suspects: Iterable[Suspect], together: bool) -> str | None:
+def find_damage(tensors: Iterable[Saved]) -> list[str]:
+    """The first few, each with its counts."""
     found: list[str] = []
-    for name, values, inf_is_fault in suspects:
-        with never_failing(f"checking {name} before a save"):
-            if len(found) < _MOST_NAMED and not values.is_meta and not is_finite(values):
+    for name, values, allowed in tensors:
+        with never_failing("checking a tensor before a save"):
+            if len(found) < _MAX_NAMED and allowed != "nan" and not values.is_meta and not is_finite(values):
                 stats = tensor_stats(values)
-                if stats.nan or inf_is_fault:
+                if stats.nan or allowed is None:
                     found.append(f"{name} ({stats.nan} NaN, {stats.inf} inf)")
-    ranks = ranks_where(bool(found)) if together else [own_rank()] if found else []
-    if not ranks:
-        return None
-    names = share_from(ranks[:1], found)[0] if together else found
-    return f"non-finite state on {name_ranks(ranks)}: {', '.join(names)}"
+    return found

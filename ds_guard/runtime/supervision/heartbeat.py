@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
-import functools
 import os
 import socket
 import sys
@@ -27,11 +26,12 @@ from ds_guard.events.supervision import (
     stack_file,
     step_file,
 )
+from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall
 
 _STACK_FRAMES = 40
 
 
-class Pulse:
+class HeartbeatWriter:
     """One for the process, shared by its engines."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
@@ -56,67 +56,44 @@ class Pulse:
         faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=True)
         self._step_file = step_file(self._plan.heartbeat_dir, self._beat.rank).open("wb", buffering=0)
         self._write()
-        threading.Thread(target=self._run, name="ds_guard-pulse", daemon=True).start()
+        threading.Thread(target=self._run, name="ds_guard-heartbeat", daemon=True).start()
         atexit.register(self.pause, "finishing")
-
-    def follow(self, engine: Any) -> None:
-        self._until_next_step = "start-up"
-        engine.register_forward_pre_hook(self._before_forward)
-        engine.register_forward_hook(lambda *_: self._mark())
-        for name in ("backward", "step", "train_batch"):
-            if hasattr(engine, name):
-                setattr(engine, name, self._marked(engine, getattr(engine, name)))
-        slow_methods: dict[str, Phase] = {
-            "eval_batch": "evaluation",
-            "load_checkpoint": "start-up",
-            "save_16bit_model": "saving",
-            "save_checkpoint": "saving",
-        }
-        for name, phase in slow_methods.items():
-            if hasattr(engine, name):
-                setattr(engine, name, self.during(phase)(getattr(engine, name)))
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
         outer, self._declared = self._declared, phase
-        self._mark()
+        self.mark()
         self._write()  # at once: the work that follows may starve the thread
         try:
             yield
         finally:
             self._declared = outer
-            self._mark()
+            self.mark()
 
     def pause(self, phase: Phase) -> None:
         """Stop the stall clock until another step is taken."""
         self._until_next_step = phase
         self._write()
 
-    def _mark(self) -> None:
+    def expect_start_up(self) -> None:
+        self._until_next_step = "start-up"
+
+    def mark(self) -> None:
+        """Count an entry to the engine, or a return from it."""
         self._marks += 1
         self._marks_in_step += not self._forward_without_grad
 
-    def _before_forward(self, engine: Any, _inputs: Any) -> None:
+    def mark_forward(self, module: torch.nn.Module) -> None:
         # In eval mode the module itself tells when evaluation is over.
-        in_training_mode = engine.module.training == self._trains_in_train_mode
+        in_training_mode = module.training == self._trains_in_train_mode
         self._forward_without_grad = in_training_mode and not torch.is_grad_enabled()
-        self._mark()
+        self.mark()
 
-    def _marked(self, engine: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            steps_before = engine.global_steps
-            self._forward_without_grad = False
-            self._mark()
-            result = method(*args, **kwargs)
-            self._mark()
-            if engine.global_steps != steps_before:
-                self._stepped(engine)
-            return result
+    def mark_training(self) -> None:
+        self._forward_without_grad = False
+        self.mark()
 
-        return marked
-
-    def _stepped(self, engine: Any) -> None:
+    def note_step(self, engine: Any) -> None:
         self._step = engine.global_steps
         self._marks_in_step = 0
         with contextlib.suppress(OSError):
@@ -162,3 +139,63 @@ class Pulse:
             temporary = path.with_suffix(".tmp")
             temporary.write_text(beat.model_dump_json(), encoding="utf-8")
             temporary.replace(path)
+
+
+_writer: HeartbeatWriter | None = None
+
+
+def current_heartbeat() -> HeartbeatWriter | None:
+    return _writer
+
+
+def start_heartbeat(plan: Plan, rank: int) -> HeartbeatWriter:
+    """The process's writer, which the first engine starts."""
+    global _writer
+    if _writer is None:
+        writer = HeartbeatWriter(plan, rank)
+        writer.start()
+        _writer = writer
+    return _writer
+
+
+class EngineHeartbeat(Callback):
+    """Tells the writer of one engine's calls, which all ranks make in the same order."""
+
+    def __init__(self, engine: Any, writer: HeartbeatWriter) -> None:
+        self._engine = engine
+        self._writer = writer
+        writer.expect_start_up()
+
+    def before_forward(self, call: ForwardCall) -> None:
+        if call.through_engine:
+            self._writer.mark_forward(self._engine.module)
+
+    def after_forward(self, call: ForwardCall) -> None:
+        if call.through_engine:
+            self._writer.mark()
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        if backward.through_engine:
+            self._writer.mark_training()
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if backward.through_engine:
+            self._writer.mark()
+
+    @contextlib.contextmanager
+    def around_step(self) -> Iterator[None]:
+        steps_before = self._engine.global_steps
+        self._writer.mark_training()
+        yield
+        self._writer.mark()
+        if self._engine.global_steps != steps_before:
+            self._writer.note_step(self._engine)
+
+    def around_pipeline_evaluation(self) -> contextlib.AbstractContextManager[None]:
+        return self._writer.during("evaluation")
+
+    def around_save(self, call: CheckpointCall) -> contextlib.AbstractContextManager[None]:
+        return self._writer.during("saving")
+
+    def around_load(self, call: CheckpointCall) -> contextlib.AbstractContextManager[None]:
+        return self._writer.during("start-up")

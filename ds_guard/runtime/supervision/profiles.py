@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +13,106 @@ import torch
 from ds_guard.checkpoints.layout import Checkpoint, read_latest
 from ds_guard.events.supervision import Plan
 from ds_guard.runtime.adapters import recovery as internals
-from ds_guard.runtime.adapters.patching import wrap_method
+from ds_guard.runtime.callbacks import Callback, CheckpointCall
 
 logger = logging.getLogger("ds_guard")
 
 
-def recover(engine: Any, plan: Plan) -> None:
-    if engine.optimizer is None:
-        return
+def profile_callbacks(engine: Any, plan: Plan) -> list[Callback]:
+    callbacks: list[Callback] = []
     if limit := plan.overlay.get("gradient_clipping"):
-        internals.set_clipping(engine, limit)
-        _after_loading(engine, lambda: internals.set_clipping(engine, limit))
+        callbacks.append(TighterClipping(engine, limit))
     if plan.learning_rate_factor != 1:
-        _scale_learning_rate(engine, plan.learning_rate_factor)
+        callbacks.append(LowerLearningRate(engine, plan.learning_rate_factor))
     if plan.reset_optimizer:
-        _after_loading(engine, lambda: internals.reset_optimizer_state(engine))
+        callbacks.append(OptimizerReset(engine))
     if "bf16" in plan.overlay and engine.bfloat16_enabled():
-        internals.find_fp16_shards(engine)
-        _load_fp16_checkpoints(engine)
-        _cast_inputs(engine, every_float=bool(engine.config.get("fp16", {}).get("auto_cast")))
+        callbacks.append(SwitchToBFloat16(engine))
     elif "bf16" in plan.overlay:
         logger.warning(
             "ds_guard: the bf16 profile needs ds_guard.initialize or install; attach comes too late"
         )
+    return callbacks
 
 
-def _after_loading(engine: Any, action: Callable[[], None]) -> None:
-    def load_checkpoint(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = load(*args, **kwargs)
-        action()
-        return result
+class TighterClipping(Callback):
+    """A checkpoint brings its own limit along."""
 
-    wrap_method(engine, "load_checkpoint", load_checkpoint)
+    def __init__(self, engine: Any, limit: float) -> None:
+        self._engine = engine
+        self._limit = limit
+        internals.set_clipping(engine, limit)
+
+    @contextmanager
+    def around_load(self, call: CheckpointCall) -> Iterator[None]:
+        yield
+        internals.set_clipping(self._engine, self._limit)
 
 
-def _scale_learning_rate(engine: Any, factor: float) -> None:
+class LowerLearningRate(Callback):
     """Scales only while the optimizer steps, so any scheduler works and checkpoints never compound it."""
-    basic_optimizer = engine.basic_optimizer
 
-    def scaled_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, engine: Any, factor: float) -> None:
+        self._optimizer = engine.basic_optimizer
+        self._factor = factor
+
+    @contextmanager
+    def around_optimizer_step(self) -> Iterator[None]:
         rates = [
-            (group, group["lr"]) for group in basic_optimizer.param_groups if group.get("lr") is not None
+            (group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None
         ]
         for group, rate in rates:
-            group["lr"] = rate * factor
+            group["lr"] = rate * self._factor
         try:
-            return step(*args, **kwargs)
+            yield
         finally:
             for group, rate in rates:
                 group["lr"] = rate
 
-    wrap_method(engine.optimizer, "step", scaled_step)
+
+class OptimizerReset(Callback):
+    """Forgets the moments that a checkpoint brings."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    @contextmanager
+    def around_load(self, call: CheckpointCall) -> Iterator[None]:
+        yield
+        internals.reset_optimizer_state(self._engine)
 
 
-def _load_fp16_checkpoints(engine: Any) -> None:
-    signature = inspect.signature(type(engine).load_checkpoint)
+class SwitchToBFloat16(Callback):
+    """Lets a bf16 engine take the checkpoints and the batches of the fp16 run that it continues."""
 
-    def load_checkpoint(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(engine, *args, **kwargs)
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        # The script still makes fp16 inputs, or relies on fp16's auto_cast, which bf16 does not have.
+        every_float = bool(engine.config.get("fp16", {}).get("auto_cast"))
+        self._cast_hook = engine.module.register_forward_pre_hook(
+            lambda _module, args, kwargs: _cast((args, kwargs), every_float), with_kwargs=True, prepend=True
+        )
+
+    @contextmanager
+    def around_load(self, call: CheckpointCall) -> Iterator[None]:
+        engine, given = self._engine, call.arguments
         scaling = internals.loss_scaling(engine)
         weights_only = not internals.can_load_fp16_optimizer(engine) and _was_saved_in_fp16(
-            Path(call.arguments["load_dir"]), call.arguments.get("tag")
+            Path(given["load_dir"]), given.get("tag")
         )
         if weights_only:
             logger.warning(
                 "ds_guard: this engine cannot load fp16 optimizer state; the optimizer starts afresh"
             )
-            call.arguments["load_optimizer_states"] = False
-        result = load(*call.args[1:], **call.kwargs)
+            given["load_optimizer_states"] = False
+        with internals.finding_fp16_shards(engine):
+            yield
         if weights_only:
             internals.copy_weights_to_master(engine)
         internals.set_loss_scaling(engine, scaling)  # the checkpoint brought fp16's scaler with it
-        return result
 
-    wrap_method(engine, "load_checkpoint", load_checkpoint)
+    def close(self) -> None:
+        self._cast_hook.remove()
 
 
 def _was_saved_in_fp16(directory: Path, tag: Any) -> bool:
@@ -94,17 +120,10 @@ def _was_saved_in_fp16(directory: Path, tag: Any) -> bool:
     return bool(config and config.get("fp16", {}).get("enabled"))
 
 
-def _cast_inputs(engine: Any, every_float: bool) -> None:
-    """The script still makes fp16 inputs, or relies on fp16's auto_cast, which bf16 does not have."""
-
-    def cast(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            wanted = value.is_floating_point() if every_float else value.dtype == torch.float16
-            return value.bfloat16() if wanted else value
-        if type(value) in (list, tuple):
-            return type(value)(map(cast, value))
-        return {key: cast(item) for key, item in value.items()} if type(value) is dict else value
-
-    engine.module.register_forward_pre_hook(
-        lambda _module, args, kwargs: (cast(args), cast(kwargs)), with_kwargs=True, prepend=True
-    )
+def _cast(value: Any, every_float: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        wanted = value.is_floating_point() if every_float else value.dtype == torch.float16
+        return value.bfloat16() if wanted else value
+    if type(value) in (list, tuple):
+        return type(value)(_cast(item, every_float) for item in value)
+    return {key: _cast(item, every_float) for key, item in value.items()} if type(value) is dict else value

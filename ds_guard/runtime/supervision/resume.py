@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ds_guard.checkpoints.layout import TRAINER_STATE
 from ds_guard.checkpoints.resume import Choice, choose
+from ds_guard.runtime.callbacks import Callback, CheckpointCall
 
 logger = logging.getLogger("ds_guard")
 
 
-def resume_from_clean(engine: Any, cache: Path | None) -> None:
-    load = engine.load_checkpoint
+class CleanResume(Callback):
+    """Names the newest clean tag where the script names none."""
 
-    @functools.wraps(load)
-    def load_checkpoint(load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, engine: Any, cache: Path | None) -> None:
+        self._engine = engine
+        self._cache = cache
+
+    @contextmanager
+    def around_load(self, call: CheckpointCall) -> Iterator[None]:
+        given = call.arguments
         # A warm start may rightly come from a checkpoint whose optimizer shards were removed.
-        is_warm_start = kwargs.get("load_module_only") or not kwargs.get("load_optimizer_states", True)
-        if tag is None and not is_warm_start and not engine.load_universal_checkpoint():
-            tag = _clean_tag(Path(load_dir), cache)
-        return load(load_dir, tag, *args, **kwargs)
-
-    engine.load_checkpoint = load_checkpoint
+        is_warm_start = given.get("load_module_only") or not given.get("load_optimizer_states", True)
+        if given.get("tag") is None and not is_warm_start and not self._engine.load_universal_checkpoint():
+            given["tag"] = _clean_tag(Path(given["load_dir"]), self._cache)
+        yield
 
 
 def _clean_tag(directory: Path, cache: Path | None) -> str | None:

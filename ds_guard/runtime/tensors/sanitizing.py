@@ -10,15 +10,16 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.reporting.rate_limit import Allowance
+from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import describe_features
+from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.stats import is_finite, tensor_stats
-from ds_guard.runtime.tensors.trees import map_tensors, named_tensors
+from ds_guard.runtime.tensors.trees import named_tensors
 
 Features = TypeVar("Features", Tensor, Mapping[str, Any])
 logger = logging.getLogger("ds_guard")
 _calls = itertools.count(1)
-_reports = Allowance(burst=20, refill_steps=100)
+_reports = RateLimit(burst=20, refill_steps=100)
 
 
 def sanitize(features: Features, loss_mask: Tensor) -> tuple[Features, Tensor]:
@@ -74,7 +75,8 @@ def blank_bad_tokens(feature: Tensor, first: int, mask: Tensor) -> tuple[Tensor,
     bad = ~feature.detach().isfinite()
     if last < feature.ndim:
         bad = bad.flatten(last).any(dim=-1)
-    blanked = feature.masked_fill(bad.view(*bad.shape, *[1] * (feature.ndim - last)), 0)
+    # A clone keeps the memory layout, on which the bits of a matrix product can depend.
+    blanked = feature.clone().masked_fill_(bad.view(*bad.shape, *[1] * (feature.ndim - last)), 0)
     if first:
         bad = bad.flatten(0, first - 1).any(dim=0)
     return blanked, bad.reshape(mask.shape).to(mask.device)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
+FP16_MAX = torch.finfo(torch.float16).max
+SMALL_TENSOR_BYTES = 2**20
+"""Up to this size, a tensor is copied without asking whether it will change."""
 # Counting needs temporaries, and memory is scarcest in the middle of a backward pass.
 _CHUNK = 2**24
-_REDUCIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+REDUCIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 
 @dataclass(frozen=True)
 class TensorStats:
+    """How much of a tensor is non-finite."""
+
     nan: int
     inf: int
     numel: int
@@ -49,7 +54,7 @@ def stored_values(tensor: Tensor) -> Tensor:
         tensor = tensor.to_local()
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    if tensor.dtype not in _REDUCIBLE:
+    if tensor.dtype not in REDUCIBLE:
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
         elif tensor.is_floating_point():
@@ -58,6 +63,12 @@ def stored_values(tensor: Tensor) -> Tensor:
         # Weight gradients often arrive transposed, which makes a reduction ten times slower.
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     return tensor
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    """Views and tensors saved for backward are new objects, but they share this."""
+    values = tensor if tensor.layout is torch.strided else stored_values(tensor)
+    return StorageWeakRef(values.untyped_storage())
 
 
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,29 +88,3 @@ def absmax(tensor: Tensor) -> Tensor:
 
 def is_finite(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) or math.isfinite(absmax(tensor).item())
-
-
-def l2_norm(tensors: Sequence[Tensor], device: torch.device, tiny: bool = False) -> Tensor:
-    """The joint norm, on `device`. It is non-finite if any value is, or if the squares overflow.
-
-    `tiny` promises so few values in all that joining them is quicker than a call for each tensor.
-    """
-    if not tensors:
-        return torch.zeros((), device=device)
-    with torch.no_grad():
-        try:
-            norm = _dense_norm(tensors, tiny)
-        except RuntimeError:
-            norm = _dense_norm([stored_values(tensor) for tensor in tensors], tiny=False)
-    return norm.to(device, non_blocking=True)
-
-
-def _dense_norm(tensors: Sequence[Tensor], tiny: bool) -> Tensor:
-    if tiny:
-        joined: Tensor = torch._utils._flatten_dense_tensors(tensors)
-    else:
-        # A healthy fp16 gradient often has a norm that fp16 cannot hold.
-        wide = torch.float32 if tensors[0].dtype is torch.float16 else None
-        joined = torch.stack(torch._foreach_norm(list(tensors), 2, dtype=wide))
-    norm: Tensor = torch.linalg.vector_norm(joined.abs() if joined.is_complex() else joined.float())
-    return norm.float()

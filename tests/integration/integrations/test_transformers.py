@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import ds_guard
-from tests.support.faults import BANNED, RARE, TOKENS, tiny_llama
+from benchmarks.planted_faults import BANNED, RARE, TOKENS, tiny_llama
+from ds_guard.cli.main import main
 from tests.support.ranks import Ranks
 from tests.support.training import same_on_all
 
@@ -217,3 +218,39 @@ def resume_in_a_streak(directory):
 
 def test_counters_survive_a_resume(ranks, tmp_path):
     assert ranks.run(resume_in_a_streak, str(tmp_path)) == [3, 3]
+
+
+def weights_through_a_bad_batch(directory, diagnose):
+    torch._dynamo.reset()
+    trainer = make_trainer(
+        directory, 2, samples(4, poisoned=(2,)), [callback(diagnose=diagnose)], gradient_checkpointing=True
+    )
+    for layer in trainer.model.model.layers:
+        layer.compile(backend="eager")
+    trainer.train()
+    (incident,) = trainer.model_wrapped.ds_guard.incidents
+    return [weights.tolist() for weights in trainer.model.parameters()], incident.origin
+
+
+def test_checkpointed_and_compiled_run_ends_as_without_diagnosis(ranks, tmp_path):
+    (ours, origin), (plain, _) = (
+        same_on_all(ranks.run(weights_through_a_bad_batch, str(tmp_path), on, timeout=240))
+        for on in (True, False)
+    )
+    assert (ours, origin.module) == (plain, "model.embed_tokens")
+
+
+def save_what_began_as_nan(directory, stage, save_only_model):
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_only_model": save_only_model}
+    trainer = make_trainer(directory, stage, samples(1), [callback()], **saving)
+    trainer.model.register_buffer("best_loss", torch.tensor(math.nan))
+    trainer.model.window = torch.nn.Parameter(torch.tensor([0, -math.inf]), requires_grad=False)
+    trainer.train()
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("stage", "save_only_model"), [(2, False), (2, True), (None, False)])
+def test_what_began_as_nan_is_saved_and_scans_clean(ranks, tmp_path, stage, save_only_model, capsys):
+    ranks.run(save_what_began_as_nan, str(tmp_path), stage, save_only_model)
+    assert main(["check-checkpoint", str(tmp_path)]) == 0
+    assert "checkpoint-1: clean" in capsys.readouterr().out

@@ -46,8 +46,9 @@ def syncs_in_a_healthy_step(config, guarded):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_one_host_sync_a_step(gpus, stage):
+def test_at_most_one_more_host_sync_a_step(gpus, stage):
     guarded, bare = (
         gpus.run(syncs_in_a_healthy_step, make_config("bf16", stage), on)[0] for on in (True, False)
     )
-    assert guarded - bare == 1
+    # Below ZeRO-3 the guard's sync replaces those of DeepSpeed's overflow scan.
+    assert guarded - bare == 1 if stage == 3 else 0 < guarded <= bare

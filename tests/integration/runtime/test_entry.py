@@ -66,6 +66,19 @@ def test_one_config_error_holds_every_error(two_ranks, tmp_path):
     assert [(event.type, event.reason) for event in read_events(tmp_path)] == [("stop", "config")]
 
 
+def initialize_with_settings_in_the_config(run_dir, mistake):
+    with pytest.raises(ds_guard.ConfigError):
+        make_engine(
+            make_config(**mistake | {"ds_guard": {"run_dir": run_dir, **mistake.get("ds_guard", {})}})
+        )
+
+
+@pytest.mark.parametrize("mistake", [{"train_batch_size": 3}, {"ds_guard": {"window": 0}}])
+def test_a_run_dir_in_the_config_gets_the_stop_event(two_ranks, tmp_path, mistake):
+    two_ranks.run(initialize_with_settings_in_the_config, str(tmp_path), mistake)
+    assert [(event.type, event.reason) for event in read_events(tmp_path)] == [("stop", "config")]
+
+
 def attach_twice():
     engine = make_engine(make_config(), guarded=False)
     guard = ds_guard.attach(engine, {"max_consecutive": 2})

@@ -73,7 +73,8 @@ def test_streak_raises_on_every_rank_and_a_clean_step_resets_it(two_ranks, stage
 
 def test_report_names_tensor_rank_and_counts(two_ranks):
     _, _, _, (report,) = run_script(two_ranks, make_config("bf16", 2), "g")
-    headline, origin, header, row, hint = report.splitlines()
+    headline, origin, header, row, counts, hint = report.splitlines()
+    assert counts == "  counts   from the replay"
     assert headline == "ds_guard: step 1 skipped: non-finite gradients from rank 1 (1 in a row, stops at 10)"
     assert origin.startswith("  origin   backward of middle")
     assert header.split() == ["tensor", "rank", "nan", "inf", "numel", "finite_absmax"]
@@ -187,7 +188,7 @@ def stats_and_truth(precision, stage, deferred):
     return engine.ds_guard.gradient_stats(), truth
 
 
-@pytest.mark.parametrize("deferred", [None, True])
+@pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize(("precision", "stage"), [("fp32", 0), ("fp16", 0), ("fp16", 2), ("bf16", 3)])
 def test_gradient_stats_are_the_last_healthy_steps(two_ranks, precision, stage, deferred):
     for rank, (stats, truth) in enumerate(two_ranks.run(stats_and_truth, precision, stage, deferred)):
@@ -213,7 +214,7 @@ def large_activation(deferred):
     return log, engine.ds_guard.incidents
 
 
-@pytest.mark.parametrize("deferred", [None, True])
+@pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize(
     ("case", "expected"),
     [

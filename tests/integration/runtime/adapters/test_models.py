@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ds_guard
-from tests.support.faults import clean_batch, tiny_llama
+from benchmarks.planted_faults import clean_batch, tiny_llama
 from tests.support.ranks import Ranks
 from tests.support.training import (
     RELEASE,
@@ -30,6 +30,7 @@ from tests.support.training import (
     train_step,
     training_state,
 )
+from tests.support.twins import Block, origins
 
 
 class Odd(Net):
@@ -364,18 +365,54 @@ def skip_in_pipeline(config, bad):
     pipeline_step(guarded, 9, bad)
     with pytest.raises(ds_guard.NonFiniteError, match="step 7 raised"):
         pipeline_step(guarded, 9, bad)
-    return guarded.ds_guard.incidents[0]
+    return guarded.ds_guard.incidents[:2]
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("bad", [0, 1], ids=["bad input", "bad label"])
 @pytest.mark.parametrize(("precision", "stage"), [("fp32", 0), ("bf16", 0), ("fp32", 1), ("fp16-static", 1)])
 def test_pipeline(pipeline_ranks, precision, stage, bad):
-    incident = same_on_all(pipeline_ranks.run(skip_in_pipeline, make_config(precision, stage, 2), bad))
+    incident, repeat = same_on_all(
+        pipeline_ranks.run(skip_in_pipeline, make_config(precision, stage, 2), bad)
+    )
     assert (incident.step, incident.action, incident.ranks) == (3, "skipped", [bad])
     assert math.isnan(incident.loss)
     assert incident.origin is None
     assert "pipeline" in incident.origin_reason
+    origin = repeat.origin
+    assert (origin.phase, origin.rank, origin.micro_batch) == (["input", "loss"][bad], bad, 2)
+    assert repeat.samples == [0]
+
+
+def fault_inside_a_stage(layer, phase):
+    from deepspeed.pipe import PipelineModule
+
+    def build():
+        layers = [Block(phase) if place == layer else nn.Identity() for place in range(4)]
+        layers[3 - layer] = Shifted()
+        return PipelineModule(layers, 2, loss_fn=lambda out, _: mean_square(out), partition_method="uniform")
+
+    engine = make_engine(make_config("fp32", 1, 2), build)
+    for seed in range(2):
+        batches = [[make_batch(engine, seed + number), torch.zeros(4)] for number in range(2)]
+        batches[0][0][2, 0] = 100
+        engine.train_batch(iter(batches))
+    return origins(engine), engine.ds_guard.incidents[1].ranks
+
+
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + super().forward(x).tanh()
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("layer", [1, 2])
+def test_pipeline_names_the_module_when_a_fault_repeats(pipeline_ranks, layer, phase):
+    found = same_on_all(pipeline_ranks.run(fault_inside_a_stage, layer, phase))
+    assert found == ([None, (phase, f"{layer}.fragile", [2])], [layer - 1])
 
 
 def skip_in_tensor_parallel(stage):
@@ -402,6 +439,7 @@ def test_tensor_parallel():
             assert (incident.ranks, incident.origin.module) == ([1], "model.layers.1.mlp.up_proj")
 
 
+@torch.compiler.set_stance("force_eager")  # compiling Muon's kernel would take half a minute
 def fault_under_muon(stage):
     with captured_log() as log:
         engine = make_engine(
@@ -427,3 +465,43 @@ def test_mode_that_cannot_be_skipped_says_so_and_raises(two_ranks):
     elif error or RELEASE < (0, 19):
         assert "cannot be skipped safely: Muon" in error
         assert any("a bad step will raise" in line for line in log)
+
+
+class CountingAdam(torch.optim.AdamW):
+    """Takes ZenFlow's extra argument, as DeepSpeed's CPU kernel does, which takes a minute to build."""
+
+    def step(self, step_id):
+        return super().step()
+
+
+def fault_under_zenflow(precision, stage, policy):
+    config = make_config(precision, stage, offload=True)
+    config["zero_optimization"]["zenflow"] = {
+        "topk_ratio": 0.5,
+        "select_strategy": "step",
+        "select_interval": 4,
+        "update_interval": 2,
+        "full_warm_up_rounds": 0,
+        "overlap_step": False,
+    }
+    model = Net()
+    optimizer = CountingAdam(model.parameters())
+    engine = ds_guard.initialize(model=model, optimizer=optimizer, config=config, guard={"on_nonfinite": policy})[0]
+    train_step(engine, 0)
+    with contextlib.suppress(ds_guard.NonFiniteError):
+        train_step(engine, 1, bad_gradient(engine, ranks=(0,), fill=math.inf), micro_batch=2)
+    (incident,) = engine.ds_guard.incidents
+    return incident.kind, incident.action
+
+
+@pytest.mark.skipif(RELEASE < (0, 18, 2), reason="DeepSpeed has no ZenFlow under ZeRO-3 yet")
+@pytest.mark.parametrize(
+    ("precision", "policy", "outcome"),
+    [
+        ("fp32", "skip", ("gradient", "raised")),
+        ("fp32", "warn", ("gradient", "applied")),
+        ("fp16", "skip", ("overflow", "applied")),
+    ],
+)
+def test_zenflow_never_reports_a_skip(one_rank, precision, policy, outcome):
+    assert one_rank.run(fault_under_zenflow, precision, 3, policy) == [outcome]

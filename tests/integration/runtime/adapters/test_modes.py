@@ -68,6 +68,11 @@ def skip_one_step(config, micro_batch, deferred=None, direct=False, ranks=(1,)):
     return incident, scale
 
 
+def local_absmax(precision, stage, scale):
+    never_scaled = precision.startswith("fp16") and stage == 0 and RELEASE >= (0, 18, 3)
+    return 64 / (1 if never_scaled else scale)
+
+
 def check_incident(incident, precision, ranks=(1,)):
     assert (incident.step, incident.action, incident.ranks) == (5, "skipped", list(ranks))
     searches_scale = incident.loss_scale is not None and precision in ("fp16", "autocast-fp16")
@@ -86,10 +91,11 @@ def test_bad_gradient_is_named_and_skipped(two_ranks, precision, stage, offload,
     incident, scale = same_on_all(two_ranks.run(skip_one_step, config, micro_batch))
 
     check_incident(incident, precision)
-    never_scaled = precision.startswith("fp16") and stage == 0 and RELEASE >= (0, 18, 3)
     (tensor,) = incident.tensors
-    assert (tensor.nan, tensor.inf, tensor.finite_absmax) == (2, 1, 64 / (1 if never_scaled else scale))
+    assert (tensor.nan, tensor.inf) == (2, 1)
+    assert incident.counts_from == ("replay" if incident.kind == "gradient" else "reduced gradient")
     if incident.kind == "gradient":
+        assert tensor.finite_absmax == local_absmax(precision, stage, scale)
         origin = incident.origin
         assert (origin.phase, origin.module, origin.rank) == ("backward", "middle", 1)
         assert origin.micro_batch == micro_batch
@@ -97,13 +103,14 @@ def test_bad_gradient_is_named_and_skipped(two_ranks, precision, stage, offload,
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_deferred_path(two_ranks, precision, stage):
+def test_cpu_kernel_counts_in_the_hook(two_ranks, precision, stage):
     config = make_config(precision, stage, accumulation=2)
-    incident, _ = same_on_all(two_ranks.run(skip_one_step, config, 2, deferred=True))
+    incident, scale = same_on_all(two_ranks.run(skip_one_step, config, 2, deferred=False))
 
     check_incident(incident, precision)
-    assert incident.counts_from == ("reduced gradient" if precision == "fp16" else "replay")
-    assert (incident.tensors[0].nan, incident.tensors[0].inf) == (2, 1)
+    (tensor,) = incident.tensors
+    assert (incident.counts_from, tensor.nan, tensor.inf) == ("hook", 2, 1)
+    assert tensor.finite_absmax == local_absmax(precision, stage, scale)
 
 
 @pytest.mark.skipif(RELEASE < (0, 18, 3), reason="DeepSpeed does not support it yet")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.support.faults import FAULTS
+from benchmarks.planted_faults import BY_NAME, Formula, step_through
 from tests.support.training import (
     Net,
     assert_same_state,
@@ -23,28 +23,14 @@ from tests.support.training import (
     train_step,
     training_state,
 )
-
-BY_NAME = {fault.name: fault for fault in FAULTS}
+from tests.support.twins import Block, origins, train
 
 
 def plant(name, stage, reentrant=None):
     fault = BY_NAME[name]
-
-    def build():
-        model = fault.build()
-        if reentrant is not None:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
-        return model
-
     config = make_config(fault.precision, stage, accumulation=2)
-    engine = make_engine(config, build, sanitize_inputs=False)
-    for number in (1, 2):
-        batch = fault.batch(engine.module, number, faulty=number == 2 and dist.get_rank() == 1)
-        if dist.get_rank() == 0 and number == 2 and "features" in name:
-            # ZeRO-3 needs every rank to run the same modules.
-            batch["inputs_embeds"] = torch.ones(*batch.pop("input_ids").shape, 16)
-        engine.backward(fault.loss(engine, batch))
-        engine.step()
+    engine = make_engine(config, lambda: fault.build(reentrant), sanitize_inputs=False)
+    step_through(engine, fault)
     (incident,) = engine.ds_guard.incidents
     return incident
 
@@ -177,3 +163,60 @@ def test_replay_uses_the_random_state_of_the_fault(two_ranks):
     dropped, incident = two_ranks.run(rows_that_dropout_hit)[0]
     assert 0 < len(dropped) < 4
     assert (incident.origin.phase, incident.origin.module, incident.samples) == ("forward", "", dropped)
+
+
+def _padded(lse):
+    return nn.functional.pad(lse, (0, 3), value=math.inf)
+
+
+class PaddingFunction(torch.autograd.Function):
+    """Keeps a log-sum-exp that is padded with +inf, as the memory-efficient attention kernel does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(_padded(x.logsumexp(-1)))
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (lse,) = ctx.saved_tensors
+        return (nn.functional.pad(gradient, (0, 0, 0, 3)) / (1 + lse.square())[:, None])[:-3]
+
+
+def padding_operator():
+    """The same as one opaque operation in each direction."""
+    if not hasattr(torch.ops.tests, "attend"):
+        forward = torch.library.custom_op(
+            "tests::attend",
+            lambda x: (x.tanh(), _padded(x.logsumexp(-1))),
+            mutates_args=(),
+            schema="(Tensor x) -> (Tensor, Tensor)",
+        )
+        backward = torch.library.custom_op(
+            "tests::attend_backward",
+            lambda g, lse: g / lse[:-3, None],
+            mutates_args=(),
+            schema="(Tensor g, Tensor lse) -> Tensor",
+        )
+        forward.register_autograd(
+            lambda ctx, gradient, _: backward(gradient, *ctx.saved_tensors),
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+        )
+    return lambda x: torch.ops.tests.attend(x)[0]
+
+
+def fault_after_padded_attention(is_opaque, phase):
+    def build():
+        model = Block(phase)
+        model.first = nn.Sequential(
+            model.first, Formula(padding_operator() if is_opaque else PaddingFunction.apply)
+        )
+        return model
+
+    return origins(train(make_engine(make_config(), build), 2, (2,)))
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_padding_that_a_healthy_kernel_makes_is_not_blamed(one_rank, is_opaque, phase):
+    assert one_rank.run(fault_after_padded_attention, is_opaque, phase) == [[(phase, "fragile", [2])]]

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ds_guard
+from benchmarks.planted_faults import HIDDEN, ROWS, TOKENS, clean_batch, tiny_llama
 from ds_guard.events.reader import read_events
-from tests.support.faults import HIDDEN, ROWS, TOKENS, clean_batch, tiny_llama
 from tests.support.training import (
     assert_same_state,
     captured_log,
@@ -49,7 +49,7 @@ def step_on(engine, batch):
 
 
 def clean_step():
-    engine = make_engine(make_config(), Student)
+    engine = make_engine(make_config(), Student, deferred=False)
     batch = features(dist.get_rank())
     step_on(engine, batch)
     return all(
@@ -57,7 +57,7 @@ def clean_step():
     ), engine.ds_guard.incidents
 
 
-def test_clean_inputs_pass_as_the_same_objects(two_ranks):
+def test_on_a_cpu_clean_features_pass_as_the_same_objects(two_ranks):
     assert two_ranks.run(clean_step) == [(True, [])] * 2
 
 
@@ -77,7 +77,7 @@ def poisoned_step(name, stage=2, with_mask=True, **settings):
     )
 
 
-@pytest.mark.parametrize("deferred", [None, True])
+@pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize("name", ["hidden_states", "last_hidden_states"])
 def test_bad_token_is_masked_and_the_other_feature_kept(two_ranks, name, deferred):
     _, (incident, finite, seen) = two_ranks.run(poisoned_step, name, deferred=deferred)
@@ -97,7 +97,7 @@ def test_bad_token_is_masked_and_the_other_feature_kept(two_ranks, name, deferre
         ({"sanitize_inputs": False}, "gradient", "skipped"),
         ({"feature_names": ["other"]}, "gradient", "skipped"),
         ({"with_mask": False}, "input", "skipped"),
-        ({"with_mask": False, "deferred": True}, "input", "skipped"),
+        ({"with_mask": False, "deferred": False}, "input", "skipped"),
         ({"on_nonfinite": "warn", "stage": 0}, "input", "applied"),
     ],
 )
@@ -181,7 +181,7 @@ def causal_model_through_bad_embedding(deferred, whole_rank):
 
 
 @pytest.mark.parametrize("whole_rank", [False, True])
-@pytest.mark.parametrize("deferred", [None, True])
+@pytest.mark.parametrize("deferred", [False, True])
 def test_labels_are_masked_after_the_causal_shift(two_ranks, deferred, whole_rank):
     assert two_ranks.run(causal_model_through_bad_embedding, deferred, whole_rank) == ["masked"] * 2
 

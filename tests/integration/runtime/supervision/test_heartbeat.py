@@ -1,4 +1,4 @@
-"""Phases and stalls, with real processes whose stand-in engine spares each one DeepSpeed's start-up."""
+"""Phases and stalls of real guarded engines, under the real supervisor."""
 
 import faulthandler
 import sys
@@ -6,37 +6,32 @@ import textwrap
 import threading
 
 from ds_guard.ops.supervisor.stalls import stack_of
+from tests.support.ranks import free_port
 from tests.support.supervising import supervise
 
 PRELUDE = """
-import os, signal, time, torch
-from ds_guard.events.supervision import Plan
-from ds_guard.runtime.supervision.heartbeat import Pulse
+import os, signal, sys, time, torch
+import ds_guard
+from tests.support.cpu import prepare_deepspeed
+from tests.support.training import make_batch, make_config, make_engine, train_step
 
-class Engine(torch.nn.Module):
-    global_steps = 0
-    def __init__(self):
-        super().__init__()
-        self.module = torch.nn.Identity()
-    def forward(self):
-        pass
-    def step(self):
-        self.global_steps += 1
-    def save_checkpoint(self, seconds):
-        time.sleep(seconds)
+class SlowToSave:
+    def __reduce__(self):
+        time.sleep(3.5)
+        return int, ()
 
-def start(rank):
-    engine, pulse = Engine(), Pulse(Plan.model_validate_json(os.environ["DS_GUARD_PLAN"]), rank)
-    pulse.start()
-    pulse.follow(engine)
-    return engine
+def start(rank, size):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[1] if size > 1 else "0")
+    return make_engine(make_config())
 
+prepare_deepspeed()
 attempt = int(os.environ["DS_GUARD_ATTEMPT"])
 """
 
 
 def script(text):
-    return [sys.executable, "-c", PRELUDE + textwrap.dedent(text)]
+    return [sys.executable, "-c", PRELUDE + textwrap.dedent(text), free_port()]
 
 
 def test_slow_phases_pass_and_a_frozen_rank_is_named_with_its_stack(tmp_path):
@@ -46,33 +41,33 @@ def test_slow_phases_pass_and_a_frozen_rank_is_named_with_its_stack(tmp_path):
             time.sleep(600)
 
         rank = 0 if os.fork() else 1
-        engine = start(rank)
-        time.sleep(2.5)
-        engine.step()
+        engine = start(rank, 2)
+        time.sleep(3.5)
+        train_step(engine, 0)
         engine.eval()
-        time.sleep(2.5)
+        time.sleep(3.5)
         engine.train()
-        engine.save_checkpoint(2.5)
-        engine.step()
+        engine.save_checkpoint("saved", client_state={"slow": SlowToSave()})
+        train_step(engine, 1)
         if rank == 1:
-            engine()
+            engine(make_batch(engine, 2))
             time.sleep(0.5)
             freeze_here()
         time.sleep(600)
     """)
-    job = supervise(tmp_path, command, "--stall-timeout", 2, "--max-restarts", 0).finish(
+    job = supervise(tmp_path, command, "--stall-timeout", 3, "--max-restarts", 0).finish(
         expected=1, timeout=120
     )
     message = job.events("stop")[0].message
-    assert "no progress for 2 s in training after step 2; rank 1 stopped first" in message
+    assert "no progress for 3 s in training after step 2; rank 1 stopped first" in message
     assert message.splitlines()[-1].endswith("in freeze_here")
 
 
 def test_a_step_just_before_a_kill_counts_as_progress(tmp_path):
     command = script("""
-        engine = start(0)
-        for _ in range(attempt + 1):
-            engine.step()
+        engine = start(0, 1)
+        for seed in range(attempt + 1):
+            train_step(engine, seed)
         if attempt < 2:
             os.kill(os.getpid(), signal.SIGKILL)
     """)

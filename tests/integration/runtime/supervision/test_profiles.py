@@ -10,7 +10,6 @@ import torch
 
 from ds_guard.events.supervision import PLAN_VARIABLE, Plan
 from ds_guard.ops.supervisor.profiles import Recovery
-from ds_guard.runtime.supervision import plan as supervised
 from tests.support.training import RELEASE, make_batch, make_config, make_engine, mean_square, train_step
 
 CANNOT_LOAD = pytest.mark.skipif(RELEASE == (0, 17, 6), reason="this release cannot load what it saves here")
@@ -42,9 +41,8 @@ def save(directory, config):
 
 def resume(directory, config, *profiles):
     written = copy.deepcopy(config)
-    with supervised_with(directory, config, *profiles), mock.patch.object(supervised, "Pulse"):
+    with supervised_with(directory, config, *profiles):
         engine = make_engine(config)
-    supervised._pulse = None
     engine.load_checkpoint(directory)
     assert (engine.global_steps, config) == (SAVED_STEP, written)
     return engine

@@ -12,40 +12,54 @@ import importlib.machinery
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.events.supervision import Phase
-from ds_guard.runtime.supervision.heartbeat import Pulse
+from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.supervision.heartbeat import current_heartbeat
+from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, scan_cache
 from ds_guard.runtime.supervision.resume import choose_aloud
 
 logger = logging.getLogger("ds_guard")
 
 _MODULE = "transformers.trainer"
 _SLOW_METHODS: dict[str, Phase] = {"evaluate": "evaluation", "predict": "evaluation", "save_model": "saving"}
-_prepared = False
+_patches: Patches | None = None
 
 
-def supervise_trainers(
-    cache: Path | None, run_began: float | None, pulse: Callable[[], Pulse | None]
-) -> None:
-    global _prepared
-    if _prepared:
+def supervise_trainers() -> None:
+    """Must run before `Trainer.train`. It does nothing in a process that nobody would restart."""
+    global _patches
+    if _patches is not None or not may_be_restarted():
         return
-    _prepared = True
+    _patches = patches = Patches()
+    plan = current_plan()
 
     def wrap(module: ModuleType) -> None:
-        trainer = module.Trainer
-        trainer.train = _resuming(trainer.train, cache, run_began, pulse)
-        for name, phase in _SLOW_METHODS.items():
-            setattr(trainer, name, _announcing(getattr(trainer, name), phase, pulse))
+        with never_failing("supervising Trainer"):
+            patches.wrap(
+                module.Trainer, "train", _resuming(scan_cache(None), plan.run_began if plan else None)
+            )
+            for name, phase in _SLOW_METHODS.items():
+                patches.wrap(module.Trainer, name, functools.partial(_announcing, phase))
 
     if _MODULE in sys.modules:
         wrap(sys.modules[_MODULE])
     else:
-        sys.meta_path.insert(0, _AfterImport(wrap))
+        sys.meta_path.insert(0, finder := _AfterImport(wrap))
+        patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+
+
+def release_trainers() -> None:
+    global _patches
+    if _patches is not None:
+        _patches.undo()
+        _patches = None
 
 
 def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
@@ -66,13 +80,12 @@ def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
     return None
 
 
-def _resuming(
-    train: Callable[..., Any], cache: Path | None, run_began: float | None, pulse: Callable[[], Pulse | None]
-) -> Callable[..., Any]:
+def _resuming(cache: Path | None, run_began: float | None) -> Callable[..., Any]:
     trained_into: set[Path] = set()
 
-    @functools.wraps(train)
-    def resuming(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def resuming(
+        train: Callable[..., Any], /, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         output_dir = Path(self.args.output_dir)
         is_trial = bool(args and args[0] is not None) or kwargs.get("trial") is not None
         # A second stage in the same directory must not resume from the first stage's checkpoints.
@@ -86,21 +99,16 @@ def _resuming(
         try:
             return train(self, resume_from_checkpoint, *args, **kwargs)
         finally:
-            if current := pulse():
-                current.pause("finishing")
+            if heartbeat := current_heartbeat():
+                heartbeat.pause("finishing")
 
     return resuming
 
 
-def _announcing(
-    method: Callable[..., Any], phase: Phase, pulse: Callable[[], Pulse | None]
-) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def announcing(*args: Any, **kwargs: Any) -> Any:
-        current = pulse()
-        return (current.during(phase)(method) if current else method)(*args, **kwargs)
-
-    return announcing
+def _announcing(phase: Phase, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    heartbeat = current_heartbeat()
+    with heartbeat.during(phase) if heartbeat else nullcontext():
+        return method(*args, **kwargs)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

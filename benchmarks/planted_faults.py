@@ -4,19 +4,21 @@ logits, which must never take the blame. Unless a fault says otherwise, it is in
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 ROWS, TOKENS, HIDDEN, VOCABULARY = 4, 6, 16, 40
 BAD_ROW = 2
 PADDING, RARE, BANNED = 0, 1, VOCABULARY - 1
 FIRST_LAYER = "model.layers.0"
+Batch = dict[str, Tensor]
 
 
-def tiny_llama():
+def tiny_llama() -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -33,39 +35,39 @@ def tiny_llama():
     return LlamaForCausalLM(config).train()
 
 
-def clean_batch(seed, dtype):
+def clean_batch(seed: int, dtype: torch.dtype) -> Batch:
     generator = torch.Generator().manual_seed(10 * seed + dist.get_rank())
     tokens = torch.randint(RARE + 1, BANNED, (ROWS, TOKENS), generator=generator)
     mask = torch.full((TOKENS, TOKENS), -math.inf, dtype=dtype).triu(1).repeat(ROWS, 1, 1, 1)
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.clone()}
 
 
-def own_loss(model, batch):
+def own_loss(model: Any, batch: Batch) -> Tensor:
     return model(**batch).loss
 
 
-def _token_losses(model, batch):
+def _token_losses(model: Any, batch: Batch) -> Tensor:
     logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
     targets = batch["input_ids"][:, 1:]
     return cross_entropy(logits[:, :-1].float().transpose(1, 2), targets, reduction="none")
 
 
-def _mean_by_row(model, batch):
+def _mean_by_row(model: Any, batch: Batch) -> Tensor:
     supervised = batch["labels"][:, 1:].ne(-100)
     return ((_token_losses(model, batch) * supervised).sum(1) / supervised.sum(1)).mean()
 
 
-def _log_likelihood_by_row(model, batch):
+def _log_likelihood_by_row(model: Any, batch: Batch) -> Tensor:
     likelihood = (-_token_losses(model, batch)).exp() * batch["labels"][:, 1:].ne(-100)
     return -likelihood.mean(1).log().mean()
 
 
-def _put(token):
+def _put(token: int) -> Callable[[Batch], Any]:
     return lambda batch: batch["input_ids"][BAD_ROW, 3].fill_(token)
 
 
-def _features(value):
-    def poison(batch):
+def _features(value: float) -> Callable[[Batch], None]:
+    def poison(batch: Batch) -> None:
         features = torch.randn(*batch.pop("input_ids").shape, HIDDEN).to(batch["attention_mask"].dtype)
         features[BAD_ROW, 1, 5] = value
         batch["inputs_embeds"] = features
@@ -73,11 +75,11 @@ def _features(value):
     return poison
 
 
-def _outlier_channel(size):
+def _outlier_channel(size: float) -> Callable[[Any], None]:
     """Only the rare token uses channel 0, which the first MLP amplifies."""
 
     @torch.no_grad()
-    def plant(model):
+    def plant(model: Any) -> None:
         layer = model.model.layers[0]
         model.model.embed_tokens.weight[:, 0] = 0
         model.model.embed_tokens.weight[RARE, 0] = 1
@@ -88,16 +90,16 @@ def _outlier_channel(size):
 
 
 class Formula(nn.Module):
-    def __init__(self, formula):
+    def __init__(self, formula: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.formula = formula
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         return self.formula(x)
 
 
-def _first_norm(formula):
-    def plant(model):
+def _first_norm(formula: Callable[[Tensor], Tensor]) -> Callable[[Any], None]:
+    def plant(model: Any) -> None:
         model.model.layers[0].input_layernorm = Formula(formula)
         # A zero vector that is trained, as in models that name no padding index.
         model.model.embed_tokens.padding_idx = None
@@ -105,7 +107,7 @@ def _first_norm(formula):
     return plant
 
 
-def _handwritten_sigmoid(model):
+def _handwritten_sigmoid(model: Any) -> None:
     _outlier_channel(100)(model)
     model.model.layers[0].mlp.act_fn = Formula(lambda x: x * x.exp() / (1 + x.exp()))
 
@@ -114,24 +116,24 @@ class FaultyKernel(torch.autograd.Function):
     """Its backward divides by the input, where the product rule would do."""
 
     @staticmethod
-    def forward(ctx, x):
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x, x * x)
         return x * x
 
     @staticmethod
-    def backward(ctx, gradient):
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         x, square = ctx.saved_tensors
         return gradient * 2 * square / x
 
 
 @torch.no_grad()
-def _corrupt_weight(model):
+def _corrupt_weight(model: Any) -> None:
     weight = model.model.layers[1].mlp.up_proj.weight
     getattr(weight, "ds_tensor", weight).data.view(-1)[3] = math.nan
 
 
-def _flip_one_bit(model):
-    def flip(_module, _inputs, output):
+def _flip_one_bit(model: Any) -> None:
+    def flip(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         handle.remove()
         mask = torch.zeros_like(output, dtype=torch.int32)
         mask[BAD_ROW, 0, 0] = 0x7F800000
@@ -140,7 +142,7 @@ def _flip_one_bit(model):
     handle = model.model.layers[1].self_attn.v_proj.register_forward_hook(flip)
 
 
-def _nothing(_):
+def _nothing(_: Any) -> None:
     pass
 
 
@@ -160,14 +162,17 @@ class Fault:
     precision: str = "fp32"
     kind: str = "gradient"
 
-    def build(self):
+    def build(self, reentrant: bool | None = None) -> nn.Module:
+        """With activation checkpointing, unless `reentrant` is None."""
         model = tiny_llama()
         ban = lambda _module, _inputs, logits: logits.index_fill(-1, torch.tensor(BANNED), -math.inf)  # noqa: E731
         model.lm_head.register_forward_hook(ban)
         self.prepare(model)
+        if reentrant is not None:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
         return model
 
-    def batch(self, model, seed, faulty):
+    def batch(self, model: Any, seed: int, faulty: bool) -> Batch:
         batch = clean_batch(seed, torch.half if self.precision == "fp16" else torch.float)
         if faulty:
             self.poison(batch)
@@ -175,7 +180,7 @@ class Fault:
         return batch
 
 
-def _norm(x):
+def _norm(x: Tensor) -> Tensor:
     return x.square().mean(-1, keepdim=True).sqrt()
 
 
@@ -258,3 +263,16 @@ FAULTS = [
     ),
     Fault("one-off bit flip", None, None, [], strike=_flip_one_bit),
 ]
+BY_NAME = {fault.name: fault for fault in FAULTS}
+
+
+def step_through(engine: Any, fault: Fault, is_faulty: bool = True) -> None:
+    """One step of two micro-batches, with the fault in the second."""
+    for number in (1, 2):
+        strikes = is_faulty and number == 2
+        batch = fault.batch(engine.module, number, faulty=strikes and dist.get_rank() == 1)
+        if strikes and dist.get_rank() == 0 and "features" in fault.name:
+            # ZeRO needs every rank to run the same modules.
+            batch["inputs_embeds"] = torch.ones(*batch.pop("input_ids").shape, HIDDEN)
+        engine.backward(fault.loss(engine, batch))
+        engine.step()

@@ -1,0 +1,30 @@
+"""Which non-finite values in a checkpoint are no damage. The guard and the scanner go by the same record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+Allowed = Literal["inf", "nan"]
+"""What a tensor may hold: inf only, or any value."""
+
+GUARD_STATE_KEY = "ds_guard"
+"""In a DeepSpeed checkpoint's client state."""
+GUARD_STATE_FILE = "ds_guard_state.json"
+"""Holds the record in a Trainer checkpoint, which need not have a client state."""
+ALLOWANCES_KEY = "non_finite_at_start"
+RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def read_allowances(guard_state: Any) -> dict[str, Allowed]:
+    record = guard_state.get(ALLOWANCES_KEY) if isinstance(guard_state, Mapping) else None
+    pairs = record.items() if isinstance(record, Mapping) else ()
+    return {name: allowed for name, allowed in pairs if isinstance(name, str) and allowed in ("inf", "nan")}
+
+
+def merged(*records: Mapping[str, Allowed]) -> dict[str, Allowed]:
+    """The widest allowance for each name."""
+    result: dict[str, Allowed] = {}
+    for record in records:
+        result.update({name: allowed for name, allowed in record.items() if result.get(name) != "nan"})
+    return result

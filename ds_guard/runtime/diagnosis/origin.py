@@ -1,0 +1,142 @@
+"""Finds where a fault in the forward or backward pass arose: by a replay, or else in a later real pass."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ds_guard.config.guard_config import GuardConfig
+from ds_guard.events.incident import Incident, Kind, Origin
+from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.optimizers import local_part
+from ds_guard.runtime.callbacks import BackwardPass, Step
+from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.diagnosis.live import LiveReplay, has_bad_loss
+from ds_guard.runtime.diagnosis.real_pass import TRACED_STEPS, RealPassTracer
+from ds_guard.runtime.diagnosis.tensor_reports import MAX_REPORTING_RANKS, RankFaultReport, take_tensors
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.policy import Verdict
+from ds_guard.runtime.reporting.rate_limit import RateLimit
+from ds_guard.runtime.reporting.wording import name_ranks
+from ds_guard.runtime.tensors.stats import is_finite
+
+_RATE_LIMITED = "diagnosis is rate-limited; see the earlier incidents"
+
+
+class OriginFinder:
+    """All ranks must call it. Each branch follows from what they all know, so their collectives match."""
+
+    def __init__(
+        self,
+        adapter: EngineAdapter,
+        settings: GuardConfig,
+        replay: LiveReplay,
+        tracer: RealPassTracer,
+        run_dir: Path | None,
+    ) -> None:
+        self._adapter = adapter
+        self._settings = settings
+        self._replay = replay
+        self._tracer = tracer
+        self._run_dir = run_dir
+        self._replays = {kind: RateLimit(burst=5, refill_steps=100) for kind in ("gradient", "loss")}
+        self._last_bad_step: dict[Kind, int] = {}
+
+    def explain(
+        self, incident: Incident, step: Step, verdict: Verdict, micro_batch: int, mended: Collection[str]
+    ) -> None:
+        """Sets `origin` or `origin_reason`, and saves the micro-batch if asked to."""
+        if verdict.kind == "overflow":
+            incident.origin_reason = "routine overflows are not diagnosed"
+            return
+        backward = next((one for one in step.passes if one.micro_batch == micro_batch), None)
+        reason = self._why_no_replay(step.number, verdict)
+        if reason is None:
+            reason = self._ask_replay(incident, step, backward, micro_batch, mended)
+        if incident.origin is None and self._tracer.is_tracing:
+            self._ask_tracer(incident, backward, micro_batch)
+        if incident.origin is None:
+            wants_tracing = self._settings.diagnose and reason != _RATE_LIMITED and not verdict.stop
+            if wants_tracing and self._tracer.start(step.number):
+                reason = (
+                    f"{reason}; for up to {TRACED_STEPS} steps the real passes are traced, should it repeat"
+                )
+            incident.origin_reason = reason
+        self._save(incident, step, backward)
+
+    def _why_no_replay(self, step: int, verdict: Verdict) -> str | None:
+        assert verdict.kind is not None
+        if not self._settings.diagnose:
+            return "diagnose is off"
+        if refusal := self._replay.standing_refusal:
+            return refusal
+        continues_streak = self._last_bad_step.get(verdict.kind) == step - 1
+        self._last_bad_step[verdict.kind] = step
+        is_granted = verdict.stop or (not continues_streak and self._replays[verdict.kind].take(step))
+        return None if is_granted else _RATE_LIMITED
+
+    def _ask_replay(
+        self,
+        incident: Incident,
+        step: Step,
+        backward: BackwardPass | None,
+        micro_batch: int,
+        mended: Collection[str],
+    ) -> str | None:
+        """Returns why it found no origin."""
+        will_save = bool(self._settings.save_replays) and own_rank() in incident.ranks[:MAX_REPORTING_RANKS]
+        finding = self._replay.diagnose(backward, mended, will_save)
+        own = RankFaultReport.of(finding.gradients, step.scale)
+        own.culprit, own.reason = finding.culprit, finding.reason
+        reports = self._take_origin(incident, own, micro_batch)
+        if not incident.tensors and any(report.tensors for report in reports):
+            take_tensors(incident, reports)
+            incident.counts_from = "replay"
+        return reports[0].reason
+
+    def _ask_tracer(self, incident: Incident, backward: BackwardPass | None, micro_batch: int) -> None:
+        own = RankFaultReport()
+        with never_failing("tracing real passes"):
+            # A pipeline stage has no loss of its own to show for a pass.
+            has_no_finite_loss = self._adapter.is_pipeline and incident.kind == "loss"
+            if backward is not None:
+                own.culprit = self._tracer.find_culprit(
+                    backward, has_bad_loss(backward) or has_no_finite_loss
+                )
+        self._take_origin(incident, own, micro_batch)
+
+    def _take_origin(
+        self, incident: Incident, own: RankFaultReport, micro_batch: int
+    ) -> list[RankFaultReport]:
+        sources = incident.ranks[:MAX_REPORTING_RANKS]
+        reports = self._adapter.ranks.share_from(sources, own)
+        culprits = {rank: one.culprit for rank, one in zip(sources, reports, strict=True) if one.culprit}
+        if not culprits:
+            return reports
+        rank, culprit = min(culprits.items(), key=lambda item: item[1].from_peer)
+        if not culprit.from_peer:
+            # Expert and tensor parallelism hand a fault on through activations.
+            handed = [other for other, cause in culprits.items() if cause.from_peer]
+            incident.ranks = [other for other in incident.ranks if other not in handed]
+            incident.rank_count -= len(handed)
+        if culprit.stored and self._adapter.stage == 3 and (owners := self._owners_of_bad(culprit.stored)):
+            rank, culprit.detail = owners[0], f"{culprit.detail} in the shard of {name_ranks(owners)}"
+        detail = f"{culprit.detail} ({Path(culprit.source).name})" if culprit.source else culprit.detail
+        module = culprit.module or None if culprit.phase == "loss" else culprit.module
+        incident.origin = Origin(
+            phase=culprit.phase, module=module, rank=rank, micro_batch=micro_batch, detail=detail
+        )
+        incident.samples = culprit.samples or []
+        return reports
+
+    def _owners_of_bad(self, name: str) -> list[int]:
+        """ZeRO-3 gathers one rank's bad shard to all."""
+        weights = dict(self._adapter.engine.module.named_parameters()).get(name)
+        return self._adapter.ranks.ranks_where(weights is not None and not is_finite(local_part(weights)))
+
+    def _save(self, incident: Incident, step: Step, backward: BackwardPass | None) -> None:
+        saver, path = incident.ranks[0], None
+        if own_rank() == saver and self._settings.save_replays and self._run_dir and backward:
+            with never_failing("saving the micro-batch"):
+                path = self._replay.save(self._run_dir, step.number, backward)
+        incident.replay_file = self._adapter.ranks.share_from([saver], str(path) if path else None)[0]

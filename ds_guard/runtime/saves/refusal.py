@@ -1,0 +1,89 @@
+"""Refuses a save of what training has damaged, before anything is written."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.nn import Module
+
+from ds_guard.checkpoints.allowances import ALLOWANCES_KEY, merged, read_allowances
+from ds_guard.config.guard_config import GuardConfig
+from ds_guard.errors import NonFiniteError
+from ds_guard.events.models import CheckpointEvent
+from ds_guard.runtime.callbacks import Callback, CheckpointCall
+from ds_guard.runtime.collectives import RankGroup, own_rank
+from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.reporting.wording import name_ranks
+from ds_guard.runtime.saves.damage import Baseline, find_damage
+from ds_guard.runtime.saves.state import tag_of
+
+
+class SaveCheck(Callback):
+    """Checks an engine's saves. Without an engine, a trainer calls `refuse_if_damaged` itself."""
+
+    def __init__(
+        self, model: Module, settings: GuardConfig, recorder: Recorder, ranks: RankGroup, engine: Any = None
+    ) -> None:
+        self._settings = settings
+        self._recorder = recorder
+        self._ranks = ranks
+        self._engine = engine
+        self._baseline = Baseline(model)
+
+    @contextmanager
+    def around_save(self, call: CheckpointCall) -> Iterator[None]:
+        engine, directory = self._engine, call.arguments.get("save_dir")
+        # Outside ZeRO-3 people save weights on rank 0 alone. Under it, nothing is written without gathering.
+        gathers = engine.zero_optimization_partition_weights()
+        if not call.weights_only:
+            self.refuse_if_damaged(directory, tag_of(call, engine), optimizer=engine.optimizer, together=True)
+        elif not gathers or engine.zero_gather_16bit_weights_on_model_save():
+            self.refuse_if_damaged(directory, together=gathers)
+        yield
+
+    def after_weights_loaded(self) -> None:
+        self._baseline.scan_frozen()
+
+    def refuse_if_damaged(
+        self, directory: Any, tag: str | None = None, *, optimizer: Any = None, together: bool
+    ) -> None:
+        """With `together` all ranks must call it, and all raise or none does."""
+        if together:
+            self._share_baseline()
+        damage = self._find_damage(optimizer, together) if self._settings.check_checkpoints else None
+        if damage is None:
+            return
+        recorder, step = self._recorder, self._recorder.step
+        if self._settings.on_nonfinite == "warn":
+            recorder.warn(f"step {step}: saving {damage}")
+            return
+        message = f"step {step}: refused to save {damage}; earlier checkpoints are untouched"
+        place = os.path.abspath(str(directory))
+        recorder.write(CheckpointEvent(step=step, action="refused", directory=place, tag=tag, message=damage))
+        recorder.warn(message)
+        recorder.stop("nonfinite", message)
+        raise NonFiniteError(message, step)
+
+    def _share_baseline(self) -> None:
+        """A rank sees only its own shards, and the scanner needs to know of all."""
+        if self._ranks.ranks_where(bool(self._baseline.allowed)):
+            self._baseline.allowed = merged(*self._ranks.gather_objects(self._baseline.allowed).values())
+
+    def _find_damage(self, optimizer: Any, together: bool) -> str | None:
+        state = () if optimizer is None else self._baseline.optimizer_tensors(self._engine, optimizer)
+        found = find_damage(itertools.chain(self._baseline.model_tensors(), state))
+        ranks = self._ranks.ranks_where(bool(found)) if together else [own_rank()] if found else []
+        if not ranks:
+            return None
+        names = self._ranks.share_from(ranks[:1], found)[0] if together else found
+        return f"non-finite state on {name_ranks(ranks)}: {', '.join(names)}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {ALLOWANCES_KEY: dict(self._baseline.allowed)} if self._baseline.allowed else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._baseline.allowed = merged(self._baseline.allowed, read_allowances(state))

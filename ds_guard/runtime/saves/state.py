@@ -1,0 +1,68 @@
+"""Carries the guard's state in an engine's checkpoints, and records each save and load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+from ds_guard.events.models import CheckpointEvent
+from ds_guard.runtime.callbacks import Callback, CheckpointCall
+from ds_guard.runtime.policy import Policy
+from ds_guard.runtime.reporting.recorder import Recorder
+
+STATE_VERSION = 1
+
+
+def tag_of(call: CheckpointCall, engine: Any) -> str:
+    tag = call.arguments.get("tag")
+    return f"global_step{engine.global_steps}" if tag is None else str(tag)
+
+
+class CheckpointState(Callback):
+    """The state goes into the client state as plain values, so it loads where ds_guard is not installed."""
+
+    def __init__(
+        self, engine: Any, recorder: Recorder, policy: Policy, callbacks: Sequence[Callback]
+    ) -> None:
+        self._engine = engine
+        self._recorder = recorder
+        self._parts: list[Policy | Callback] = [policy, *callbacks]
+
+    @contextmanager
+    def around_save(self, call: CheckpointCall) -> Iterator[None]:
+        if call.weights_only:
+            yield
+            return
+        state = {key: value for part in self._parts for key, value in part.state_dict().items()}
+        own = {GUARD_STATE_KEY: {"version": STATE_VERSION, **state}}
+        call.arguments["client_state"] = {**(call.arguments.get("client_state") or {}), **own}
+        yield
+        self._record("saved", call.arguments["save_dir"], tag_of(call, self._engine))
+
+    @contextmanager
+    def around_load(self, call: CheckpointCall) -> Iterator[None]:
+        yield
+        path, client_state = call.result
+        if path is None:
+            return
+        state = client_state.pop(GUARD_STATE_KEY, None) if isinstance(client_state, dict) else None
+        if not call.arguments.get("load_module_only"):
+            self._restore(state)
+        self._recorder.step = self._engine.global_steps
+        self._record("loaded", call.arguments["load_dir"], os.path.basename(os.path.dirname(path)))
+
+    def _restore(self, state: Any) -> None:
+        readable = isinstance(state, dict) and state.get("version") == STATE_VERSION
+        if state is not None and not readable:
+            self._recorder.warn("the checkpoint's counters are from a newer ds_guard, and start again from 0")
+        for part in self._parts:
+            part.load_state_dict(state if readable else {})
+
+    def _record(self, action: Literal["saved", "loaded"], directory: Any, tag: str) -> None:
+        place = os.path.abspath(str(directory))
+        self._recorder.write(
+            CheckpointEvent(step=self._engine.global_steps, action=action, directory=place, tag=tag)
+        )

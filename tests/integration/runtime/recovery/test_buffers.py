@@ -1,0 +1,76 @@
+"""A skip leaves the buffers as they were when the step began."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.training import WIDTH, make_batch, make_config, make_engine, mean_square, train_step
+from tests.support.twins import nan_batch, plain_loss
+
+
+def normalized():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH))
+
+
+def buffers(engine):
+    return [buffer.tolist() for buffer in engine.module.buffers()]
+
+
+def under_no_grad_first(engine, batch):
+    with torch.no_grad():
+        target = engine(batch)
+    return mean_square(engine(batch) - target)
+
+
+def by_parts(engine, batch):
+    return mean_square(engine.module[2](engine.module[1](engine.module[0](batch))))
+
+
+def part_first(engine, batch):
+    return mean_square(engine.module[1](batch)) + plain_loss(engine, batch)
+
+
+def load_checkpoint(engine, directory):
+    engine.load_checkpoint(directory)
+
+
+def load_state_dict(engine, _):
+    engine.module.load_state_dict({name: value + 1 for name, value in engine.module.state_dict().items()})
+
+
+def set_by_hand(engine, _):
+    engine.module[1].running_mean.fill_(3)
+
+
+def skip_after(directory, loss_of=plain_loss, change=None, mode=None):
+    engine = make_engine(make_config(), normalized)
+    train_step(engine, 0)
+    engine.save_checkpoint(directory)
+    train_step(engine, 1)
+    if mode is not None:
+        engine.train(mode == "train")
+        engine(make_batch(engine, 2))
+        engine.train()
+    if change is not None:
+        change(engine, directory)
+    before = buffers(engine)
+    engine.backward(loss_of(engine, nan_batch(engine, 3, True)))
+    engine.step()
+    return engine.skipped_steps, buffers(engine) == before
+
+
+@pytest.mark.parametrize("loss_of", [under_no_grad_first, by_parts, part_first])
+def test_however_the_step_begins(one_rank, tmp_path, loss_of):
+    assert one_rank.run(skip_after, str(tmp_path), loss_of) == [(1, True)]
+
+
+@pytest.mark.parametrize(
+    ("change", "mode"),
+    [
+        *((change, mode) for change in (load_checkpoint, load_state_dict) for mode in ("train", "eval")),
+        (set_by_hand, "eval"),
+        (set_by_hand, None),
+    ],
+)
+def test_what_was_set_before_the_step_survives_it(one_rank, tmp_path, change, mode):
+    assert one_rank.run(skip_after, str(tmp_path), plain_loss, change, mode) == [(1, True)]
