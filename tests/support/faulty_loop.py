@@ -32,6 +32,11 @@ class Faults:
         return self._due[step]
 
 
+def skip_the_compiler():
+    """ZeRO imports Muon, which loads all of torch's compiler although nothing here is ever compiled."""
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+
 def wait_for_data_that_never_comes():
     time.sleep(3600)
 
@@ -50,6 +55,7 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
+    skip_the_compiler()
     initialize = prepare_deepspeed().initialize
     if not arguments.unguarded:
         from ds_guard import initialize

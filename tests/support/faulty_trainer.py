@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.support.cpu import prepare_deepspeed
-from tests.support.faulty_loop import SAVE_EVERY, Faults
+from tests.support.faulty_loop import SAVE_EVERY, Faults, skip_the_compiler
 
 
 def parse_arguments():
@@ -27,6 +27,7 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
+    skip_the_compiler()
     prepare_deepspeed()
     if not arguments.unguarded:
         import ds_guard

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import random
 import socket
 import sys
 import time
@@ -14,14 +15,47 @@ import pytest
 
 from tests.support.cpu import prepare_deepspeed
 
+# Below the ports that the kernel gives to outgoing connections, and below torch's default of 29500.
+_PORTS = range(20000, 29000)
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A TCP port that no other test is given while this process lives, even if nothing listens on it yet."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(type=socket.SOCK_DGRAM) as reservation,
+            socket.socket() as probe,
+        ):
+            # The UDP port of the same number is the lock between test processes, and is never closed.
+            reservation.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            reservation.detach()
+            return port
+    raise OSError(f"found no free port in {_PORTS}")
 
 
-def _serve(pipe, rank, size, port, accelerator, quiet):
+def _process_context(accelerator):
+    """CPU ranks are forked from a server that has done the slow imports. CUDA does not survive a fork."""
+    if accelerator != "cpu":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.ranks", "tests.support.preload"])
+    return context
+
+
+def _forget_the_fork_server(environment):
+    """Like a new process, a rank gets its caller's environment and random seeds of its own."""
+    os.environ.clear()
+    os.environ.update(environment)
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _serve(pipe, rank, size, port, accelerator, quiet, environment):
+    _forget_the_fork_server(environment)
     for descriptor in (1, 2) if quiet else ():
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     os.environ.update(
@@ -90,13 +124,12 @@ class Ranks:
         self._workers = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = _process_context(self.accelerator)
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(theirs, rank, self.size, port, self.accelerator, self.quiet), daemon=True
-            )
+            arguments = (theirs, rank, self.size, port, self.accelerator, self.quiet, dict(os.environ))
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))

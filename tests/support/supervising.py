@@ -14,6 +14,7 @@ from ds_guard.events.reader import read_events
 from tests.support import ROOT
 
 BIN = Path(sys.executable).parent
+_STARTUP = Path(__file__).parent / "startup"
 _MARK = "DS_GUARD_TEST_DIRECTORY"
 
 
@@ -24,13 +25,14 @@ class Job:
         self.directory = directory
         self._log = directory / f"{name}.log"
         self._mark = str(self._log)
+        import_paths = [os.environ.get("PYTHONPATH"), str(ROOT), str(_STARTUP)]
         environment = {
             **os.environ,
             _MARK: self._mark,
             "OMP_NUM_THREADS": "1",
             "DS_ACCELERATOR": "cpu",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+            "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
         }
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
