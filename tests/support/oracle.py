@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import tempfile
+import traceback
 from pathlib import Path
 
 from tests.support.cpu import prepare_deepspeed
@@ -52,10 +53,10 @@ def with_small_buckets(config):
     return config
 
 
-def failure(config, initialize=None):
+def failure(config, initialize=None, own_optimizer=False):
     """Why a config or a file's path does not train for a few steps, or None.
 
-    The script brings an optimizer when the config names none, as real scripts do.
+    The script brings an optimizer when the config names none, as real scripts do, or if told to.
     """
     import torch
 
@@ -63,7 +64,7 @@ def failure(config, initialize=None):
     model = tiny_model()
     named = isinstance(config, dict) and isinstance(config.get("optimizer"), dict)
     named = named and config["optimizer"].get("type") is not None
-    optimizer = None if named else torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = None if named and not own_optimizer else torch.optim.AdamW(model.parameters(), lr=1e-3)
     level = deepspeed.utils.logger.level
     try:
         engine, *_ = (initialize or deepspeed.initialize)(
@@ -154,4 +155,7 @@ def survives_nan(config):
     try:
         return _output_after(_linear_engine(config), [float("nan")]) == 0
     except AssertionError:
+        # The bf16 optimizer of some releases stops at a NaN norm.
+        if "assert all_groups_norm > 0" not in traceback.format_exc():
+            raise
         return False

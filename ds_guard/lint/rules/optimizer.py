@@ -265,7 +265,10 @@ def optimizer_with_zero(run: Run) -> Reports:
     needs="a GPU for the passing example, since Lamb is a CUDA kernel",
 )
 def lamb_loss_scale(run: Run) -> Reports:
-    """Lamb needs dynamic loss scaling. DeepSpeed checks this even when you pass your own optimizer."""
+    """Lamb needs dynamic loss scaling.
+
+    If the script passes its own optimizer, DeepSpeed ignores the optimizer block and makes no such check.
+    """
     name, scale = run.value("optimizer.type"), run.value("fp16.loss_scale")
     if not isinstance(name, str) or name.lower() not in ("lamb", "onebitlamb"):
         return

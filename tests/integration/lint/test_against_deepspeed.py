@@ -11,6 +11,7 @@ from ds_guard.lint.api import all_rules
 from ds_guard.lint.engine import collect_reports
 from ds_guard.lint.frontends import PLAIN
 from ds_guard.lint.run import Run
+from tests.integration.lint.reasons import NO_KERNEL, REASONS, assert_outcome
 from tests.support import ROOT, oracle
 from tests.support.late_cases import late_cases
 from tests.support.mutations import mutated_configs
@@ -55,6 +56,8 @@ def test_late_cases_are_errors_exactly_when_the_run_fails(one_rank, release):
         if bool(failure) != bool(errors(config, release))
     ]
     assert disagreements == []
+    # A missing kernel is the machine's fault, and would pass for any error of the config.
+    assert [failure for failure in failures if failure and NO_KERNEL in failure] == []
 
 
 MODES = {
@@ -106,6 +109,10 @@ def test_the_overflow_check_is_missed_exactly_where_nan_gets_through(one_rank, r
     assert warns(config, release, "overflow-check") != survives
 
 
+def test_every_error_rule_has_its_reason():
+    assert set(REASONS) == {rule.name for rule in all_rules().values() if rule.severity == "error"}
+
+
 @pytest.mark.parametrize(
     "rule",
     [
@@ -121,9 +128,16 @@ def test_error_rule_examples(one_rank, release, rule):
     run = oracle.text_failure if rule.subject == "text" else oracle.failure
     if rule.name == "guard-settings":
         run = oracle.guarded_failure
-    assert one_rank.run(run, rule.failing) != [None]
-    if "GPU" not in rule.needs:
-        assert one_rank.run(run, rule.passing) == [None]
+    [failing], [passing] = (one_rank.run(run, example) for example in (rule.failing, rule.passing))
+    assert_outcome(failing, REASONS[rule.name])
+    # Without a GPU, such an example gets past DeepSpeed's checks and as far as loading its kernel.
+    assert_outcome(passing, NO_KERNEL if "GPU" in rule.needs else None)
+
+
+@pytest.mark.core
+def test_the_loss_scale_is_not_checked_for_lamb_when_the_script_brings_its_optimizer(one_rank):
+    config = all_rules()["lamb-loss-scale"].failing
+    assert one_rank.run(oracle.failure, config, own_optimizer=True) == [None]
 
 
 @pytest.mark.core
@@ -132,7 +146,7 @@ def test_a_newer_key_fails_on_releases_before_it(one_rank, release):
     [failing], [passing] = (
         one_rank.run(oracle.config_refusals, [example]) for example in (rule.failing, rule.passing)
     )
-    assert bool(failing[0]) == (not release.since("0.19.7"))
+    assert_outcome(failing[0], None if release.since("0.19.7") else REASONS[rule.name])
     assert passing == [None]
 
 
@@ -153,41 +167,43 @@ def test_the_examples_train(one_rank, path):
     assert one_rank.run(oracle.failure, without_kernels(config)) == [None]
 
 
+# The rule whose error DeepSpeed meets first.
+BROKEN_BY = {
+    "fails_late": "optimizer-value",
+    "loss_scale_window": "loss-scale-window",
+    "typos": "unknown-key",
+}
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("broken_configs/*.json")), ids=lambda path: path.stem)
 def test_the_broken_examples_fail(one_rank, path):
-    config = json.loads(path.read_text())
-    assert any(finding.severity == "error" for finding in validate_config(path))
-    assert one_rank.run(oracle.failure, without_kernels(config) if "optimizer" in config else config) != [
-        None
-    ]
+    config, rule = json.loads(path.read_text()), BROKEN_BY[path.stem]
+    assert (rule, "error") in [(finding.rule, finding.severity) for finding in validate_config(path)]
+    [failure] = one_rank.run(oracle.failure, without_kernels(config) if "optimizer" in config else config)
+    assert_outcome(failure, REASONS[rule])
+
+
+NO_ACCUMULATION = "Gradient accumulation steps: 0 has to be greater than 0"
+MESH = {"gradient_accumulation_steps": 1, "sequence_parallel_size": 2, "data_parallel_size": 1}
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "reason"),
     [
-        {"train_batch_size": 4},
-        {"train_batch_size": 2},
-        {"train_batch_size": 3, "train_micro_batch_size_per_gpu": None},
-        {"train_batch_size": 2, "sequence_parallel_size": 2},
-        {
-            "train_batch_size": 2,
-            "gradient_accumulation_steps": 1,
-            "sequence_parallel_size": 2,
-            "data_parallel_size": 1,
-        },
-        {
-            "train_batch_size": 4,
-            "gradient_accumulation_steps": 1,
-            "sequence_parallel_size": 2,
-            "data_parallel_size": 1,
-        },
-        {"train_batch_size": 2, "tensor_parallel": {"autotp_size": 2}},
-        {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}},
-        {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 3}},
+        ({"train_batch_size": 4}, None),
+        ({"train_batch_size": 2}, NO_ACCUMULATION),
+        ({"train_batch_size": 3, "train_micro_batch_size_per_gpu": None}, "3 != 1 * 1 * 2"),
+        ({"train_batch_size": 2, "sequence_parallel_size": 2}, None),
+        ({"train_batch_size": 2, **MESH}, None),
+        ({"train_batch_size": 4, **MESH}, "4 != 2 * 1 * 1"),
+        ({"train_batch_size": 2, "tensor_parallel": {"autotp_size": 2}}, NO_ACCUMULATION),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, None),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 3}}, None),
     ],
 )
-def test_verdicts_that_depend_on_the_world_size(two_ranks, settings):
+def test_verdicts_that_depend_on_the_world_size(two_ranks, settings, reason):
     config = {"train_micro_batch_size_per_gpu": 2, **settings}
     failure = two_ranks.run(oracle.failure, config)[0]
+    assert_outcome(failure, reason)
     found = [f for f in validate_config(config, 2, frontend="deepspeed") if f.severity == "error"]
     assert bool(found) == bool(failure), failure

@@ -9,6 +9,7 @@ from ds_guard.lint.api import LintOptions, all_rules, lint_document
 from ds_guard.lint.frontends import FILLED
 from ds_guard.lint.rule_docs import example_text
 from ds_guard.lint.rules.examples import trainer
+from tests.integration.lint.reasons import REASONS, assert_outcome
 from tests.support import ROOT
 from tests.support.frontend_oracle import accelerate_failure, trainer_failure
 from tests.support.ranks import Ranks
@@ -52,59 +53,89 @@ def everything_auto():
     return config
 
 
+def unfilled(key):
+    return f"`{key}` not found in kwargs"
+
+
+def both(reason):
+    return reason, reason
+
+
+# Each config, with why the Trainer refuses it and why Accelerate does.
 CONFIGS = [
-    everything_auto(),
-    trainer(optimizer=ADAM, scheduler={"type": "WarmupDecayLR", "params": WARMUP}),
-    trainer(optimizer={"params": {}}),
-    trainer(steps_per_print="auto"),
-    trainer(steps_per_print=0),
-    trainer(wall_clock_breakdown="auto"),
-    trainer(_note="auto"),
-    trainer(pipeline={"stages": "auto"}),
-    trainer(bfloat16={"enabled": "auto"}),
-    trainer(bf16={"enabled": "false"}),
-    trainer(bf16={"enabled": 0}),
-    trainer(train_batch_size="auto", train_micro_batch_size_per_gpu=None),
-    trainer(train_batch_size=4, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=None),
-    trainer(zero_optimization=True),
-    trainer(zero_optimization=SMALL | {"stage": "2"}),
-    trainer(zero_optimization=SMALL | {"sub_group_size": "auto"}),
-    trainer(zero_optimization=SMALL | {"prefetch_bucket_size": "auto"}),
-    trainer(zero_optimization=SMALL | {"offload_optimizer": None}),
-    trainer(optimizer=ADAM, scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 1.0}}),
+    (everything_auto(), (None, unfilled("optimizer.params.eps"))),
+    (trainer(optimizer=ADAM, scheduler={"type": "WarmupDecayLR", "params": WARMUP}), both(None)),
+    (trainer(optimizer={"params": {}}), both("zero stage 2 requires an optimizer")),
+    (trainer(steps_per_print="auto"), both(None)),
+    (trainer(steps_per_print=0), both(None)),
+    (trainer(wall_clock_breakdown="auto"), both(unfilled("wall_clock_breakdown"))),
+    (trainer(_note="auto"), both(unfilled("_note"))),
+    (trainer(pipeline={"stages": "auto"}), both(unfilled("pipeline.stages"))),
+    (trainer(bfloat16={"enabled": "auto"}), both(unfilled("bfloat16.enabled"))),
+    (trainer(bf16={"enabled": "false"}), ("ds bf16.enabled=false vs hf bf16", None)),
+    (trainer(bf16={"enabled": 0}), both(None)),
+    (
+        trainer(train_batch_size="auto", train_micro_batch_size_per_gpu=None),
+        (None, unfilled("train_batch_size")),
+    ),
+    (
+        trainer(train_batch_size=4, train_micro_batch_size_per_gpu=2, gradient_accumulation_steps=None),
+        ("ds train_batch_size=4 vs hf train_batch_size", "4 != 2 * 1 * 1"),
+    ),
+    (trainer(zero_optimization=True), both("'bool' object has no attribute 'get'")),
+    (trainer(zero_optimization=SMALL | {"stage": "2"}), both(None)),
+    (
+        trainer(zero_optimization=SMALL | {"sub_group_size": "auto"}),
+        both(unfilled("zero_optimization.sub_group_size")),
+    ),
+    (
+        trainer(zero_optimization=SMALL | {"prefetch_bucket_size": "auto"}),
+        both(unfilled("zero_optimization.prefetch_bucket_size")),
+    ),
+    (
+        trainer(zero_optimization=SMALL | {"offload_optimizer": None}),
+        both("'NoneType' object has no attribute 'get'"),
+    ),
+    (
+        trainer(optimizer=ADAM, scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 1.0}}),
+        both("warmup_num_steps must be a positive integer"),
+    ),
 ]
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-def test_verdicts_agree_with_the_trainer_and_with_accelerate(rank, config):
+@pytest.mark.parametrize(("config", "reasons"), CONFIGS)
+def test_verdicts_agree_with_the_trainer_and_with_accelerate(rank, config, reasons):
     text = small(json.dumps(config))
     [failure] = rank.run(trainer_failure, text)
+    assert_outcome(failure, reasons[0])
     assert has_error(text, "transformers") == bool(failure), failure
     [failure] = rank.run(accelerate_failure, WITH_FILE, text)
+    assert_outcome(failure, reasons[1])
     assert has_error(text, "accelerate") == bool(failure), failure
 
 
 @pytest.mark.parametrize(
-    ("top", "inside"),
+    ("top", "inside", "reason"),
     [
-        ("mixed_precision: 'no'\n", "deepspeed_config_file: ds.json"),
-        ("", "deepspeed_config_file: ds.json\n  zero3_init_flag: false"),
-        ("mixed_precision: bf16\n", "zero_stage: 0\n  gradient_clipping: 1e-1\n  unheard_of: 1"),
-        ("mixed_precision: bfloat16\n", "zero_stage: 0"),
-        ("zero_stage: 0\n", "zero_stage: 0"),
-        ("", "zero_stage: 4"),
-        ("", "zero_stage: auto"),
-        ("", "zero_stage: 0\n  offload_param_device: gpu"),
-        ("", "zero_stage: 0\n  offload_param_device: None"),
-        ("", "zero_stage: 0\n  gradient_clipping: none"),
-        ("", "zero_stage: 0\n  gradient_accumulation_steps: 0"),
-        ("", "zero_stage: 0\n  gradient_accumulation_steps: auto"),
-        ("", "zero_stage: 0\n  zero3_init_flag: maybe"),
+        ("mixed_precision: 'no'\n", "deepspeed_config_file: ds.json", REASONS["accelerate-conflict"]),
+        ("", "deepspeed_config_file: ds.json\n  zero3_init_flag: false", None),
+        ("mixed_precision: bf16\n", "zero_stage: 0\n  gradient_clipping: 1e-1\n  unheard_of: 1", None),
+        ("mixed_precision: bfloat16\n", "zero_stage: 0", "Unknown mixed_precision mode: bfloat16"),
+        ("zero_stage: 0\n", "zero_stage: 0", "had unknown keys (['zero_stage'])"),
+        ("", "zero_stage: 4", "stage\n  Input should be 0, 1, 2"),
+        ("", "zero_stage: auto", "int() with base 10: 'auto'"),
+        ("", "zero_stage: 0\n  offload_param_device: gpu", "offload_param.device\n  Input should be"),
+        ("", "zero_stage: 0\n  offload_param_device: None", None),
+        ("", "zero_stage: 0\n  gradient_clipping: none", "could not convert string to float: 'none'"),
+        ("", "zero_stage: 0\n  gradient_accumulation_steps: 0", "Train batch size: 0 has to be greater"),
+        ("", "zero_stage: 0\n  gradient_accumulation_steps: auto", "int() with base 10: 'auto'"),
+        ("", "zero_stage: 0\n  zero3_init_flag: maybe", "invalid truth value maybe"),
     ],
 )
-def test_verdicts_agree_with_the_launcher(rank, top, inside):
+def test_verdicts_agree_with_the_launcher(rank, top, inside, reason):
     text = LAUNCH % (top, inside)
     [failure] = rank.run(accelerate_failure, text, small(json.dumps(trainer())))
+    assert_outcome(failure, reason)
     assert has_error(text, "accelerate", "launch.yaml") == bool(failure), failure
 
 
@@ -124,7 +155,7 @@ def test_error_rule_examples(rank, rule):
             return rank.run(accelerate_failure, text, small(json.dumps(trainer())))[0]
         return rank.run(trainer_failure, small(example_text(example)))[0]
 
-    assert failure(rule.failing)
+    assert_outcome(failure(rule.failing), REASONS[rule.name])
     assert failure(rule.passing) is None
 
 

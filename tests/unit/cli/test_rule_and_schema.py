@@ -49,23 +49,25 @@ def test_the_schema_takes_valid_configs(capsys):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "name"),
     [
-        zero(4),
-        zero(2, overlap_com=True),
-        zero(2, reduce_bucket_size=0.5),
-        zero(2, offload_optimizer={"device": "gpu"}),
-        config(fp16={"loss_scale_window": "often"}),
-        config(fp16=True),
-        config(amp={}),
-        config(gradient_clipping="1"),
-        config(communication_data_type="int8"),
-        config(ds_guard={"on_nonfinite": "stop"}),
+        (zero(4), "stage"),
+        (zero(2, overlap_com=True), "overlap_com"),
+        (zero(2, reduce_bucket_size=0.5), "reduce_bucket_size"),
+        (zero(2, offload_optimizer={"device": "gpu"}), "device"),
+        (config(fp16={"loss_scale_window": "often"}), "loss_scale_window"),
+        (config(fp16=True), "fp16"),
+        (config(amp={}), "amp"),
+        (config(gradient_clipping="1"), "gradient_clipping"),
+        (config(communication_data_type="int8"), "communication_data_type"),
+        (config(ds_guard={"on_nonfinite": "stop"}), "on_nonfinite"),
     ],
 )
-def test_the_schema_refuses_what_the_linter_does(capsys, data):
-    assert not validator(capsys).is_valid(data)
-    assert "error" in [finding.severity for finding in validate_config(data, deepspeed_version=NEWEST)]
+def test_the_schema_refuses_what_the_linter_does(capsys, data, name):
+    (refusal,) = validator(capsys).iter_errors(data)
+    assert name in f"{refusal.json_path}: {refusal.message}"
+    findings = validate_config(data, deepspeed_version=NEWEST)
+    assert [finding.key.split(".")[-1] for finding in findings if finding.severity == "error"] == [name]
 
 
 def test_the_schema_follows_the_release(capsys):

@@ -197,18 +197,18 @@ def test_versions(asked, named, data_from):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "cause"),
     [
-        {"deepspeed_version": "0.14"},
-        {"deepspeed_version": "latest"},
-        {"world_size": 0},
-        {"frontend": "lightning"},
-        {"select": ["no-such-rule"]},
-        {"ignore": "unknown-kye"},
+        ({"deepspeed_version": "0.14"}, "no data for DeepSpeed 0.14"),
+        ({"deepspeed_version": "latest"}, "'latest' is not a DeepSpeed version"),
+        ({"world_size": 0}, "the world size must be"),
+        ({"frontend": "lightning"}, "unknown front end 'lightning'"),
+        ({"select": ["no-such-rule"]}, "unknown rule 'no-such-rule'"),
+        ({"ignore": "unknown-kye"}, "did you mean unknown-key"),
     ],
 )
-def test_bad_options_are_usage_errors(options):
-    with pytest.raises(UsageError):
+def test_bad_options_are_usage_errors(options, cause):
+    with pytest.raises(UsageError, match=cause):
         validate_config(config(), **options)
 
 
