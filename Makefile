@@ -1,18 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 # The last release of each supported minor line before the one in requirements-dev.txt.
 RELEASES ?= 0.16.9 0.17.6 0.18.9 0.19.9
+# Test processes; 0 runs the tests in pytest's own. Three keep two cores busy, since some tests wait.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test lint test-releases benchmark
+# Packages are installed without bytecode, so Python must be free to write it.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install setup demo test test-fast lint test-releases benchmark
+
+install: $(INSTALLED)
 
 setup: $(READY)
 
-# torch goes first, because DeepSpeed looks for it while it builds.
-$(READY): setup.py requirements-dev.txt constraints.txt
+# torch goes first, because DeepSpeed looks for it while it builds. It comes through pip, whose settings
+# may offer a build for this machine. uv is several times faster for the rest.
+$(INSTALLED): setup.py requirements-dev.txt constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt torch uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt torch -r requirements-dev.txt -e .
+	touch $@
+
+# Importing writes the bytecode of the modules in use, which are a small part of those installed.
+$(READY): $(INSTALLED)
+	$(BIN)/python -c "import pytest, ds_guard.cli.supervise, ds_guard.lint.api, tests.support.preload"
 	touch $@
 
 demo: $(READY)
@@ -23,9 +38,12 @@ demo: $(READY)
 		--local-addr 127.0.0.1 examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
-lint: $(READY)
+test-fast: $(READY)
+	$(PYTEST) -m fast
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -34,7 +52,7 @@ test-releases: $(READY)
 	scripts/fetch_release.sh $(RELEASES)
 	set -e; for release in $(RELEASES); do \
 		echo "DeepSpeed $$release"; \
-		PYTHONPATH=$(CURDIR)/.releases/$$release $(BIN)/pytest -m core; \
+		PYTHONPATH=$(CURDIR)/.releases/$$release $(PYTEST) -m core; \
 	done
 
 benchmark: $(READY)

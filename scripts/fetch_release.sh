@@ -8,6 +8,6 @@ for version in "$@"; do
   mkdir -p .releases
   # Unpacked aside, so that an interrupted download is never taken for a release.
   partial=$(mktemp -d ".releases/partial.XXXXXX")
-  .venv/bin/pip install --quiet --no-deps --target "$partial" "deepspeed==$version"
+  .venv/bin/uv pip install --quiet --python .venv/bin/python --no-deps --target "$partial" "deepspeed==$version"
   mv -T "$partial" "$target"
 done

@@ -14,12 +14,15 @@ from tests.support import ROOT
 from tests.support.linting import CLEAN, WITH_ERROR
 from tests.support.records import incident, record, start
 
+pytestmark = pytest.mark.long
+
 SOURCES = ["setup.py", "pyproject.toml", "README.md", "LICENSE", ".pre-commit-hooks.yaml", "action.yml"]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
 
 
 def run(*command, cwd, status=0, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHON"))}
+    inherited["PIP_COMPILE"] = "0"  # most of what pip installs here is never imported
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=600
     )

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from ds_guard.ops.manifest import render_manifest
 from ds_guard.ops.report.page import render_report
 
@@ -29,6 +31,7 @@ def train_with_one_bad_step(run_dir):
     engine.save_checkpoint(str(run_dir / "saved"))
 
 
+@pytest.mark.fast
 def test_both_tell_what_happened(two_ranks, tmp_path):
     two_ranks.run(train_with_one_bad_step, tmp_path)
     page, text = render_report(tmp_path), render_manifest(tmp_path)

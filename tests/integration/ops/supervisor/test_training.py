@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from ds_guard.cli.main import main
 from tests.support.ranks import free_port
 from tests.support.supervising import Job, supervise
+
+pytestmark = pytest.mark.long
 
 TIMEOUT = 600
 LOOP = ["-m", "tests.support.faulty_loop", "--out", ".", "--config", "ds.json"]
@@ -75,6 +79,7 @@ def test_a_config_error_is_not_retried(tmp_path):
     job = supervise(tmp_path, [*torchrun(1), *LOOP]).finish(expected=1, timeout=TIMEOUT)
     assert not job.events("restart")
     assert job.events("stop")[-1].reason == "config"
+    assert "fp16-and-bf16" in job.events("stop")[-1].message
 
 
 def test_trainer_resumes_unasked_past_a_torn_checkpoint_and_may_evaluate_slowly(tmp_path):
