@@ -1,0 +1,32 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The default build brings gigabytes of CUDA libraries. `make setup` keeps a torch that it finds.
+      - name: Install the CPU build of torch
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install --quiet uv
+          .venv/bin/uv pip install --python .venv/bin/python --torch-backend cpu -c constraints.txt torch
+      - run: .ci/run
