@@ -63,7 +63,7 @@ def both(reason):
 
 # Each config, with why the Trainer refuses it and why Accelerate does.
 CONFIGS = [
-    (everything_auto(), (None, unfilled("optimizer.params.eps"))),
+    (everything_auto(), (None, "` not found in kwargs")),  # the key that comes first varies
     (trainer(optimizer=ADAM, scheduler={"type": "WarmupDecayLR", "params": WARMUP}), both(None)),
     (trainer(optimizer={"params": {}}), both("zero stage 2 requires an optimizer")),
     (trainer(steps_per_print="auto"), both(None)),
