@@ -6,7 +6,7 @@ READY := .venv/.ready
 RELEASES ?= 0.16.9 0.17.6 0.18.9 0.19.9
 # Test processes; 0 runs the tests in pytest's own. Three keep two cores busy, since some tests wait.
 WORKERS ?= 3
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # Packages are installed without bytecode, so Python must be free to write it.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,13 +40,14 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST)
 
+test-fast: WORKERS = 2
 test-fast: $(READY)
 	$(PYTEST) -m fast
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 test-releases: $(READY)
