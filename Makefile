@@ -7,11 +7,13 @@ RELEASES ?= 0.16.9 0.17.6 0.18.9 0.19.9
 # Test processes; 0 runs the tests in pytest's own. Three keep two cores busy, since some tests wait.
 WORKERS ?= 3
 PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+TWO_RANKS = OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/torchrun --nproc-per-node 2 \
+	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 # Packages are installed without bytecode, so Python must be free to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install setup demo test test-fast lint test-releases benchmark
+.PHONY: install setup demo test test-fast test-long lint test-releases benchmark
 
 install: $(INSTALLED)
 
@@ -33,9 +35,7 @@ $(READY): $(INSTALLED)
 demo: $(READY)
 	$(BIN)/validate-config --strict examples/ds_configs
 	$(BIN)/validate-config examples/broken_configs; test $$? -eq 1
-	DS_ACCELERATOR=cpu OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning \
-		$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
-		--local-addr 127.0.0.1 examples/demo.py
+	DS_ACCELERATOR=cpu $(TWO_RANKS) examples/demo.py
 
 test: $(READY)
 	$(PYTEST)
@@ -43,6 +43,10 @@ test: $(READY)
 test-fast: WORKERS = 2
 test-fast: $(READY)
 	$(PYTEST) -m fast
+
+test-long: $(READY)
+	DS_GUARD_PRETRAINED=1 DS_GUARD_TWINS=1000 $(PYTEST) \
+		tests/integration/integrations/test_pretrained.py tests/integration/runtime/test_random_twins.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -59,7 +63,6 @@ test-releases: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/lint_speed.py
-	$(BIN)/python -m benchmarks.step_overhead
-	$(BIN)/python -m benchmarks.guard_share
+	$(TWO_RANKS) -m benchmarks.step_overhead
 	$(BIN)/python benchmarks/monitor_log.py
 	$(BIN)/python benchmarks/report_size.py

@@ -12,6 +12,7 @@ import ctypes
 import gc
 import itertools
 import math
+import os
 import random
 import statistics
 import tempfile
@@ -78,6 +79,8 @@ def steady_the_host() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
     libc.mallopt(mmap_max, 0)
     torch.set_flush_denormal(True)
+    # With no spare core, gloo's thread would preempt the one whose lock it needs, and then spin.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def clock() -> float:

@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 examples/demo.py
 import torch
 from cpu_setup import prepare_deepspeed
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LinearLR
 
 import ds_guard
 
@@ -13,7 +14,6 @@ STEPS, BAD_STEP, BATCH, WIDTH = 50, 12, 16, 32
 CONFIG = {
     "train_micro_batch_size_per_gpu": BATCH,
     "optimizer": {"type": "AdamW", "params": {"lr": 0.06, "betas": [0.5, 0.9], "torch_adam": True}},
-    "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": STEPS, "warmup_num_steps": 2}},
     "gradient_clipping": 1.0,
     "bf16": {"enabled": True},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 100_000},
@@ -42,7 +42,12 @@ def main() -> None:
     prepare_deepspeed()
     torch.manual_seed(0)
     model = Model()
-    engine, *_ = ds_guard.initialize(model=model, model_parameters=model.parameters(), config=CONFIG)
+    engine, *_ = ds_guard.initialize(
+        model=model,
+        model_parameters=model.parameters(),
+        config=CONFIG,
+        lr_scheduler=lambda optimizer: LinearLR(optimizer, 1.0, 0.0, STEPS),
+    )
     rank = engine.global_rank
     torch.manual_seed(rank)
     for step in range(1, STEPS + 1):

@@ -37,7 +37,7 @@ from ds_guard.runtime.saves.state import CheckpointState
 from ds_guard.runtime.settings import reconcile
 from ds_guard.runtime.status import gather_status
 from ds_guard.runtime.supervision.callbacks import supervision_callbacks
-from ds_guard.runtime.tensors import kernels
+from ds_guard.runtime.tensors.kernels import kernel_for
 
 MAX_INCIDENTS = 100
 _engine_numbers = itertools.count()
@@ -70,13 +70,15 @@ class Guard:
         self._policy = Policy(self.settings, adapter.unsafe_to_skip)
         self._metrics = MetricStreaks(self.settings, self.recorder)
         self._seam = Seam(adapter)
-        self._seam.open(self._make_callbacks(kernels.kernel_for(adapter.device, deferred)), self._update)
+        self._kernel = kernel_for(adapter.device, deferred)
+        self._seam.open(self._make_callbacks(), self._update)
         self._announce()
 
-    def _make_callbacks(self, kernel: kernels.FusedKernel) -> list[Callback]:
+    def _make_callbacks(self) -> list[Callback]:
         """They are called in this order. One that is None is not needed by this engine."""
         adapter, settings, recorder, policy = self._adapter, self.settings, self.recorder, self._policy
         engine, passes, threshold = adapter.engine, self._seam.passes, settings.range_warning
+        kernel = self._kernel
         self._gradients = gradients = GradientWatch(adapter, passes, kernel)
         self._reduced = ReducedGradientReader(adapter, kernel, gradients.parameters)
         self.progress = ProgressReporter(adapter, settings, policy, recorder, gradients.names)
@@ -176,7 +178,9 @@ class Guard:
 
     def _compare_with_other_ranks(self, step: Step) -> None:
         adapter = self._adapter
-        step.status = status = gather_status(step.reading, step.host_copies, adapter.ranks, adapter.device)
+        step.status = status = gather_status(
+            step.reading, step.host_copies, adapter.ranks, adapter.device, self._kernel.reads_are_free
+        )
         if status.needs_exact_check:
             self._reduced.check_exactly(step)
         step.scale = (status.scale if adapter.scale.reaches_loss else 1.0) or 1.0

@@ -139,9 +139,17 @@ class StepStatus:
 
 
 def gather_status(
-    reading: Reading, host_copies: Sequence[HostCopy], ranks: RankGroup, device: torch.device
+    reading: Reading,
+    host_copies: Sequence[HostCopy],
+    ranks: RankGroup,
+    device: torch.device,
+    reads_are_free: bool,
 ) -> StepStatus:
     """Gather each rank's reading, and bring this rank's own vectors along. All ranks must call it."""
+    if reads_are_free:
+        row = [float(getattr(reading, name)) for name in _COLUMNS]
+        rows = ranks.gather(torch.tensor(row, dtype=torch.float64)).tolist() if ranks.size > 1 else [row]
+        return StepStatus(ranks.members, list(zip(*rows, strict=True)))
     table = ranks.gather(_row(reading, device)).t()
     pieces = [table.flatten(), *(copy.vector for copy in host_copies)]
     joined = torch.cat([piece.to(device, torch.float32, non_blocking=True) for piece in pieces])

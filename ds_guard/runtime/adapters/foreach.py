@@ -15,8 +15,3 @@ def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None = N
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
-
-
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
-    return flat

@@ -25,6 +25,8 @@ class PlainAdapter:
         self.optimizer = engine.optimizer
         self._engine = engine
         self._model_parameters: list[Parameter] = list(engine.module.parameters())
+        self._layout: list[Any] = []
+        self._updated: list[Parameter] = []
 
     def add_overflow_flag(self, patches: Patches) -> None:
         """The engine reads it after a step, and Accelerate looks for it once, when it prepares the model."""
@@ -34,10 +36,16 @@ class PlainAdapter:
 
     def updated_parameters(self) -> list[Parameter]:
         """Those whose gradient reaches the update: the optimizer's, and through clipping the model's."""
-        own = [p for group in self.optimizer.param_groups for p in group["params"]]
-        if self._engine.gradient_clipping() > 0:
-            return list({id(p): p for p in own + self._model_parameters}.values())
-        return own
+        groups, clips = self.optimizer.param_groups, self._engine.gradient_clipping() > 0
+        # Groups can be added in the middle of a run.
+        if (
+            layout := [clips, *((id(group["params"]), len(group["params"])) for group in groups)]
+        ) != self._layout:
+            found = [p for group in groups for p in group["params"]] + (
+                self._model_parameters if clips else []
+            )
+            self._layout, self._updated = layout, list({id(p): p for p in found}.values())
+        return self._updated
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         """This rank's part of each parameter's accumulated and reduced gradient."""

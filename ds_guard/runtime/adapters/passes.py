@@ -87,4 +87,5 @@ class PassTracker:
         """A new tensor, since the next run of a CUDA graph overwrites the loss that it returned."""
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             return None
-        return loss.detach().reshape(()).float() / (self._adapter.accumulation_steps if averaged else 1)
+        value = loss.detach().reshape(()) if loss.ndim else loss.detach()
+        return value.float() / (self._adapter.accumulation_steps if averaged else 1)

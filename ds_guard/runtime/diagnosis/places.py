@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from types import FrameType
@@ -35,7 +36,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def _model_source() -> str:
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     folders = _library_folders()
     while frame is not None and frame.f_code.co_name != "_run_forward":
         if not frame.f_code.co_filename.startswith(folders):

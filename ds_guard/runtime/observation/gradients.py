@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,7 @@ from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import log_failure
 from ds_guard.runtime.status import HostCopy
 from ds_guard.runtime.tensors.kernels import FusedKernel
-from ds_guard.runtime.tensors.stats import TensorStats
+from ds_guard.runtime.tensors.stats import TensorStats, tensor_stats
 
 
 @dataclass(frozen=True)
@@ -55,27 +55,30 @@ class StepGradients:
         self.mended: set[int] = set()
         """Those whose fault is known not to reach the update."""
 
-    def _rows(self) -> list[tuple[_Bucket, int, float]]:
-        places = ((bucket, place) for bucket in self._buckets for place in range(len(bucket.indices)))
-        values = self._magnitudes.vector.tolist() if self._magnitudes else []
-        return [(bucket, place, value) for (bucket, place), value in zip(places, values, strict=True)]
+    def _by_bucket(self) -> Iterator[tuple[_Bucket, list[float]]]:
+        values, start = self._magnitudes.vector.tolist() if self._magnitudes else [], 0
+        for bucket in self._buckets:
+            yield bucket, values[start : start + len(bucket.indices)]
+            start += len(bucket.indices)
 
     @cached_property
     def absmax(self) -> dict[int, float]:
         """Of each parameter's finite gradients."""
         largest: dict[int, float] = {}
-        for bucket, place, value in self._rows():
-            if largest.get(bucket.indices[place], -1.0) < value < math.inf:
-                largest[bucket.indices[place]] = value
+        for bucket, values in self._by_bucket():
+            for index, value in zip(bucket.indices, values, strict=True):
+                if largest.get(index, -1.0) < value < math.inf:
+                    largest[index] = value
         return largest
 
     @cached_property
     def faults(self) -> dict[int, Fault]:
         """In the order in which they arose."""
         faults: dict[int, Fault] = {}
-        for bucket, place, value in self._rows():
-            if not value < math.inf:
-                faults.setdefault(bucket.indices[place], Fault(bucket.micro_batch, bucket.counts.get(place)))
+        for bucket, values in self._by_bucket():
+            for place, index in enumerate(bucket.indices):
+                if not values[place] < math.inf:
+                    faults.setdefault(index, Fault(bucket.micro_batch, bucket.counts.get(place)))
         return faults
 
     @property
@@ -133,8 +136,9 @@ class GradientWatch(Callback):
     def before_update(self, step: Step) -> None:
         step.gradients = StepGradients()
         if buckets := [bucket for backward in step.passes for bucket in backward.notes(_Bucket)]:
-            device = buckets[0].magnitudes.device
-            magnitudes = torch.cat([bucket.magnitudes.to(device) for bucket in buckets])
+            magnitudes = buckets[0].magnitudes
+            if len(buckets) > 1:
+                magnitudes = torch.cat([bucket.magnitudes.to(magnitudes.device) for bucket in buckets])
             step.gradients = StepGradients(buckets, step.fetch(magnitudes))
             step.reading.absmax = magnitudes.max()
 
@@ -164,7 +168,7 @@ class GradientWatch(Callback):
         def hold(gradient: Tensor | None) -> None:
             if not is_compiling() and gradient is not None and (size <= self._room or self._open_bucket()):
                 # Autograd copies a gradient that someone holds, but not one whose memory is merely shared.
-                self._held.append((index, gradient.detach()))
+                self._held.append((index, gradient.data))
                 self._room -= size
 
         def measure(gradient: Tensor | None) -> None:
@@ -196,7 +200,18 @@ class GradientWatch(Callback):
             assert self._pass is not None
             indices, gradients = zip(*held, strict=True)
             magnitudes = self._kernel.absmax_each(gradients)
-            counts = self._kernel.count_faults(gradients, magnitudes)
+            counts = _count_faults(gradients, magnitudes) if self._kernel.reads_are_free else {}
             self._pass.note(_Bucket(self._pass.micro_batch, indices, magnitudes, counts))
         except Exception as error:
             log_failure("measuring gradients", error)
+
+
+def _count_faults(gradients: Sequence[Tensor], magnitudes: Tensor) -> dict[int, TensorStats]:
+    values = magnitudes.tolist()
+    if math.isfinite(sum(values)):
+        return {}
+    return {
+        place: tensor_stats(gradients[place])
+        for place, value in enumerate(values)
+        if not math.isfinite(value)
+    }

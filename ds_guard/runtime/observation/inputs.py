@@ -89,8 +89,8 @@ class InputSanitizer(Callback):
             return
         trains = torch.is_grad_enabled()
         evaluates = not trains or (self._trains_in_train_mode and not self._engine.module.training)
-        suspect = self._kernel.may_be_non_finite if not evaluates else lambda t: not is_finite(t)
-        features = {name: feature for name, feature in features.items() if suspect(feature)}
+        if evaluates or self._kernel.reads_are_free:
+            features = {name: feature for name, feature in features.items() if not is_finite(feature)}
         masks = self._masks(call.kwargs)
         cleaned, remaining = self._mask_all(features, masks)
         if trains:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import time
 from collections.abc import Sequence
 
 from ds_guard.config.guard_config import GuardConfig
@@ -39,6 +41,7 @@ class ProgressReporter(Callback):
         self._policy = policy
         self._recorder = recorder
         self._layers = [layer_of(name) for name in names]
+        self._learning_rate_factor = learning_rate_factor()
         self._steps_seen = 0
         self._next_layers = 0
         self.total_steps = settings.total_steps or adapter.planned_steps()
@@ -47,13 +50,16 @@ class ProgressReporter(Callback):
         if not self._recorder.writes_events:
             return
         rate, status = self._adapter.learning_rate(), step.status
-        event = ProgressEvent(
+        # Most are never written, so the event itself is not built yet.
+        make_event = functools.partial(
+            ProgressEvent,
+            time=time.time(),
             step=step.number,
             total_steps=self.total_steps,
             loss=status.mean_loss(self._settings.finite_mean),
             grad_norm=step.grad_norm,
             loss_scale=status.scale if self._adapter.scale.in_use else None,
-            learning_rate=rate and rate * learning_rate_factor(),
+            learning_rate=rate and rate * self._learning_rate_factor,
             skipped_steps=self._adapter.engine.skipped_steps,
             consecutive=self._policy.consecutive,
             absmax=status.largest_finite_absmax / step.scale,
@@ -61,8 +67,9 @@ class ProgressReporter(Callback):
         self._steps_seen += 1
         due = step.number % self._settings.progress_every == 0 or step.number == self.total_steps
         if not (due or self._steps_seen == 1):
-            self._recorder.unwritten_progress = event
+            self._recorder.unwritten_progress = make_event
             return
+        event = make_event()
         if self._steps_seen >= self._next_layers:
             event.layers = self._absmax_by_layer(step)
             # Ever sparser, so that a million steps add a few thousand of these at most.

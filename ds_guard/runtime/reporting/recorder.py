@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,7 +39,7 @@ class Recorder(Callback):
         self._leads = own_rank() == leader
         self._rate_limits: dict[str, RateLimit] = defaultdict(lambda: RateLimit(burst=10, refill_steps=50))
         self._open = False
-        self.unwritten_progress: BaseEvent | None = None
+        self.unwritten_progress: Callable[[], BaseEvent] | None = None
 
     @property
     def writes_events(self) -> bool:
@@ -121,7 +121,7 @@ class Recorder(Callback):
         self, reason: Literal["finished", "nonfinite", "config", "error", "signal"], message: str = ""
     ) -> None:
         if self.unwritten_progress is not None:
-            self.write(self.unwritten_progress)
+            self.write(self.unwritten_progress())
             self.unwritten_progress = None
         self.write(StopEvent(step=self.step, reason=reason, message=redact_text(message)))
         self._open = False

@@ -122,7 +122,7 @@ class HeartbeatWriter:
             self._write(stack=self._stack() if marks == self._marks else None)
 
     def _stack(self) -> str | None:
-        frame = sys._current_frames().get(self._training_thread)
+        frame = sys._current_frames().get(self._training_thread)  # noqa: SLF001
         return "".join(traceback.format_stack(frame, _STACK_FRAMES)) if frame else None
 
     def _write(self, stack: str | None = None) -> None:

@@ -82,6 +82,10 @@ class _Copier:
 
     def _build(self, value: Any) -> Any:
         kind = type(value)
+        if kind is dict:
+            plain = self._copies[id(value)] = {}
+            plain.update({key: self.copy(member) for key, member in value.items()})
+            return plain
         if isinstance(value, tuple):
             return self._tuple(value)
         if kind is MappingProxyType:

@@ -5,27 +5,24 @@ from __future__ import annotations
 import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy
 import torch
 from torch import Tensor
 
 from ds_guard.runtime.adapters import foreach
 from ds_guard.runtime.tensors.stats import (
     REDUCIBLE,
-    TensorStats,
     absmax,
-    is_finite,
     stored_values,
-    tensor_stats,
 )
 
 FUSED_KERNEL_VARIABLE = "DS_GUARD_FUSED_KERNEL"
 """Set to 1, it lets tests take the accelerator's path on a CPU."""
 # Before torch 2.9 a fused call overflows its index within one tensor of 2**31 values.
 _MAX_FUSED_VALUES = 2**30
-_MAX_JOINED_VALUES = 2**20
+_MAX_STACKED_VALUES = 2**20
+_MAX_STACKINGS = 1024
 
 
 class FusedKernel:
@@ -33,6 +30,7 @@ class FusedKernel:
 
     bucket_values = 2**24
     """The most gradient values that are worth holding for one call."""
+    reads_are_free = False
 
     def absmax_each(self, tensors: Sequence[Tensor]) -> Tensor:
         """A vector of each tensor's largest magnitude, which is non-finite if any of its values is."""
@@ -64,12 +62,28 @@ class FusedKernel:
         total: Tensor = torch.linalg.vector_norm(_stacked(norms).float()) if norms else torch.zeros(())
         return total
 
-    def count_faults(self, tensors: Sequence[Tensor], magnitudes: Tensor) -> dict[int, TensorStats]:
-        """The counts of the non-finite tensors, by place, where finding them costs no sync."""
-        return {}
 
-    def may_be_non_finite(self, tensor: Tensor) -> bool:
-        return True
+class _Stacking:
+    """How to stack a list of tensors by shape."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        groups: dict[torch.Size, list[int]] = defaultdict(list)
+        for place, tensor in enumerate(tensors):
+            groups[tensor.shape].append(place)
+        self._groups = groups
+        self.list_order = torch.tensor([place for group in groups.values() for place in group]).argsort()
+        size = sum(tensor.numel() for tensor in tensors)
+        self.pays = 2 * len(groups) <= len(tensors) and size <= _MAX_STACKED_VALUES
+
+    def rows(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A matrix for each shape, with a row for each tensor. Raises if the tensors are of other kinds."""
+        stacks = [torch.stack([tensors[place] for place in group]) for group in self._groups.values()]
+        if any(
+            not _is_plain(one) or one.shape[1:] != shape
+            for one, shape in zip(stacks, self._groups, strict=True)
+        ):
+            raise RuntimeError("the tensors cannot be stacked as planned")
+        return [stack.view(len(stack), -1) for stack in stacks]
 
 
 class HostKernel(FusedKernel):
@@ -77,29 +91,42 @@ class HostKernel(FusedKernel):
 
     # Small enough that a gradient is still in the cache when it is measured.
     bucket_values = 2**16
+    reads_are_free = True
+
+    def __init__(self) -> None:
+        self._stackings: dict[tuple[int, torch.Size, torch.Size], _Stacking] = {}
 
     def absmax_each(self, tensors: Sequence[Tensor]) -> Tensor:
-        sizes = [tensor.numel() for tensor in tensors]
-        joined = _joined(tensors, sum(sizes)) if len(tensors) > 1 and all(sizes) else None
-        if joined is None:
-            return _stacked([absmax(tensor) for tensor in tensors])
-        starts = numpy.cumsum([0, *sizes[:-1]])
-        with numpy.errstate(invalid="ignore"):
-            return torch.from_numpy(numpy.maximum.reduceat(joined.abs_().numpy(), starts))
+        def of_stacks(stacking: _Stacking) -> Tensor:
+            return torch.cat([rows.abs_().amax(1) for rows in stacking.rows(tensors)])[stacking.list_order]
+
+        largest = self._by_stacking(tensors, of_stacks)
+        return _stacked([absmax(tensor) for tensor in tensors]) if largest is None else largest
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        joined = _joined(tensors, sum(map(Tensor.numel, tensors))) if len(tensors) > 1 else None
-        total: Tensor = super().norm(tensors) if joined is None else torch.linalg.vector_norm(joined)
-        return total
+        def of_stacks(stacking: _Stacking) -> Tensor:
+            norms = (torch.linalg.vector_norm(rows.float()).item() for rows in stacking.rows(tensors))
+            return torch.scalar_tensor(math.hypot(*norms), dtype=torch.float64)
 
-    def count_faults(self, tensors: Sequence[Tensor], magnitudes: Tensor) -> dict[int, TensorStats]:
-        if math.isfinite(magnitudes.max()):
-            return {}
-        places = (~magnitudes.isfinite()).nonzero().flatten().tolist()
-        return {place: tensor_stats(tensors[place]) for place in places}
+        total = self._by_stacking(tensors, of_stacks)
+        return super().norm(tensors) if total is None else total
 
-    def may_be_non_finite(self, tensor: Tensor) -> bool:
-        return not is_finite(tensor)
+    def _by_stacking(
+        self, tensors: Sequence[Tensor], measure: Callable[[_Stacking], Tensor]
+    ) -> Tensor | None:
+        """A call for each small tensor costs more than copying it. The same lists come at every step."""
+        if len(tensors) < 2:
+            return None
+        key = len(tensors), tensors[0].shape, tensors[-1].shape
+        if key not in self._stackings:
+            if len(self._stackings) >= _MAX_STACKINGS:
+                self._stackings.clear()
+            self._stackings[key] = _Stacking(tensors)
+        try:
+            return measure(self._stackings[key]) if self._stackings[key].pays else None
+        except (RuntimeError, IndexError):
+            del self._stackings[key]
+            return None
 
 
 def kernel_for(device: torch.device, fused: bool | None = None) -> FusedKernel:
@@ -119,16 +146,3 @@ def _stacked(scalars: Sequence[Tensor]) -> Tensor:
         device = next(device for device in devices if device.type != "cpu")
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
     return torch.stack(list(scalars))
-
-
-def _joined(tensors: Sequence[Tensor], size: int) -> Tensor | None:
-    """One copy of many small tensors, in fp32 or wider. None if they are too large or of unusual kinds."""
-    if size > _MAX_JOINED_VALUES:
-        return None
-    try:
-        joined = foreach.joined(tensors).detach()
-    except RuntimeError:
-        return None
-    if not _is_plain(joined) or not joined.is_cpu:
-        return None
-    return joined if joined.dtype is torch.float64 else joined.float()

@@ -32,7 +32,11 @@ def fine_tune(directory, diagnose):
     zero = {"stage": 2, "reduce_bucket_size": 20_000_000}
     arguments = TrainingArguments(
         directory,
-        deepspeed={"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "zero_optimization": zero},
+        deepspeed={
+            "train_micro_batch_size_per_gpu": "auto",
+            "gradient_clipping": "auto",
+            "zero_optimization": zero,
+        },
         use_cpu=True,
         per_device_train_batch_size=2,
         num_train_epochs=1,

@@ -486,7 +486,9 @@ def fault_under_zenflow(precision, stage, policy):
     }
     model = Net()
     optimizer = CountingAdam(model.parameters())
-    engine = ds_guard.initialize(model=model, optimizer=optimizer, config=config, guard={"on_nonfinite": policy})[0]
+    engine = ds_guard.initialize(
+        model=model, optimizer=optimizer, config=config, guard={"on_nonfinite": policy}
+    )[0]
     train_step(engine, 0)
     with contextlib.suppress(ds_guard.NonFiniteError):
         train_step(engine, 1, bad_gradient(engine, ranks=(0,), fill=math.inf), micro_batch=2)
