@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 -m benchmarks.step_overhead [--seconds N] [--peers] ...
 
-A guarded engine and two bare ones live in the same processes, and take one step each a round, in shuffled
+A guarded engine and two bare ones live in the same processes, and take one turn each a round, in shuffled
 order. Where an engine lies in memory changes its speed, so all are built anew several times. The ratio of the
 two bare engines shows the noise. Each device takes its own kernel.
 """
@@ -66,10 +66,11 @@ def tiny_loss(engine: Any) -> Tensor:
     return engine(batch).float().square().mean()
 
 
-MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[Any], Tensor]]] = {
-    "20M": (large_model, large_loss),
-    "tiny": (tiny_model, tiny_loss),
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[Any], Tensor], int]] = {
+    "20M": (large_model, large_loss, 1),
+    "tiny": (tiny_model, tiny_loss, 5),
 }
+"""How to build each, its loss, and its steps in a turn. A switch of engines would weigh on one short step."""
 
 
 def steady_the_host() -> None:
@@ -104,18 +105,21 @@ def build_engines(names: list[str], model: str, precision: str, stage: int, run_
 
 
 def time_rounds(engines: dict[str, Any], model: str, seconds: float, shuffler: random.Random) -> list[Round]:
+    _, loss_of, steps = MODELS[model]
+
     def take_round() -> Round:
         times = {}
         for name in shuffler.sample(list(engines), len(engines)):
             with torch.autograd.set_detect_anomaly(name == "detect_anomaly"):
                 start = clock()
-                engines[name].backward(MODELS[model][1](engines[name]))
-                engines[name].step()
-                times[name] = clock() - start
+                for _ in range(steps):
+                    engines[name].backward(loss_of(engines[name]))
+                    engines[name].step()
+                times[name] = (clock() - start) / steps
         return times
 
     warm_up = [take_round() for _ in range(WARM_UP)]
-    count = [max(3, round(seconds / sum(warm_up[-1].values())))]
+    count = [max(3, round(seconds / steps / sum(warm_up[-1].values())))]
     dist.broadcast_object_list(count)
     rounds = [take_round() for _ in range(count[0])]
     assert not engines["ds_guard"].ds_guard.incidents

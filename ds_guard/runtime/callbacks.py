@@ -27,6 +27,8 @@ class BackwardPass:
     through_engine: bool
     loss: Tensor | None = None
     """Its share of the step's loss, on the device."""
+    accumulates: bool = False
+    """Whether it is known to leave gradients, as `torch.autograd.grad` does not."""
     _notes: list[Any] = field(default_factory=list)
 
     def note(self, evidence: Any) -> None:
@@ -108,7 +110,7 @@ class Callback:
         pass
 
     def before_reduction(self) -> None:
-        """DeepSpeed is about to overwrite gradients of the running pass."""
+        """DeepSpeed is about to reduce a bucket of gradients."""
 
     def after_backward(self, backward: BackwardPass) -> None:
         pass

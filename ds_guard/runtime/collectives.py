@@ -45,9 +45,9 @@ def device_kind(backend_config: str) -> str:
     return "cpu"
 
 
-def gather_rows(row: Tensor, group: Any = None) -> Tensor:
+def gather_rows(row: Tensor, group: Any = None, size: int | None = None) -> Tensor:
     """Every rank's `row`, stacked by rank. One collective, and no host sync."""
-    size = group_size(group)
+    size = size or group_size(group)
     if size == 1:
         return row.unsqueeze(0)
     table = row.new_empty(size * row.numel())
@@ -68,7 +68,8 @@ class RankGroup:
         self._group, self._rows = group, rows
         self.members = group_members(group)
         """In the order of gathered rows."""
-        self.size = len(self.members) * (1 if rows is None else group_size(rows))
+        self._width = len(self.members)
+        self.size = self._width * (1 if rows is None else group_size(rows))
         self.device = group_device(group)
         if rows is not None:
             self.members = self.gather(torch.tensor(own_rank())).tolist()
@@ -79,7 +80,7 @@ class RankGroup:
         """Every member's `row`, stacked. No host sync."""
         if self.size == 1:
             return row.unsqueeze(0)
-        table = gather_rows(row.to(self.device), self._group)
+        table = gather_rows(row.to(self.device), self._group, self._width)
         return table if self._rows is None else gather_rows(table, self._rows).flatten(0, 1)
 
     def gather_numbers(self, numbers: Sequence[int]) -> dict[int, list[int]]:
@@ -104,7 +105,7 @@ class RankGroup:
         return [self._broadcast(source, own) for source in sources]
 
     def _broadcast(self, source: int, own: T) -> T:
-        box, width = [own], group_size(self._group)
+        box, width = [own], self._width
         row, (own_row, own_column) = (
             self.members.index(source) // width,
             divmod(self.members.index(own_rank()), width),

@@ -21,7 +21,7 @@ from ds_guard.runtime.diagnosis.origin import OriginFinder
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.observation.activations import ActivationSampler
-from ds_guard.runtime.observation.gradients import GradientWatch
+from ds_guard.runtime.observation.gradient_sources import watch_gradients
 from ds_guard.runtime.observation.inputs import InputSanitizer
 from ds_guard.runtime.observation.stages import StageBorders
 from ds_guard.runtime.observation.totals import LossReader, ReducedGradientReader
@@ -79,7 +79,7 @@ class Guard:
         adapter, settings, recorder, policy = self._adapter, self.settings, self.recorder, self._policy
         engine, passes, threshold = adapter.engine, self._seam.passes, settings.range_warning
         kernel = self._kernel
-        self._gradients = gradients = GradientWatch(adapter, passes, kernel)
+        self._gradients = gradients = watch_gradients(adapter, passes, kernel)
         self._reduced = ReducedGradientReader(adapter, kernel, gradients.parameters)
         self.progress = ProgressReporter(adapter, settings, policy, recorder, gradients.names)
         self.save_check = SaveCheck(engine.module, settings, recorder, adapter.ranks, engine)

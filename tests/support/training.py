@@ -101,6 +101,9 @@ def mean_square(output):
 
 def train_step(engine, seed, fault=contextlib.nullcontext, micro_batch=1, loss_of=mean_square, direct=False):
     """One optimizer step. `fault` is a context manager that is entered for one micro-batch."""
+    if RELEASE == (0, 17, 6) and engine.zero_optimization_stage() == 2:
+        # This release drops all but the last, so a fault in another would not reach the update.
+        micro_batch = engine.gradient_accumulation_steps()
     for number in range(1, engine.gradient_accumulation_steps() + 1):
         with fault() if number == micro_batch else contextlib.nullcontext():
             loss = loss_of(engine(make_batch(engine, 10 * seed + number)))

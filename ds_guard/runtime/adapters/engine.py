@@ -72,6 +72,13 @@ class EngineAdapter:
         return max(1, int(self.engine.gradient_accumulation_steps()))
 
     @property
+    def reduces_each_pass_in_view(self) -> bool:
+        """Whether each pass's local gradients can be read as they go into their reduction."""
+        is_ordinary = self.shows_reduced_gradient and not (self.is_pipeline or self.uses_deepcompile)
+        is_announced = self.optimizer.reduction_method() is not None
+        return is_ordinary and is_announced and self.optimizer.shows_reduction(self.accumulation_steps)
+
+    @property
     def bucket_size(self) -> int:
         """How many gradient values DeepSpeed reduces at a time."""
         return int(self.engine.zero_reduce_bucket_size())

@@ -20,6 +20,8 @@ class PlainAdapter:
 
     partitioned = False
     """Whether each rank holds only a slice of the reduced gradient."""
+    reduces_in_place = False
+    """Whether a reduction in the middle of a backward pass overwrites the gradients that autograd made."""
 
     def __init__(self, engine: Any) -> None:
         self.optimizer = engine.optimizer
@@ -55,13 +57,28 @@ class PlainAdapter:
         """The same values, in whatever pieces are quickest to read."""
         return [gradient for p in self.updated_parameters() if (gradient := p.grad) is not None]
 
-    def gradients_were_dropped(self) -> bool:
-        """Whether the loop has thrown away the gradients of its passes so far, as `zero_grad` does."""
+    def is_known_empty(self) -> bool:
+        """Whether no gradient is waiting for the update."""
         return all(p.grad is None for p in self._model_parameters)
 
-    def reduction_in_place(self) -> str | None:
-        """The optimizer's method that overwrites gradients in the middle of a backward pass, if any does."""
-        return None
+    def accumulated(self) -> tuple[list[int], list[Tensor]]:
+        """The gradients on the model's parameters, and those parameters' places in the model."""
+        found = {
+            place: grad for place, p in enumerate(self._model_parameters) if (grad := p.grad) is not None
+        }
+        return list(found), list(found.values())
+
+    def reduction_method(self) -> tuple[Any, str] | None:
+        """The object and the method through which local gradients go into their reduction."""
+        return self._engine, "buffered_allreduce_fallback"
+
+    def shows_reduction(self, accumulation_steps: int) -> bool:
+        """Whether `about_to_be_reduced` gives each micro-batch's gradients, and not a sum of several."""
+        return accumulation_steps == 1
+
+    def about_to_be_reduced(self) -> tuple[list[int], list[Tensor]]:
+        """As `accumulated`, at the start of `reduction_method`."""
+        return self.accumulated()
 
     def same_norm(self) -> list[Tensor]:
         """The cheapest tensors whose joint norm is that of `reduced`."""
@@ -114,8 +131,11 @@ class BFloatAdapter(PlainAdapter):
     def reduced(self) -> list[Tensor]:
         return list(self.optimizer.fp32_groups_gradients_flat)
 
-    def gradients_were_dropped(self) -> bool:
+    def is_known_empty(self) -> bool:
         return not any(map(any, self.optimizer.fp32_groups_has_gradients))
+
+    def shows_reduction(self, accumulation_steps: int) -> bool:
+        return False
 
     def master_weights(self) -> list[Tensor]:
         return list(self.optimizer.fp32_groups_flat_partition)
@@ -131,13 +151,19 @@ class _ZeroAdapter(PlainAdapter):
     partitioned = True
     _REDUCE_BUCKET: str
 
-    def gradients_were_dropped(self) -> bool:
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        # A contiguous bucket is a copy, and the reduction overwrites that instead.
+        self.reduces_in_place = not self.optimizer.contiguous_gradients
+
+    def is_known_empty(self) -> bool:
         return False
 
-    def reduction_in_place(self) -> str | None:
-        # A contiguous bucket is a copy, and the reduction overwrites that instead.
-        is_exposed = not self.optimizer.contiguous_gradients and hasattr(self.optimizer, self._REDUCE_BUCKET)
-        return self._REDUCE_BUCKET if is_exposed else None
+    def reduction_method(self) -> tuple[Any, str] | None:
+        return (self.optimizer, self._REDUCE_BUCKET) if hasattr(self.optimizer, self._REDUCE_BUCKET) else None
+
+    def shows_reduction(self, accumulation_steps: int) -> bool:
+        return False
 
     def same_norm(self) -> list[Tensor]:
         # With offload, DeepSpeed takes each norm on the device, while the copy to the host is in flight.
@@ -173,6 +199,25 @@ class ZeroAdapter(_ZeroAdapter):
     """ZeRO stages 1 and 2."""
 
     _REDUCE_BUCKET = "reduce_ipg_grads"
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        numbers = self.optimizer.param_id
+        self._places = {
+            numbers[id(p)]: place for place, p in enumerate(self._model_parameters) if id(p) in numbers
+        }
+
+    def shows_reduction(self, accumulation_steps: int) -> bool:
+        optimizer = self.optimizer
+        # With offload, the stream that reduces a bucket would not wait for a kernel that reads it.
+        is_readable = hasattr(optimizer, "ipg_buckets") and not optimizer.cpu_offload
+        is_in_model = len(self._places) == len(optimizer.param_id)
+        return is_readable and is_in_model and (optimizer.partition_gradients or accumulation_steps == 1)
+
+    def about_to_be_reduced(self) -> tuple[list[int], list[Tensor]]:
+        buckets, places = self.optimizer.ipg_buckets.values(), self._places
+        indices = [places[number] for bucket in buckets for _, _, number in bucket.params]
+        return indices, [gradient for bucket in buckets for gradient in bucket.grads]
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         optimizer = self.optimizer

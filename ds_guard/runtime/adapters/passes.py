@@ -23,7 +23,7 @@ class PassTracker:
         self._notify = notify
         self._passes: list[BackwardPass] = []
         self._running: BackwardPass | None = None
-        self._accumulates = False
+        self._began_without_gradients = False
         self._announced_loss: Tensor | None = None
 
     def announce(self, loss: Any) -> None:
@@ -47,18 +47,29 @@ class PassTracker:
 
     def accumulating(self) -> BackwardPass | None:
         """For a parameter's hook: the pass that it runs in, unless that is `torch.autograd.grad`."""
-        if not self._accumulates:
+        if self._running is None or not self._running.accumulates:
             if not autograd.is_accumulating():
                 return None
             self.running()
             self._count()
         return self._running
 
+    def reducing(self) -> BackwardPass | None:
+        """For a reduction: the pass whose gradients it takes, unless it comes later."""
+        if self._running is None and not autograd.is_in_backward():
+            return None
+        if not self.running().accumulates:
+            self._count()
+        return self._running
+
     def finish(self) -> None:
         """Also ends a pass that an error has cut short."""
-        finished, self._running, self._accumulates = self._running, None, False
-        if finished is not None:
-            self._notify("after_backward", finished)
+        if (finished := self._running) is None:
+            return
+        if self._began_without_gradients and not finished.accumulates and not self._has_no_gradients():
+            self._count()
+        self._running = None
+        self._notify("after_backward", finished)
 
     def take(self) -> list[BackwardPass]:
         """End the step."""
@@ -69,19 +80,24 @@ class PassTracker:
 
     def _begin(self, loss: Tensor | None, through_engine: bool) -> None:
         self._forget_dropped()
+        self._began_without_gradients = not through_engine and self._has_no_gradients()
         micro_batch = self._passes[-1].micro_batch + 1 if self._passes else 1
         self._running = BackwardPass(micro_batch, through_engine, loss)
         self._notify("before_backward", self._running)
 
     def _count(self) -> None:
         assert self._running is not None
-        self._accumulates, self._announced_loss = True, None
+        self._running.accumulates, self._announced_loss = True, None
         self._passes.append(self._running)
         del self._passes[: -max(_MAX_PASSES, self._adapter.accumulation_steps)]
 
     def _forget_dropped(self) -> None:
-        if self._passes and self._adapter.optimizer.gradients_were_dropped():
+        """The loop may have thrown away the gradients of its passes so far, as `zero_grad` does."""
+        if self._passes and self._has_no_gradients():
             self._passes = []
+
+    def _has_no_gradients(self) -> bool:
+        return self._adapter.optimizer.is_known_empty()
 
     def _share_of(self, loss: Any, averaged: bool) -> Tensor | None:
         """A new tensor, since the next run of a CUDA graph overwrites the loss that it returned."""

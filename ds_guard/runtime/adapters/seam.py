@@ -59,7 +59,7 @@ class Seam:
     def _wrap_engine(self) -> None:
         adapter, engine, wrap = self._adapter, self._adapter.engine, self._patches.wrap
         # Plain loops, Accelerate and pipelines all come through here, once an optimizer step.
-        wrap(engine, "_take_model_step", torch.compiler.disable(self._around_update, recursive=False))
+        wrap(engine, "_take_model_step", self._around_update)
         if adapter.is_pipeline:
             wrap(engine, "train_batch", self._around_step)
             wrap(engine, "eval_batch", self._within("around_pipeline_evaluation"))
@@ -75,8 +75,8 @@ class Seam:
         wrap(engine, "destroy", self._around_destroy)
         if self._listening["around_optimizer_step"]:
             wrap(engine.optimizer, "step", self._within("around_optimizer_step"))
-        if (reduction := adapter.optimizer.reduction_in_place()) is not None:
-            wrap(engine.optimizer, reduction, self._around_reduction)
+        if (reduction := adapter.optimizer.reduction_method()) is not None:
+            wrap(*reduction, self._around_reduction)
         adapter.optimizer.add_overflow_flag(self._patches)
 
     def _hook_model(self) -> None:

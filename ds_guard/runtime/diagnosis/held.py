@@ -11,12 +11,14 @@ from torch import Tensor
 
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
-from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness
+from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness, host_randomness_moved
 from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.stats import extremes
 
 # Charged for each call's random state, so that the cap also bounds the number of calls.
 _CALL_BYTES = 2**15
+# How often to look whether the model draws from Python's or NumPy's generator, until it is seen to.
+_FIRST_CALLS, _THEN_EVERY = 8, 101
 
 
 @dataclass
@@ -83,6 +85,7 @@ class InputHolder(Callback):
         self._holdings: weakref.WeakSet[_Holding] = weakref.WeakSet()
         self._running: _Holding | None = None
         self._calls_seen = 0
+        self._draws_on_host = False
 
     def before_forward(self, call: ForwardCall) -> None:
         if not torch.is_grad_enabled():
@@ -113,7 +116,8 @@ class InputHolder(Callback):
         if size > room:
             raise _TooLargeError
         autocast = self._adapter.autocast_of_next_forward(call.through_engine)
-        holding.call = HeldCall(args, kwargs, capture_randomness(self._adapter.device), autocast)
+        with_host = self._draws_on_host or holding.number <= _FIRST_CALLS or holding.number % _THEN_EVERY == 0
+        holding.call = HeldCall(args, kwargs, capture_randomness(self._adapter.device, with_host), autocast)
         holding.size = size
         self._holdings.add(holding)
 
@@ -122,6 +126,8 @@ class InputHolder(Callback):
         if holding is None:
             return
         if holding.call is not None:
+            if not self._draws_on_host and "python" in holding.call.randomness:
+                self._draws_on_host = host_randomness_moved(holding.call.randomness)
             paths = call.outputs if loss_path is None else [loss_path]
             holding.call.output_ranges = {path: extremes(call.outputs[path]) for path in paths}
 
@@ -146,7 +152,7 @@ class InputHolder(Callback):
         self._holdings.clear()
 
     def _room(self) -> int:
-        return self._max_bytes - sum(holding.size for holding in self._holdings)
+        return self._max_bytes - (sum(holding.size for holding in self._holdings) if self._holdings else 0)
 
 
 def _reached(backward: BackwardPass, holding: _Holding) -> _Reached:

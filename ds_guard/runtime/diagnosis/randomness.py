@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 from collections.abc import Iterator
@@ -18,19 +19,34 @@ def _model_parallel_tracker() -> Any:
     return checkpointing and checkpointing.get_cuda_rng_tracker()
 
 
-def capture_randomness(device: torch.device) -> RandomState:
-    state: RandomState = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+def capture_host_randomness() -> RandomState:
+    """Of Python and NumPy, which are slow to copy and which few models draw from."""
+    state: RandomState = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         state["numpy"] = numpy_random.get_state()
+    return state
+
+
+def host_randomness_moved(before: RandomState) -> bool:
+    now = capture_host_randomness()
+    if now["python"] != before["python"] or ("numpy" in now) != ("numpy" in before):
+        return True
+    return "numpy" in now and pickle.dumps(now["numpy"]) != pickle.dumps(before["numpy"])
+
+
+def capture_randomness(device: torch.device, with_host: bool = True) -> RandomState:
+    state = capture_host_randomness() if with_host else {}
+    state["torch"] = torch.get_rng_state()
+    if device.type != "cpu":
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
     if tracker := _model_parallel_tracker():
         state["model_parallel"] = tracker.get_states()
     return state
 
 
 def restore_randomness(state: RandomState, device: torch.device) -> None:
-    random.setstate(state["python"])
+    if "python" in state:
+        random.setstate(state["python"])
     torch.set_rng_state(state["torch"])
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type], device)

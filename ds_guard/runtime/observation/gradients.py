@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_guard.events.incident import TensorReport
-from ds_guard.runtime.adapters import autograd, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import full_size
 from ds_guard.runtime.adapters.passes import PassTracker
-from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
+from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import log_failure
 from ds_guard.runtime.status import HostCopy
@@ -44,7 +42,7 @@ class _Bucket:
 
 
 class StepGradients:
-    """What the hooks saw in one step, by parameter index. Values still carry the loss scale.
+    """The local gradients of one step, by parameter index. Values still carry the loss scale.
 
     Few steps are ever asked, so the work waits until then.
     """
@@ -87,24 +85,16 @@ class StepGradients:
 
 
 class GradientWatch(Callback):
-    """A hook on each parameter puts its gradient in a bucket, and one call measures each bucket."""
+    """Measures gradients a bucket at a time. A subclass gets hold of them."""
 
     def __init__(self, adapter: EngineAdapter, passes: PassTracker, kernel: FusedKernel) -> None:
         named = list(adapter.engine.module.named_parameters())
         self.names: list[str] = [name for name, _ in named]
         self.parameters: list[Tensor] = [parameter for _, parameter in named]
+        self._adapter = adapter
         self._passes = passes
         self._kernel = kernel
-        self._capacity = min(kernel.bucket_values, adapter.bucket_size)
-        self._held: list[tuple[int, Tensor]] = []
-        self._room = 0
-        """Values that still fit in the bucket; 0 while none is open."""
-        self._pass: BackwardPass | None = None
-        self._unhooked = [index for index, p in enumerate(self.parameters) if full_size(p)]
-        self._handles: list[Any] = []
-        self._hook_tables: list[dict[int, Any]] = []
         self._last_healthy = StepGradients(), 1.0
-        self._update_hooks()
 
     def last_healthy_reports(self) -> list[TensorReport]:
         gradients, scale = self._last_healthy
@@ -120,19 +110,6 @@ class GradientWatch(Callback):
             for index, absmax in sorted(gradients.absmax.items(), key=lambda item: -item[1])
         ]
 
-    def before_forward(self, call: ForwardCall) -> None:
-        self._update_hooks()
-
-    def before_backward(self, backward: BackwardPass) -> None:
-        self._update_hooks()
-
-    def before_reduction(self) -> None:
-        self._close_bucket()
-
-    def after_backward(self, backward: BackwardPass) -> None:
-        self._close_bucket()
-        self._pass = None
-
     def before_update(self, step: Step) -> None:
         step.gradients = StepGradients()
         if buckets := [bucket for backward in step.passes for bucket in backward.notes(_Bucket)]:
@@ -146,62 +123,15 @@ class GradientWatch(Callback):
         if step.incident is None:
             self._last_healthy = step.gradients, step.scale
 
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def _has_measured(self, backward: BackwardPass) -> bool:
+        return bool(backward.notes(_Bucket))
 
-    def _update_hooks(self) -> None:
-        """Hook parameters that were unfrozen, and move behind later hooks, to see what those return."""
-        if fresh := {index for index in self._unhooked if self.parameters[index].requires_grad}:
-            self._unhooked = [index for index in self._unhooked if index not in fresh]
-            for index in fresh:
-                self._handles.append(self.parameters[index].register_hook(self._hook_for(index)))
-                self._hook_tables.append(self._handles[-1].hooks_dict_ref())
-        if sum(map(len, self._hook_tables)) != len(self._hook_tables):
-            for handle, table in zip(self._handles, self._hook_tables, strict=True):
-                if len(table) > 1 and handle.id in table:
-                    table[handle.id] = table.pop(handle.id)
-
-    def _hook_for(self, index: int) -> Callable[[Tensor | None], None]:
-        size, is_compiling = full_size(self.parameters[index]), torch.compiler.is_compiling
-
-        def hold(gradient: Tensor | None) -> None:
-            if not is_compiling() and gradient is not None and (size <= self._room or self._open_bucket()):
-                # Autograd copies a gradient that someone holds, but not one whose memory is merely shared.
-                self._held.append((index, gradient.data))
-                self._room -= size
-
-        def measure(gradient: Tensor | None) -> None:
-            if not is_compiling() and gradient is not None and self._join_pass():
-                self._measure([(index, gradient)])
-
-        return hold if size <= self._capacity else measure
-
-    def _join_pass(self) -> bool:
-        self._pass = None if replaying.is_replaying else self._passes.accumulating()
-        return self._pass is not None
-
-    def _open_bucket(self) -> bool:
-        self._close_bucket()
-        if not self._join_pass():
-            return False
-        # The engine reduces in place once autograd is done, before it returns.
-        autograd.at_end_of_backward(self._close_bucket)
-        self._room = self._capacity
-        return True
-
-    def _close_bucket(self) -> None:
-        held, self._held, self._room = self._held, [], 0
-        if held:
-            self._measure(held)
-
-    def _measure(self, held: list[tuple[int, Tensor]]) -> None:
+    def _measure(self, backward: BackwardPass, indices: Sequence[int], gradients: Sequence[Tensor]) -> None:
         try:
-            assert self._pass is not None
-            indices, gradients = zip(*held, strict=True)
-            magnitudes = self._kernel.absmax_each(gradients)
-            counts = _count_faults(gradients, magnitudes) if self._kernel.reads_are_free else {}
-            self._pass.note(_Bucket(self._pass.micro_batch, indices, magnitudes, counts))
+            if gradients:
+                magnitudes = self._kernel.absmax_each(gradients).data
+                counts = _count_faults(gradients, magnitudes) if self._kernel.reads_are_free else {}
+                backward.note(_Bucket(backward.micro_batch, indices, magnitudes, counts))
         except Exception as error:
             log_failure("measuring gradients", error)
 

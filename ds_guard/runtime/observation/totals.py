@@ -42,8 +42,8 @@ class ReducedGradientReader(Callback):
     def before_update(self, step: Step) -> None:
         adapter = self._adapter
         if adapter.shows_reduced_gradient:
-            with torch.no_grad():
-                step.reading.reduced_norm = self._kernel.norm(adapter.optimizer.same_norm())
+            tensors = adapter.optimizer.same_norm()
+            step.reading.reduced_norm = self._kernel.norm(tensors) if tensors else 0.0
             step.reading.knows_overflow_scan = float(adapter.overflow_scan.is_known())
 
     def check_exactly(self, step: Step) -> None:

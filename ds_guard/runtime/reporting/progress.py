@@ -40,7 +40,9 @@ class ProgressReporter(Callback):
         self._settings = settings
         self._policy = policy
         self._recorder = recorder
-        self._layers = [layer_of(name) for name in names]
+        self._layers: dict[str, list[int]] = {}
+        for index, name in enumerate(names):
+            self._layers.setdefault(layer_of(name), []).append(index)
         self._learning_rate_factor = learning_rate_factor()
         self._steps_seen = 0
         self._next_layers = 0
@@ -78,9 +80,10 @@ class ProgressReporter(Callback):
         self._recorder.write(event)
 
     def _absmax_by_layer(self, step: Step) -> dict[str, float]:
-        layers: dict[str, float] = {}
-        for index, value in sorted(step.gradients.absmax.items()):
-            layer = self._layers[index]
-            if layer in layers or len(layers) < _MAX_LAYERS:
-                layers[layer] = max(layers.get(layer, 0.0), value)
-        return {layer: float(f"{value / step.scale:.3g}") for layer, value in layers.items()}
+        absmax, layers = step.gradients.absmax, {}
+        for layer, indices in self._layers.items():
+            if values := [absmax[index] for index in indices if index in absmax]:
+                layers[layer] = float(f"{max(values) / step.scale:.3g}")
+            if len(layers) == _MAX_LAYERS:
+                break
+        return layers

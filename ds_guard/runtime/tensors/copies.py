@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -86,6 +86,8 @@ class _Copier:
             plain = self._copies[id(value)] = {}
             plain.update({key: self.copy(member) for key, member in value.items()})
             return plain
+        if kind is tuple:
+            return tuple(self._items(value))
         if isinstance(value, tuple):
             return self._tuple(value)
         if kind is MappingProxyType:
@@ -117,10 +119,8 @@ class _Copier:
         items = self._items(list(value))
         if all(item is original for item, original in zip(items, value, strict=True)):
             return value
-        if kind is tuple or hasattr(kind, "_fields"):
-            return tuple.__new__(kind, items)
-        return kind(items)
+        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
 
-    def _items(self, items: list[Any]) -> list[Any]:
+    def _items(self, items: Sequence[Any]) -> Sequence[Any]:
         # Lists of numbers or texts can be long.
-        return items if set(map(type, items)) <= _SCALARS else [self.copy(item) for item in items]
+        return items if _SCALARS.issuperset(map(type, items)) else [self.copy(item) for item in items]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ds_guard.runtime.adapters import foreach
 from ds_guard.runtime.tensors.stats import (
     REDUCIBLE,
     absmax,
+    extremes,
     stored_values,
 )
 
@@ -21,7 +23,7 @@ FUSED_KERNEL_VARIABLE = "DS_GUARD_FUSED_KERNEL"
 """Set to 1, it lets tests take the accelerator's path on a CPU."""
 # Before torch 2.9 a fused call overflows its index within one tensor of 2**31 values.
 _MAX_FUSED_VALUES = 2**30
-_MAX_STACKED_VALUES = 2**20
+_MAX_STACKED_VALUES = 2**12
 _MAX_STACKINGS = 1024
 
 
@@ -47,7 +49,7 @@ class FusedKernel:
                 results[place] = value
         return _stacked(results)
 
-    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+    def norm(self, tensors: Sequence[Tensor]) -> float | Tensor:
         """The joint norm. It is non-finite if any value is, or if the squares overflow."""
         groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
@@ -59,35 +61,41 @@ class FusedKernel:
         for (dtype, _), group in groups.items():
             # A healthy fp16 gradient often has a norm that fp16 cannot hold.
             norms += foreach.norms(group, 2, torch.float32 if dtype is torch.float16 else None)
-        total: Tensor = torch.linalg.vector_norm(_stacked(norms).float()) if norms else torch.zeros(())
+        total: float | Tensor = torch.linalg.vector_norm(_stacked(norms).data.float()) if norms else 0.0
         return total
 
 
 class _Stacking:
-    """How to stack a list of tensors by shape."""
+    """Which of a list's tensors are small, and share their shape with others."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         groups: dict[torch.Size, list[int]] = defaultdict(list)
         for place, tensor in enumerate(tensors):
             groups[tensor.shape].append(place)
-        self._groups = groups
-        self.list_order = torch.tensor([place for group in groups.values() for place in group]).argsort()
-        size = sum(tensor.numel() for tensor in tensors)
-        self.pays = 2 * len(groups) <= len(tensors) and size <= _MAX_STACKED_VALUES
+        groups = {
+            shape: places
+            for shape, places in groups.items()
+            if len(places) > 2 and 0 < shape.numel() <= _MAX_STACKED_VALUES
+        }
+        stacked = [place for places in groups.values() for place in places]
+        self._pickers = {shape: operator.itemgetter(*places) for shape, places in groups.items()}
+        self.others = sorted(set(range(len(tensors))).difference(stacked))
+        self.list_order = torch.tensor(stacked + self.others).argsort()
 
-    def rows(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """A matrix for each shape, with a row for each tensor. Raises if the tensors are of other kinds."""
-        stacks = [torch.stack([tensors[place] for place in group]) for group in self._groups.values()]
-        if any(
-            not _is_plain(one) or one.shape[1:] != shape
-            for one, shape in zip(stacks, self._groups, strict=True)
-        ):
-            raise RuntimeError("the tensors cannot be stacked as planned")
-        return [stack.view(len(stack), -1) for stack in stacks]
+    def matrices(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        """One for each shape, with a row for each tensor. Raises if the tensors are not as planned."""
+        for shape, pick in self._pickers.items():
+            stack = torch.stack(pick(tensors))
+            if stack.shape[1:] != shape or not _is_plain(stack):
+                raise RuntimeError("the tensors cannot be stacked as planned")
+            yield stack.flatten(1) if shape else stack.unsqueeze(1)
 
 
 class HostKernel(FusedKernel):
-    """For CPUs, where reading a value is free, and a fused call is only a slow loop."""
+    """For CPUs, where reading a value is free, and a fused call is only a slow loop.
+
+    A call for each small tensor would cost more than copying it, so those are stacked.
+    """
 
     # Small enough that a gradient is still in the cache when it is measured.
     bucket_values = 2**16
@@ -97,36 +105,39 @@ class HostKernel(FusedKernel):
         self._stackings: dict[tuple[int, torch.Size, torch.Size], _Stacking] = {}
 
     def absmax_each(self, tensors: Sequence[Tensor]) -> Tensor:
-        def of_stacks(stacking: _Stacking) -> Tensor:
-            return torch.cat([rows.abs_().amax(1) for rows in stacking.rows(tensors)])[stacking.list_order]
+        try:
+            stacking = self._stacking_for(tensors)
+            parts = [rows.abs_().amax(1) for rows in stacking.matrices(tensors)]
+        except RuntimeError:
+            self._stackings.clear()
+            return _absmax_one_by_one(tensors)
+        if stacking.others:
+            parts.append(_absmax_one_by_one([tensors[place] for place in stacking.others]))
+        return torch.cat(parts).index_select(0, stacking.list_order)
 
-        largest = self._by_stacking(tensors, of_stacks)
-        return _stacked([absmax(tensor) for tensor in tensors]) if largest is None else largest
+    def norm(self, tensors: Sequence[Tensor]) -> float | Tensor:
+        try:
+            stacking = self._stacking_for(tensors)
+            norms = [torch.linalg.vector_norm(rows.float()).item() for rows in stacking.matrices(tensors)]
+        except RuntimeError:
+            self._stackings.clear()
+            return super().norm(tensors)
+        others = [tensors[place] for place in stacking.others]
+        return math.hypot(*norms, super().norm(others) if others else 0.0)
 
-    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        def of_stacks(stacking: _Stacking) -> Tensor:
-            norms = (torch.linalg.vector_norm(rows.float()).item() for rows in stacking.rows(tensors))
-            return torch.scalar_tensor(math.hypot(*norms), dtype=torch.float64)
-
-        total = self._by_stacking(tensors, of_stacks)
-        return super().norm(tensors) if total is None else total
-
-    def _by_stacking(
-        self, tensors: Sequence[Tensor], measure: Callable[[_Stacking], Tensor]
-    ) -> Tensor | None:
-        """A call for each small tensor costs more than copying it. The same lists come at every step."""
-        if len(tensors) < 2:
-            return None
+    def _stacking_for(self, tensors: Sequence[Tensor]) -> _Stacking:
+        """The same lists come at every step."""
         key = len(tensors), tensors[0].shape, tensors[-1].shape
         if key not in self._stackings:
             if len(self._stackings) >= _MAX_STACKINGS:
                 self._stackings.clear()
             self._stackings[key] = _Stacking(tensors)
-        try:
-            return measure(self._stackings[key]) if self._stackings[key].pays else None
-        except (RuntimeError, IndexError):
-            del self._stackings[key]
-            return None
+        return self._stackings[key]
+
+
+def _absmax_one_by_one(tensors: Sequence[Tensor]) -> Tensor:
+    bounds = [(low.item(), high.item()) for low, high in map(extremes, tensors)]
+    return torch.tensor([max(high, -low) for low, high in bounds], dtype=torch.float64)
 
 
 def kernel_for(device: torch.device, fused: bool | None = None) -> FusedKernel:

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support.training import RELEASE, bad_gradient, make_config, make_engine, train_step
@@ -39,9 +40,9 @@ def scans_and_outcome(config, guarded, **settings):
 def test_only_a_bad_step_is_scanned_and_the_results_are_the_same(two_ranks, stage, policy):
     config = make_config("fp16", stage)
     config["fp16"] |= {"loss_scale_window": 2, "hysteresis": 1}
-    guarded = two_ranks.run(scans_and_outcome, config, True, on_nonfinite=policy)
     if stage == 1 and RELEASE[:2] == (0, 17):
         pytest.skip("without the guard, this release's ranks disagree on an overflow")
+    guarded = two_ranks.run(scans_and_outcome, config, True, on_nonfinite=policy)
     for (scanned, ours), (always, theirs) in zip(
         guarded, two_ranks.run(scans_and_outcome, config, False), strict=True
     ):
@@ -56,7 +57,7 @@ def steps_with_a_stricter_scan(stage, place):
     original = owner._has_inf_or_nan
 
     def stricter(values, *rest):
-        return original(values, *rest) | (values.abs().max() > 500)
+        return (values.abs().max() > 500).logical_or(torch.as_tensor(original(values, *rest)))
 
     train_step(engine, 0)
     target, scan = (owner, stricter) if place == "instance" else (type(owner), staticmethod(stricter))

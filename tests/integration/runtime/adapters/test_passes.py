@@ -1,12 +1,15 @@
 """Only what reaches the update skips a step or counts."""
 
+import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from ds_guard.runtime.adapters.engine import EngineAdapter
 from tests.support.training import (
     RELEASE,
     WIDTH,
@@ -26,6 +29,13 @@ DROPS = {
     "optimizer": lambda engine: engine.optimizer.zero_grad(),
     "in place": lambda engine: engine.module.zero_grad(set_to_none=False),
 }
+
+
+def run_with(has_hooks, function, *arguments):
+    """Hooks are what a run with accumulation gets. These loops are simpler without it."""
+    without_view = mock.patch.object(EngineAdapter, "reduces_each_pass_in_view", False)
+    with without_view if has_hooks else contextlib.nullcontext():
+        return function(*arguments)
 
 
 def drops_bad_batches(engine, drop):
@@ -100,8 +110,12 @@ def beside_plain_deepspeed(loop, option, precision, stage):
         (takes_a_generators_backward, None, "fp32", 0),
     ],
 )
-def test_fault_that_never_reaches_the_update(two_ranks, loop, option, precision, stage):
-    assert two_ranks.run(beside_plain_deepspeed, loop, option, precision, stage) == [([], 3, 0)] * 2
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_fault_that_never_reaches_the_update(two_ranks, has_hooks, loop, option, precision, stage):
+    assert (
+        two_ranks.run(run_with, has_hooks, beside_plain_deepspeed, loop, option, precision, stage)
+        == [([], 3, 0)] * 2
+    )
 
 
 class Imputing(Net):
@@ -141,8 +155,9 @@ def harmless_fault_then_a_real_one(harmless):
 
 
 @pytest.mark.parametrize("harmless", ["dropped", "probed", "evaluated"])
-def test_a_harmless_fault_does_not_take_the_blame_for_a_real_one(two_ranks, harmless):
-    found = same_on_all(two_ranks.run(harmless_fault_then_a_real_one, harmless))
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_a_harmless_fault_does_not_take_the_blame_for_a_real_one(two_ranks, has_hooks, harmless):
+    found = same_on_all(two_ranks.run(run_with, has_hooks, harmless_fault_then_a_real_one, harmless))
     assert found == ([1], 1, True, [("backward", "fragile", [2])])
 
 
@@ -189,3 +204,20 @@ def loop_that_calls_the_module():
 @pytest.mark.skipif(RELEASE < (0, 18), reason="DeepSpeed needs its own forward")
 def test_a_loop_that_calls_the_module_itself_gets_an_origin(two_ranks):
     assert two_ranks.run(loop_that_calls_the_module) == [[("forward", "fragile", [2])]] * 2
+
+
+def fault_before_a_reduction_that_was_put_off(stage):
+    engine = make_engine(make_config(stage=stage), Block)
+    with engine.no_sync():
+        for number in (1, 2):
+            engine.backward(plain_loss(engine, poisoned_batch(engine, number, number == 2)))
+    engine.backward(plain_loss(engine, poisoned_batch(engine, 3, False)))
+    engine.step()
+    (incident,) = engine.ds_guard.incidents
+    return incident.ranks, incident.origin.micro_batch, origins(engine)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_fault_under_no_sync_is_found_in_its_own_pass(two_ranks, stage):
+    found = two_ranks.run(fault_before_a_reduction_that_was_put_off, stage)
+    assert found == [([1], 2, [("forward", "fragile", [2])])] * 2

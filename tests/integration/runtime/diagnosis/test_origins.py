@@ -220,3 +220,23 @@ def fault_after_padded_attention(is_opaque, phase):
 @pytest.mark.parametrize("is_opaque", [False, True])
 def test_padding_that_a_healthy_kernel_makes_is_not_blamed(one_rank, is_opaque, phase):
     assert one_rank.run(fault_after_padded_attention, is_opaque, phase) == [[(phase, "fragile", [2])]]
+
+
+class DrawsOnTheHost(Net):
+    def forward(self, x):
+        self.bad_row = self.draw()
+        return super().forward(x) / (torch.arange(4) != self.bad_row)[:, None]
+
+
+def row_that_a_host_generator_hit(generator):
+    engine = make_engine(make_config(), DrawsOnTheHost)
+    draw = {"python": random.random, "numpy": numpy.random.rand}[generator]
+    for step in range(12):
+        engine.module.draw = lambda step=step: int(4 * draw()) + 4 * (step < 11)
+        train_step(engine, step)
+    return engine.ds_guard.incidents[0].samples == [engine.module.bad_row]
+
+
+@pytest.mark.parametrize("generator", ["python", "numpy"])
+def test_replay_uses_the_host_generators_of_a_model_that_draws_from_them(one_rank, generator):
+    assert all(one_rank.run(row_that_a_host_generator_hit, generator) == [True] for _ in range(4))

@@ -32,13 +32,14 @@ def numbers_in(tensor):
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: type(kernel).__name__)
 @given(st.lists(tensors, min_size=1, max_size=6))
 def test_absmax_and_norm(kernel, some):
+    some += [tensor * factor for factor in (0.5, -1) for tensor in some[:2]]  # alike enough to be stacked
     for tensor, largest in zip(some, kernel.absmax_each(some).tolist(), strict=True):
         numbers = numbers_in(tensor)
         if all(map(math.isfinite, numbers)):
             assert largest == max(map(abs, numbers), default=0)
         else:
             assert not math.isfinite(largest)
-    numbers, norm = [number for tensor in some for number in numbers_in(tensor)], kernel.norm(some).item()
+    numbers, norm = [number for tensor in some for number in numbers_in(tensor)], float(kernel.norm(some))
     if all(map(math.isfinite, numbers)):
         assert norm == pytest.approx(math.hypot(*numbers), rel=0.02, abs=1e-6)
     else:
