@@ -1,5 +1,6 @@
 """The manual names what exists, and its links lead somewhere."""
 
+import inspect
 import re
 
 import pytest
@@ -8,7 +9,7 @@ import ds_guard
 from ds_guard.cli.main import COMMANDS
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -30,3 +31,12 @@ def test_reference_is_complete():
     assert [name for name in names if name not in text] == ["__version__"]
     for name, field in ds_guard.GuardConfig.model_fields.items():
         assert re.search(rf"\| `{name}` \| .+ \| {re.escape(field.description)} \|", text)
+
+
+@pytest.mark.parametrize("name", ds_guard.__all__)
+def test_reference_names_every_argument(name):
+    value, text = getattr(ds_guard, name), (ROOT / "docs/reference.md").read_text()
+    if inspect.isfunction(value) or value is ds_guard.Guard:
+        (documented,) = re.findall(rf"^\|[^|]*`{name}\(([^`]*)\)`", text, re.MULTILINE)
+        arguments = set(inspect.signature(value).parameters) - {"args", "kwargs"}
+        assert set(re.findall(r"(?:^|, )(\w+)", documented)) == arguments

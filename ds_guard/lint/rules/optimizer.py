@@ -269,7 +269,7 @@ def lamb_loss_scale(run: Run) -> Reports:
 
     If the script passes its own optimizer, DeepSpeed ignores the optimizer block and makes no such check.
     """
-    name, scale = run.value("optimizer.type"), run.value("fp16.loss_scale")
+    name, scale = run.optimizer_type, run.value("fp16.loss_scale")
     if not isinstance(name, str) or name.lower() not in ("lamb", "onebitlamb"):
         return
     if is_number(scale) and scale != 0:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ds_guard import validate_config
+from ds_guard import initialize, validate_config
 from ds_guard.config.reading import dict_document
 from ds_guard.config.schema import load_release
 from ds_guard.lint.api import all_rules
@@ -138,6 +138,7 @@ def test_error_rule_examples(one_rank, release, rule):
 def test_the_loss_scale_is_not_checked_for_lamb_when_the_script_brings_its_optimizer(one_rank):
     config = all_rules()["lamb-loss-scale"].failing
     assert one_rank.run(oracle.failure, config, own_optimizer=True) == [None]
+    assert one_rank.run(oracle.failure, config, initialize, own_optimizer=True) == [None]
 
 
 @pytest.mark.core
