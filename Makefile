@@ -13,7 +13,7 @@ TWO_RANKS = OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/torchr
 # Packages are installed without bytecode, so Python must be free to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install setup demo test test-fast test-long lint test-releases benchmark
+.PHONY: install setup demo test test-fast test-long test-gpu lint test-releases benchmark
 
 install: $(INSTALLED)
 
@@ -45,8 +45,11 @@ test-fast: $(READY)
 	$(PYTEST) -m fast
 
 test-long: $(READY)
-	DS_GUARD_PRETRAINED=1 DS_GUARD_TWINS=1000 $(PYTEST) \
+	DS_GUARD_PRETRAINED=distilbert/distilgpt2 DS_GUARD_TWINS=1000 $(PYTEST) \
 		tests/integration/integrations/test_pretrained.py tests/integration/runtime/test_random_twins.py
+
+test-gpu: $(READY)
+	DS_GUARD_TEST_DEVICE=cuda $(PYTEST) $(addprefix tests/integration/,runtime integrations checkpoints)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ ALLOWANCES_KEY = "non_finite_at_start"
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
+def optimizer_entry(key: str) -> str:
+    """The name in the record of one kind of optimizer state."""
+    return f"optimizer state {key}"
+
+
 def read_allowances(guard_state: Any) -> dict[str, Allowed]:
     record = guard_state.get(ALLOWANCES_KEY) if isinstance(guard_state, Mapping) else None
     pairs = record.items() if isinstance(record, Mapping) else ()

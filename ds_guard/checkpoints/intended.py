@@ -10,6 +10,7 @@ from ds_guard.checkpoints.allowances import (
     RUNNING_STATISTICS,
     Allowed,
     merged,
+    optimizer_entry,
     read_allowances,
 )
 from ds_guard.checkpoints.layout import MODEL_STATES
@@ -57,7 +58,7 @@ class IntendedValues:
             is_unnamed = name.startswith("optimizer.") and "inf" in self._recorded.values()
             return "inf" if is_unnamed or _bare(name) in self._recorded else None
         if named.role not in ("weights", "buffer"):
-            return None
+            return self._recorded.get(optimizer_entry(named.role))
         is_frozen = name in self._frozen and named.role == "weights"
         if name in self._packed or (is_frozen and _is_packed_shape(named.tensor.shape)):
             return "nan"

@@ -53,6 +53,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._step_losses: list[Tensor] = []
         self._last_checked: Mapping[str, Any] | None = None
         self._save_check: SaveCheck | None = None
+        self._has_trained = False
         self._patches = Patches()
         supervise_trainers()
 
@@ -75,13 +76,16 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             if conflict:
                 raise conflict
             # Trainer has just loaded its checkpoint, if it resumes.
-            self._checker().after_weights_loaded()
+            self._save_check = self._save_check if self._has_trained else None
+            self._has_trained = True
+            self._checker().take_baseline()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         losses, self._step_losses = self._step_losses, []
         if losses:
             everyone = dist.group.WORLD if group_size() > 1 else None
             self._check({"loss": torch.stack(losses).sum()}, state, control, everyone)
+            self._checker().note_first_step(self._trainer.optimizer)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         # Trainer hands the same evaluation results to on_log and then to on_evaluate.

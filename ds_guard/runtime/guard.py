@@ -83,8 +83,8 @@ class Guard:
         self._reduced = ReducedGradientReader(adapter, kernel, gradients.parameters)
         self.progress = ProgressReporter(adapter, settings, policy, recorder, gradients.names)
         self.save_check = SaveCheck(engine.module, settings, recorder, adapter.ranks, engine)
-        buffers, tracer = BufferKeeper(engine.module, settings), RealPassTracer(engine.module, passes)
-        activations = ActivationSampler(engine) if threshold and adapter.computes_in_fp16 else None
+        buffers, tracer = BufferKeeper(engine.module, settings), RealPassTracer(adapter, passes)
+        activations = ActivationSampler(adapter) if threshold and adapter.computes_in_fp16 else None
         origins = OriginFinder(
             adapter, settings, LiveReplay(adapter, settings, buffers), tracer, recorder.run_dir
         )

@@ -1,4 +1,4 @@
-"""Real DeepSpeed ranks on gloo that stay up between tests."""
+"""Real DeepSpeed ranks that stay up between tests: on gloo, or with DS_GUARD_TEST_DEVICE=cuda on NCCL."""
 
 import contextlib
 import gc
@@ -15,6 +15,7 @@ import pytest
 
 from tests.support.cpu import prepare_deepspeed
 
+DEVICE = os.environ.get("DS_GUARD_TEST_DEVICE", "cpu")
 # Below the ports that the kernel gives to outgoing connections, and below torch's default of 29500.
 _PORTS = range(20000, 29000)
 
@@ -54,6 +55,19 @@ def _forget_the_fork_server(environment):
         numpy_random.seed()
 
 
+def _share_gpus(rank, size):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over loopback."""
+    import torch
+
+    if size > (count := torch.cuda.device_count()):
+        os.environ.update(
+            LOCAL_RANK=str(rank % count),
+            NCCL_HOSTID=f"rank-{rank}",
+            NCCL_SOCKET_IFNAME="lo",
+            NCCL_IB_DISABLE="1",
+        )
+
+
 def _serve(pipe, rank, size, port, accelerator, quiet, environment):
     _forget_the_fork_server(environment)
     for descriptor in (1, 2) if quiet else ():
@@ -69,6 +83,8 @@ def _serve(pipe, rank, size, port, accelerator, quiet, environment):
         OMP_NUM_THREADS="1",
         DS_ACCELERATOR=accelerator,
     )
+    if accelerator == "cuda":
+        _share_gpus(rank, size)
     deepspeed = prepare_deepspeed()
     deepspeed.init_distributed("gloo" if accelerator == "cpu" else "nccl", verbose=False)
     with contextlib.suppress(EOFError):
@@ -95,7 +111,7 @@ class Ranks:
     An exception or a hang on any rank fails the test, and the next call gets fresh ranks.
     """
 
-    def __init__(self, size, accelerator="cpu", quiet=False):
+    def __init__(self, size, accelerator=DEVICE, quiet=False):
         self.size = size
         self.accelerator = accelerator
         self.quiet = quiet

@@ -59,9 +59,34 @@ def nodes_behind(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
                 waiting += [earlier for earlier, _ in node.next_functions]
 
 
-def version_of(tensor: Tensor) -> int:
-    """Goes up with each change in place that autograd knows of."""
-    return tensor._version
+def is_being_traced() -> bool:
+    """By `jit.trace`, `make_fx` or a function transform, which would record the guard's operations too."""
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    has_proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return is_transformed or has_proxies or torch._C._get_tracing_state() is not None
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """As in a vectorized Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_functorch_wrapped_tensor(gradient)
+
+
+def has_foreign_hooks(parameter: Tensor) -> bool:
+    """Whether anyone but DeepSpeed and the guard hears of its gradient, and so could change it."""
+    hooks = [*gradient_hooks(parameter), *(parameter._post_accumulate_grad_hooks or {}).values()]
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith(("deepspeed.", "ds_guard.")) for hook in hooks
+    )
+
+
+def is_higher_order(operation: Any) -> bool:
+    """Such as `cond` and `flex_attention`, which have no schema."""
+    return isinstance(operation, torch._ops.HigherOrderOperator)
+
+
+def name_of(operation: Any) -> str:
+    return str(operation.name() if is_higher_order(operation) else operation.overloadpacket.__name__)
 
 
 def gradient_hooks(tensor: Tensor) -> list[Any]:
@@ -88,7 +113,7 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
 
 
 def writes_in_place(operation: Any) -> bool:
-    return bool(operation._schema.is_mutable)
+    return not is_higher_order(operation) and bool(operation._schema.is_mutable)
 
 
 def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -100,6 +125,8 @@ def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def returns_new_memory(operation: Any) -> bool:
+    if is_higher_order(operation):
+        return True
     # `_unsafe_view` shares its input's memory, and does not say so.
     declared = all(result.alias_info is None for result in operation._schema.returns)
     return declared and "unsafe" not in operation.__name__

@@ -61,6 +61,7 @@ class EngineAdapter:
         self.device = torch.device(engine.device)
         autocasts = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
         self.autocast_dtype: torch.dtype | None = engine.torch_autocast_dtype() if autocasts else None
+        self.is_called_by_compiled_code = False
         self._flag_is_ours = False
 
     @property
@@ -82,6 +83,11 @@ class EngineAdapter:
     def bucket_size(self) -> int:
         """How many gradient values DeepSpeed reduces at a time."""
         return int(self.engine.zero_reduce_bucket_size())
+
+    @property
+    def is_compiled_from_outside(self) -> bool:
+        """Then anything that watches the model's modules or its graph would make it compile again."""
+        return self.is_called_by_compiled_code or bool(vars(self.engine).get("_is_compiled_autograd_enabled"))
 
     @property
     def uses_deepcompile(self) -> bool:

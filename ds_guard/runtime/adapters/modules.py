@@ -36,6 +36,12 @@ def is_persistent(module: Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
+def has_backward_hooks(module: Module) -> bool:
+    """Other than DeepSpeed's own."""
+    hooks = [*module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+    return any(not str(getattr(hook, "__module__", "")).startswith("deepspeed.") for hook in hooks)
+
+
 def global_hooks() -> list[Any]:
     tables = vars(torch.nn.modules.module).items()
     return [table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)]

@@ -5,13 +5,33 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
+import torch
+
 from ds_guard.runtime.adapters import autograd
+from ds_guard.runtime.adapters.engine import is_engine
 from ds_guard.runtime.adapters.patching import Patches, do_nothing, replaced
 
 is_replaying = False
 """While it is set, every guard in the process passes over what it sees."""
+ENTRIES_TO_AN_ENGINE = ("deepspeed.runtime.engine", "deepspeed.runtime.zero.parameter_offload")
+
+
+def disturbs_another_engine(frame: FrameType, engine: Any) -> bool:
+    """Whether this call would train another engine, or begin gathers of its own that nobody confirms."""
+    owner = frame.f_locals.get("self")
+    if type(owner).__name__ == "DeepSpeedZeRoOffload":
+        return owner is not getattr(engine.optimizer, "parameter_offload", None)
+    if (
+        frame.f_code.co_name not in ("forward", "_forward_prologue")
+        or not is_engine(owner)
+        or owner is engine
+    ):
+        return False
+    is_partitioned = owner.zero_optimization_partition_weights()  # type: ignore[union-attr]
+    return bool(is_partitioned or (frame.f_code.co_name == "forward" and torch.is_grad_enabled()))
 
 
 @contextmanager
@@ -61,7 +81,17 @@ def confirming_gathers(engine: Any, confirm: Callable[[str], None]) -> Iterator[
             yield
     finally:
         module_stack[:] = stack_before
+        _cancel_stopped_gathers(engine, coordinator)
         offload.partition_all_parameters()
+
+
+def _cancel_stopped_gathers(engine: Any, coordinator: Any) -> None:
+    """A gather that the model made itself stops at its collective, with the parameter marked in flight."""
+    under_way = coordinator._PartitionedParameterCoordinator__inflight_param_registry
+    for parameter in engine.module.parameters():
+        if parameter.ds_status.name == "INFLIGHT" and parameter not in under_way:
+            parameter.ds_status = type(parameter.ds_status).NOT_AVAILABLE
+            parameter.data = parameter.data.new_empty(0)
 
 
 def forget_interrupted_pass(engine: Any) -> None:

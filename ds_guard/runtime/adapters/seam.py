@@ -110,11 +110,14 @@ class Seam:
                 self._patches.on_undo(handle.remove)
 
     def _is_direct_call(self) -> bool:
-        return not (self._in_engine_forward or replaying.is_replaying or autograd.is_in_backward())
+        is_ours = self._in_engine_forward or replaying.is_replaying
+        return not (is_ours or autograd.is_in_backward() or autograd.is_being_traced())
 
     def _around_forward(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         if replaying.is_replaying:
             return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            self._adapter.is_called_by_compiled_code = True
         call, outputs = ForwardCall(args, kwargs, through_engine=True), None
         self._begin_forward(call)
         try:
@@ -132,7 +135,8 @@ class Seam:
     def _after_forward(self, call: ForwardCall, outputs: Any) -> None:
         self._in_engine_forward = False
         with never_failing("finding the model's outputs"):
-            call.outputs, call.loss_path = graph_outputs(outputs), own_loss_path(outputs)
+            call.outputs = graph_outputs(outputs)
+            call.loss_path = own_loss_path(call.outputs)
         self.notify("after_forward", call)
         for path, output in call.outputs.items():
             loss = output.detach() if path == call.loss_path else None
@@ -145,6 +149,8 @@ class Seam:
             if torch.compiler.is_compiling() or gradient is None or replaying.is_replaying:
                 return
             with never_failing("watching the model's outputs"):
+                if autograd.is_batched(gradient):
+                    return
                 backward = self.passes.running(loss)
                 for listener in listeners:
                     listener(backward, path, gradient)

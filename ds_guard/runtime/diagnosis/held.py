@@ -37,6 +37,8 @@ class HeldCall:
     """What came back from the loss, by output."""
     oversized_gradients: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Only the range of those past the cap."""
+    training: bool | None = None
+    """The model's mode, which the loop may have changed since."""
 
 
 @dataclass(eq=False)
@@ -84,6 +86,7 @@ class InputHolder(Callback):
         self._max_bytes = max_bytes
         self._holdings: weakref.WeakSet[_Holding] = weakref.WeakSet()
         self._running: _Holding | None = None
+        self._latest: _Holding | None = None
         self._calls_seen = 0
         self._draws_on_host = False
 
@@ -91,7 +94,7 @@ class InputHolder(Callback):
         if not torch.is_grad_enabled():
             return
         self._calls_seen += 1
-        self._running = holding = _Holding(self._calls_seen)
+        self._running = self._latest = holding = _Holding(self._calls_seen)
         try:
             if call.kwargs.get("past_key_values") is not None:
                 holding.refusal = "a replay would change the cache in past_key_values"
@@ -117,7 +120,13 @@ class InputHolder(Callback):
             raise _TooLargeError
         autocast = self._adapter.autocast_of_next_forward(call.through_engine)
         with_host = self._draws_on_host or holding.number <= _FIRST_CALLS or holding.number % _THEN_EVERY == 0
-        holding.call = HeldCall(args, kwargs, capture_randomness(self._adapter.device, with_host), autocast)
+        holding.call = HeldCall(
+            args,
+            kwargs,
+            capture_randomness(self._adapter.device, with_host),
+            autocast,
+            training=self._adapter.engine.module.training,
+        )
         holding.size = size
         self._holdings.add(holding)
 
@@ -144,6 +153,12 @@ class InputHolder(Callback):
                 held.oversized_gradients[path] = extremes(gradient)
 
         call.listeners.append(note_gradient)
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        """A compiled backward pass runs no hook, and a model may show no output to put one on."""
+        if backward.through_engine and self._latest is not None and not backward.notes(_Reached):
+            _reached(backward, self._latest)
+        self._latest = None
 
     def after_update(self, step: Step) -> None:
         """A loop that keeps its losses keeps their graphs, which must not keep the inputs."""

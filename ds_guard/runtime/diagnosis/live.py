@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
 from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
-from ds_guard.runtime.diagnosis.randomness import randomness_kept
+from ds_guard.runtime.diagnosis.randomness import randomness_kept, without_host_randomness
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
 from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
 from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
@@ -61,8 +63,9 @@ class LiveReplay:
         loss_was_bad, finding, self._fingerprints = has_bad_loss(backward), None, {}
         try:
             if failure is None:
-                with self._leaving_no_trace(calls, lockstep, will_save):
-                    finding = rerun.run(calls, with_backward, loss_was_bad)
+                with self._leaving_no_trace(calls, lockstep, will_save) as calls:
+                    rerun.clear_carried_state()
+                    finding = contextvars.copy_context().run(rerun.run, calls, with_backward, loss_was_bad)
         except RanksPartedError:
             pass
         except IrreversibleError as error:
@@ -87,12 +90,16 @@ class LiveReplay:
     @contextmanager
     def _leaving_no_trace(
         self, calls: Sequence[HeldCall], lockstep: Lockstep, will_save: bool
-    ) -> Iterator[None]:
+    ) -> Iterator[list[HeldCall]]:
+        """Gives the calls to run."""
         engine, budget = self._adapter.engine, Budget(self._settings.max_held_bytes)
-        python_state = PythonState(budget)
+        python_state = PythonState(budget, engine)
+        # Rewinding a generator that a loader's thread uses would give that thread the same numbers twice.
+        if python_state.others.draws_on_host:
+            calls = [replace(call, randomness=without_host_randomness(call.randomness)) for call in calls]
         with ExitStack() as stack:
             stack.enter_context(modules.running_uncompiled())
-            stack.enter_context(randomness_kept(self._adapter.device))
+            stack.enter_context(randomness_kept(self._adapter.device, not python_state.others.draws_on_host))
             stack.enter_context(self._buffers.rewound())
             stack.enter_context(replaying.hidden_from_engine(engine))
             stack.enter_context(replaying.confirming_gathers(engine, lockstep.confirm))
@@ -100,10 +107,10 @@ class LiveReplay:
             stack.enter_context(python_state.kept([("the model", self._model), *inputs]))
             if will_save and self._adapter.stage == 3:
                 self._note_fingerprints(stack)
-            tensor_state = TensorState(stack.enter_context(ExitStack()), budget, lockstep, python_state.check)
+            tensor_state = TensorState(stack.enter_context(ExitStack()), budget, lockstep, python_state)
             tensor_state.leaves_set_aside.update(map(id, self._model.parameters()))
             with tensor_state, python_state.watching():
-                yield
+                yield list(calls)
 
     def _note_fingerprints(self, stack: ExitStack) -> None:
         """ZeRO-3 has a weight whole only while its module runs."""

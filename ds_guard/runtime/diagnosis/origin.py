@@ -12,7 +12,7 @@ from ds_guard.runtime.adapters.optimizers import local_part
 from ds_guard.runtime.callbacks import BackwardPass, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis.live import LiveReplay, has_bad_loss
-from ds_guard.runtime.diagnosis.real_pass import TRACED_STEPS, RealPassTracer
+from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
 from ds_guard.runtime.diagnosis.tensor_reports import MAX_REPORTING_RANKS, RankFaultReport, take_tensors
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Verdict
@@ -57,10 +57,8 @@ class OriginFinder:
             self._ask_tracer(incident, backward, micro_batch)
         if incident.origin is None:
             wants_tracing = self._settings.diagnose and reason != _RATE_LIMITED and not verdict.stop
-            if wants_tracing and self._tracer.start(step.number):
-                reason = (
-                    f"{reason}; for up to {TRACED_STEPS} steps the real passes are traced, should it repeat"
-                )
+            if wants_tracing and (steps := self._tracer.start(step.number)):
+                reason = f"{reason}; for {steps} steps the real passes are traced, should it repeat"
             incident.origin_reason = reason
         self._save(incident, step, backward)
 

@@ -34,6 +34,10 @@ def host_randomness_moved(before: RandomState) -> bool:
     return "numpy" in now and pickle.dumps(now["numpy"]) != pickle.dumps(before["numpy"])
 
 
+def without_host_randomness(state: RandomState) -> RandomState:
+    return {name: value for name, value in state.items() if name not in ("python", "numpy")}
+
+
 def capture_randomness(device: torch.device, with_host: bool = True) -> RandomState:
     state = capture_host_randomness() if with_host else {}
     state["torch"] = torch.get_rng_state()
@@ -57,8 +61,8 @@ def restore_randomness(state: RandomState, device: torch.device) -> None:
 
 
 @contextmanager
-def randomness_kept(device: torch.device) -> Iterator[None]:
-    before = capture_randomness(device)
+def randomness_kept(device: torch.device, with_host: bool) -> Iterator[None]:
+    before = capture_randomness(device, with_host)
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,18 +14,20 @@ from torch.nn import Module, Parameter
 
 from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.diagnosis.held import HeldCall, copy_input
+from ds_guard.runtime.diagnosis.kept_tensors import kept_tensors
 from ds_guard.runtime.diagnosis.randomness import restore_randomness
-from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer, first_of
+from ds_guard.runtime.diagnosis.tracer import Culprit, Damage, Tracer, damage_of, first_of
 from ds_guard.runtime.tensors.copies import map_tensors
-from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, tensor_stats
-from ds_guard.runtime.tensors.trees import graph_outputs
+from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, storage_of, tensor_stats
+from ds_guard.runtime.tensors.trees import graph_outputs, own_loss_path
 
 NOT_REPRODUCIBLE = (
     "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "
-    "hardware or a race (or at a loss term computed outside the engine's forward)"
+    "hardware or a race (or at a loss term from outside the model, or a change to the model since)"
 )
 GRADIENT_NOT_HELD = "the forward pass is clean, and the output's gradient is larger than max_held_bytes"
 SHARED_GRAPH = "the forward pass is clean, and a backward pass would run into the graph of another call"
+NO_GRADIENT = "the forward pass is clean, and no gradient was seen to come back to the model's outputs"
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Rerun:
         self._in_outputs: list[Culprit | None] = []
         self._in_gradients: list[Culprit | None] = []
         self._in_loss: list[Culprit] = []
+        self._in_attributes: list[Culprit | None] = []
         self._outputs_differ = False
         self._bad_gradients: dict[str, TensorStats] = {}
 
@@ -61,6 +64,14 @@ class Rerun:
             for call in calls:
                 self._run_call(call, backward)
         return self._conclude(loss_was_bad)
+
+    def clear_carried_state(self) -> None:
+        """A hidden state or running mean that the faulty pass poisoned would hide where the fault began."""
+        for module, name, tensor in kept_tensors(self._model):
+            if damage_of(tensor) >= Damage.INF and 0 not in tensor.stride():
+                tensor.data.nan_to_num_(0, 0, 0)
+                detail = f"its attribute {name} is non-finite from an earlier pass"
+                self.tracer.carried[storage_of(tensor)] = Culprit(0, "forward", module, detail, samples=[])
 
     def finding_so_far(self, loss_was_bad: bool, reason: str) -> Finding:
         """For a replay that was cut short, whose earlier calls may have shown the fault already."""
@@ -73,6 +84,8 @@ class Rerun:
         first_node = autograd.next_node_number()
         args, kwargs = map_tensors(self._fresh_input, (call.args, call.kwargs))
         self.tracer.take_inputs(args, kwargs)
+        if call.training not in (None, self._model.training):
+            self._model.train(bool(call.training))
         restore_randomness(call.randomness, self._device)
         # A cached cast of a weight would belong to the graph of the real pass.
         autocast = torch.autocast(
@@ -83,6 +96,12 @@ class Rerun:
         used = {
             path: outputs[path] for path in (*call.gradients, *call.oversized_gradients) if path in outputs
         }
+        # A term that the loop takes from an attribute, such as a router's auxiliary loss.
+        for _, _, tensor in kept_tensors(self._model):
+            if tensor.grad_fn is not None and autograd.node_number(tensor.grad_fn) >= first_node:
+                self._in_attributes.append(self.tracer.blame(tensor))
+        if not (call.gradients or call.oversized_gradients):
+            call, used = self._without_gradients(call, outputs)
         roots, gradients = [], []
         for path, output in _outermost(used).items():
             self._outputs_differ |= _differs(call.output_ranges.get(path), output)
@@ -90,13 +109,22 @@ class Rerun:
             if path in call.gradients:
                 roots.append(output)
                 gradients.append(self._returning_gradient(call.gradients[path], output))
-            elif not all(math.isfinite(bound) for bound in call.oversized_gradients[path]):
+            elif not all(math.isfinite(bound) for bound in call.oversized_gradients.get(path, ())):
                 self._in_loss.append(Culprit(0, "loss", None, "its gradient is non-finite"))
         if any(autograd.node_number(node) < first_node for node in autograd.nodes_behind(roots, first_node)):
             self._why_no_backward = SHARED_GRAPH
         elif backward and roots:
             with self.tracer:
                 torch.autograd.backward(roots, gradients)
+
+    def _without_gradients(
+        self, call: HeldCall, outputs: dict[str, Tensor]
+    ) -> tuple[HeldCall, dict[str, Tensor]]:
+        """A compiled backward pass shows none. That of the model's own loss is a constant, so 1 will do."""
+        if (path := own_loss_path(outputs)) is None:
+            self._why_no_backward = NO_GRADIENT
+            return call, outputs
+        return replace(call, gradients={path: torch.ones(())}), {path: outputs[path]}
 
     def _run_forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # The search for the model's source line stops at this function's name.
@@ -147,6 +175,10 @@ class Rerun:
         # Masked logits made by a log leave a -inf in the output that does no harm by itself.
         output_did_harm = loss_was_bad or bool(self._in_loss)
         culprit = first_of(self._in_outputs) if output_did_harm else None
+        if culprit is None and loss_was_bad:
+            culprit = first_of(self._in_attributes)
+        if culprit is None and self.tracer.carried_and_read and not self._in_gradients:
+            culprit = self.tracer.carried_and_read[0]
         if culprit is None and self._outputs_differ and output_did_harm:
             # The held gradient is then the echo of a forward fault that has not come back.
             return Finding(reason=NOT_REPRODUCIBLE)

@@ -41,19 +41,14 @@ class BatchLayout:
         by_row = bad.movedim(dimension, 0).reshape(self.rows, -1).any(dim=1)
         return by_row.nonzero().flatten().tolist()[:MAX_SAMPLES]
 
-    def largest_by_row(self, tensor: Tensor, signed: bool) -> Tensor:
-        """One value for all where the shape does not show the batch. `signed` takes magnitudes."""
+    def extremes_by_row(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """Minima and maxima, left on the device. One pair for all where the shape does not show the batch."""
         dimension = self._batch_dimension(tensor)
         others = [axis for axis in range(tensor.ndim) if axis != dimension]
-        if not others:
-            largest = tensor.abs() if signed else tensor.clone()
-        else:
-            largest = (
-                torch.maximum(tensor.amax(others), -tensor.amin(others)) if signed else tensor.amax(others)
-            )
-        return (
-            largest if dimension is None or len(largest) == self.rows else largest.view(self.rows, -1).amax(1)
-        )
+        low, high = (tensor.amin(others), tensor.amax(others)) if others else (tensor.clone(),) * 2
+        if dimension is None or len(high) == self.rows:
+            return low, high
+        return low.view(self.rows, -1).amin(1), high.view(self.rows, -1).amax(1)
 
     def _batch_dimension(self, tensor: Tensor) -> int | None:
         if not (self.rows and tensor.ndim and tensor.numel()) or tensor.layout is not torch.strided:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -77,13 +78,18 @@ def first_of(culprits: Iterable[Culprit | None]) -> Culprit | None:
     return min(filter(None, culprits), key=lambda culprit: culprit.order, default=None)
 
 
+def _by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**{f"argument {place + 1}": arg for place, arg in enumerate(args)}, **kwargs}
+
+
 def name_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    inputs = {**{f"argument {place + 1}": arg for place, arg in enumerate(args)}, **kwargs}
-    return named_tensors(inputs, enter_objects=True)
+    return named_tensors(_by_name(args, kwargs), enter_objects=True)
 
 
 class Tracer(autograd.TorchDispatchMode):
     """Keeps, for each piece of memory that holds a non-finite value, who made that value."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, model: Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -95,6 +101,10 @@ class Tracer(autograd.TorchDispatchMode):
         self._communicated: set[StorageWeakRef] = set()
         self._gradients: set[StorageWeakRef] = set()
         """The non-finite ones that the backward pass has made."""
+        self.carried: dict[StorageWeakRef, Culprit] = {}
+        """State that was non-finite from an earlier pass, and has been cleared for this one."""
+        self.carried_and_read: list[Culprit] = []
+        self._in_arrays: Culprit | None = None
         self._order = itertools.count()
         self._paused = 0
 
@@ -132,10 +142,22 @@ class Tracer(autograd.TorchDispatchMode):
     def take_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.layout = BatchLayout.of(args, kwargs)
         with self.paused():
+            self._take_arrays(_by_name(args, kwargs))
             for name, tensor in name_inputs(args, kwargs):
                 damage = damage_of(tensor)
                 if damage and not (damage is Damage.NEGATIVE_INF and _looks_like_mask(name, tensor)):
                     self.accuse(tensor, "input", None, f"{name} holds {_word(damage)}")
+
+    def _take_arrays(self, inputs: dict[str, Any]) -> None:
+        """The model makes tensors of its NumPy inputs where no mode sees it."""
+        for name, array in inputs.items():
+            if type(array) is numpy.ndarray and array.dtype.kind == "f" and array.ndim:
+                values = torch.tensor(array)
+                if (damage := damage_of(values)) and self._in_arrays is None:
+                    rows = BatchLayout(len(values)).bad_rows(values)
+                    self._in_arrays = Culprit(
+                        next(self._order), "input", None, f"{name} holds {_word(damage)}", "", rows
+                    )
 
     def _enter_module(self, name: str, module: Module, args: Any, kwargs: Any) -> AfterCall:
         self.places.stack.append(name)
@@ -170,15 +192,17 @@ class Tracer(autograd.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
-        name = func.overloadpacket.__name__
+        name = autograd.name_of(func)
         place = self.places.note_operation(name.strip("_"))
         if "c10d" in func.namespace:
             # The result may still be in flight, so it is judged where it is first used.
             self._communicated.update(map(storage_of, tensors_in(args)))
             return func(*args, **kwargs)
-        if func.is_view or _UNWRITTEN.search(name):
+        if getattr(func, "is_view", False) or _UNWRITTEN.search(name):
             return func(*args, **kwargs)
         inputs = tensors_in((args[1:] if name in _OVERWRITES else args, {**kwargs, "out": None}))
+        if self.carried:
+            self.carried_and_read += filter(None, (self.carried.pop(storage_of(one), None) for one in inputs))
         # An in-place operation destroys its evidence, so that is read first.
         damaged = _damaged(inputs) if autograd.writes_in_place(func) else None
         result = func(*args, **kwargs)
@@ -257,6 +281,8 @@ class Tracer(autograd.TorchDispatchMode):
             culprit.samples, culprit.entered_a_module = [], True
         elif storage in self._communicated:
             culprit.detail, culprit.from_peer = f"{_word(damage)} came from another rank", True
+        elif self._in_arrays is not None and damage is not Damage.NEGATIVE_INF:
+            return self._in_arrays
         else:
             culprit.deliberate = damage is Damage.NEGATIVE_INF
         return culprit

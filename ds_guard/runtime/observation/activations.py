@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.modules import AfterCall, uncompiled_modules, watch_calls
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.callbacks import Callback, ForwardCall, Step
@@ -21,8 +22,9 @@ _SAMPLE_EVERY = 20
 class ActivationSampler(Callback):
     """Measures module outputs in one forward call out of every few steps, on the device."""
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, adapter: EngineAdapter) -> None:
+        self._adapter = adapter
+        self._engine = adapter.engine
         self._patches = Patches()
         self._sampled: list[tuple[str, Tensor]] = []
         self._names: list[str] = []
@@ -35,7 +37,8 @@ class ActivationSampler(Callback):
 
     def before_forward(self, call: ForwardCall) -> None:
         is_due = self._engine.global_steps % _SAMPLE_EVERY == 0 and not self._sampled
-        if is_due and call.through_engine and torch.is_grad_enabled():
+        can_watch = call.through_engine and not self._adapter.is_compiled_from_outside
+        if is_due and can_watch and torch.is_grad_enabled():
             modules = ((name, module) for name, module in uncompiled_modules(self._engine.module) if name)
             watch_calls(self._patches, modules, self._sampler)
 

@@ -84,7 +84,7 @@ class InputSanitizer(Callback):
         given = {name: call.kwargs[name] for name in self._names if call.kwargs.get(name) is not None}
         if not given or not call.through_engine:
             return
-        features = {name: t for name, t in named_tensors(given) if _is_feature(t)}
+        features = {name: t for name, t in named_tensors(given, by_keys=True) if _is_feature(t)}
         if not features:
             return
         trains = torch.is_grad_enabled()
@@ -183,7 +183,7 @@ def _is_feature(tensor: Tensor) -> bool:
 
 
 def _holds_any(tree: Any, tensors: dict[int, Tensor]) -> bool:
-    return any(id(tensor) in tensors for _, tensor in named_tensors(tree))
+    return any(id(tensor) in tensors for _, tensor in named_tensors(tree, by_keys=True))
 
 
 def _describe(features: dict[str, Tensor], cleaned: dict[int, Tensor]) -> list[_Feature]:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ds_guard.runtime.adapters.autograd import has_foreign_hooks
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.modules import has_backward_hooks
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.tensors.kernels import FusedKernel
@@ -61,11 +63,17 @@ class ReducedGradientReader(Callback):
                     index for index in gradients.faults if id(self._parameters[index]) not in bad
                 }
                 is_bad = bool(bad)
-        answers = self._adapter.ranks.gather_numbers([is_bad, bool(gradients.unmended_faults)])
-        step.status.settle(
-            reduced_ranks=[rank for rank, (bad_part, _) in answers.items() if bad_part],
-            gradient_ranks=[rank for rank, (_, has_fault) in answers.items() if has_fault],
+        answers = self._adapter.ranks.gather_numbers(
+            [is_bad, bool(gradients.unmended_faults), self._is_hooked()]
         )
+        reduced, local, hooked = (
+            [rank for rank, flags in answers.items() if flags[place]] for place in range(3)
+        )
+        step.status.settle(reduced_ranks=reduced, gradient_ranks=local, hooked_ranks=hooked)
+
+    def _is_hooked(self) -> bool:
+        modules = self._adapter.engine.module.modules()
+        return any(map(has_foreign_hooks, self._parameters)) or any(map(has_backward_hooks, modules))
 
     def _non_finite(self, tensors: Sequence[Tensor]) -> list[bool]:
         return (~self._kernel.absmax_each(tensors).isfinite()).tolist() if tensors else []

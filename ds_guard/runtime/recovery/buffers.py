@@ -12,10 +12,9 @@ from torch.nn import Module
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.adapters import foreach
-from ds_guard.runtime.adapters.autograd import version_of
 from ds_guard.runtime.adapters.modules import buffer_table, is_persistent
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
-from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
+from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, have_same_values, is_finite
 
 
 @dataclass
@@ -24,14 +23,13 @@ class _Copy:
     name: str
     buffer: Tensor
     values: Tensor
-    version: int
 
     def restore(self) -> None:
         # A forward may have bound the name to a new tensor, or resized this one.
         buffer_table(self.module)[self.name] = self.buffer
-        if self.buffer.shape != self.values.shape:
+        if not _are_alike(self.buffer, self.values):
             self.buffer.data = self.values.clone()
-        elif not torch.equal(self.buffer, self.values):
+        elif not have_same_values(self.buffer, self.values):
             self.buffer.copy_(self.values)
 
     def is_poisoned(self) -> bool:
@@ -40,7 +38,7 @@ class _Copy:
 
 
 class _Snapshot:
-    """Large buffers are caches and masks as a rule. They are copied again only when torch saw them change."""
+    """Large buffers are caches and masks as a rule, so only the persistent ones are copied, up to a limit."""
 
     def __init__(self, owners: list[Module], bytes_for_large: int) -> None:
         self._owners = owners
@@ -54,15 +52,16 @@ class _Snapshot:
             for name, buffer in buffer_table(module).items():
                 if buffer is None or not _can_copy(buffer):
                     continue
-                if is_large := buffer.nbytes > SMALL_TENSOR_BYTES:
+                if buffer.nbytes > SMALL_TENSOR_BYTES:
                     if not is_persistent(module, name) or buffer.nbytes > room:
                         continue
                     room -= buffer.nbytes
                 copy = self._copies.get((place, name))
                 if copy is None or not _are_alike(copy.values, buffer):
-                    copy = _Copy(module, name, buffer, buffer.detach().clone(), version_of(buffer))
-                elif not is_large or copy.buffer is not buffer or copy.version != version_of(buffer):
-                    copy.buffer, copy.version = buffer, version_of(buffer)
+                    copy = _Copy(module, name, buffer, buffer.detach().clone())
+                else:
+                    # torch's version counter would miss a write through `.data` or by a collective.
+                    copy.buffer = buffer
                     stale.append(copy)
                 copies[place, name] = copy
         self._copies = copies
@@ -123,11 +122,13 @@ class BufferKeeper(Callback):
 
     def after_update(self, step: Step) -> None:
         if step.incident is not None and self._settings.on_nonfinite != "warn":
-            if self._is_copied and step.applied:
+            # A routine overflow is part of a healthy fp16 run, in which DeepSpeed lets the buffers move on.
+            goes_back = not step.applied and step.incident.kind != "overflow"
+            if self._is_copied and not goes_back:
                 self._at_first_call.restore_poisoned(whole_modules=False)
             elif self._is_copied:
                 self._at_first_call.restore()
-            self._at_last_update.restore_poisoned(whole_modules=not step.applied)
+            self._at_last_update.restore_poisoned(whole_modules=goes_back)
         self._begin_anew()
 
     def after_weights_loaded(self) -> None:

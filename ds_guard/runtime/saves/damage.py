@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ds_guard.checkpoints.allowances import RUNNING_STATISTICS, Allowed, merged
+from ds_guard.checkpoints.allowances import RUNNING_STATISTICS, Allowed, merged, optimizer_entry
 from ds_guard.runtime.adapters.modules import is_persistent
 from ds_guard.runtime.adapters.optimizers import adapter_for, local_part, optimizer_state
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.tensors.stats import absmax, is_finite, tensor_stats
 
 _MAX_NAMED = 5
+_MOMENT = re.compile("avg|moment|sum|sq|state[12]|absmax")
 
 
 class Saved(NamedTuple):
@@ -44,12 +47,25 @@ class Baseline:
         self._model = model
         self.allowed: dict[str, Allowed] = {}
         """By name, for the tensors that were not finite."""
-        self._scan(_parameters(model))
-        self._scan((name, b) for name, b in _buffers(model) if not name.endswith(RUNNING_STATISTICS))
+        self._buffers_seen: set[str] = set()
 
-    def scan_frozen(self) -> None:
-        """For when weights have been loaded, since a model is often built empty."""
-        self._scan((name, p) for name, p in _parameters(self._model) if not p.requires_grad)
+    def scan_model(self) -> None:
+        """For before the first step."""
+        self._scan(_parameters(self._model))
+        self._buffers_seen = set()
+        self._scan_new_buffers()
+
+    def scan_what_the_first_step_made(self, optimizer: Any) -> None:
+        """Buffers that are registered on first use, and optimizer state such as a running minimum."""
+        self._scan_new_buffers()
+        states = ((key, values) for key, _, values in optimizer_state(optimizer) if not _MOMENT.search(key))
+        infinite = {key for key, values in states if values.is_floating_point() and absmax(values).isinf()}
+        self.allowed = merged(self.allowed, {optimizer_entry(key): "inf" for key in infinite})
+
+    def _scan_new_buffers(self) -> None:
+        new = [(name, buffer) for name, buffer in _buffers(self._model) if name not in self._buffers_seen]
+        self._buffers_seen.update(name for name, buffer in new if not torch.nn.parameter.is_lazy(buffer))
+        self._scan((name, buffer) for name, buffer in new if not name.endswith(RUNNING_STATISTICS))
 
     def _scan(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         found: dict[str, Allowed] = {}
@@ -72,8 +88,6 @@ class Baseline:
                 allowed = allowed and "inf"
             elif hasattr(parameter, "quant_state"):
                 allowed = "nan"
-            else:
-                allowed = allowed or "inf"
             yield Saved(name, local_part(parameter), allowed)
         for name, buffer in _buffers(self._model):
             yield Saved(
@@ -82,16 +96,13 @@ class Baseline:
 
     def optimizer_tensors(self, engine: Any, optimizer: Any) -> Iterator[Saved]:
         """The engine's optimizer state and master weights; without an engine, the optimizer's state."""
-        if engine is None:
-            yield from (
-                Saved(f"optimizer state {key}", values) for key, _, values in optimizer_state(optimizer)
-            )
+        adapter = None if engine is None else adapter_for(engine)
+        for key, weights, state in optimizer_state(optimizer):
+            name = optimizer_entry(key)
+            for piece in [state] if adapter is None else adapter.without_padding(weights, state):
+                yield Saved(name, piece, self.allowed.get(name))
+        if adapter is None:
             return
-        adapter = adapter_for(engine)
-        for key, weights, state in optimizer_state(engine.optimizer):
-            yield from (
-                Saved(f"optimizer state {key}", piece) for piece in adapter.without_padding(weights, state)
-            )
         # They are flat copies of the trained weights, with whatever inf those began with.
         trains_inf = any(
             p.requires_grad and name in self.allowed for name, p in self._model.named_parameters()

@@ -14,7 +14,7 @@ from ds_guard.checkpoints.allowances import ALLOWANCES_KEY, merged, read_allowan
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import NonFiniteError
 from ds_guard.events.models import CheckpointEvent
-from ds_guard.runtime.callbacks import Callback, CheckpointCall
+from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall, Step
 from ds_guard.runtime.collectives import RankGroup, own_rank
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.reporting.wording import name_ranks
@@ -33,6 +33,7 @@ class SaveCheck(Callback):
         self._ranks = ranks
         self._engine = engine
         self._baseline = Baseline(model)
+        self._has_baseline = self._has_trained = self._has_stepped = False
 
     @contextmanager
     def around_save(self, call: CheckpointCall) -> Iterator[None]:
@@ -45,13 +46,37 @@ class SaveCheck(Callback):
             self.refuse_if_damaged(directory, together=gathers)
         yield
 
+    def take_baseline(self) -> None:
+        """As late as it can be before training, since scripts load and fill weights after `initialize`."""
+        if not self._has_baseline:
+            self._has_baseline = True
+            self._baseline.scan_model()
+
+    def note_first_step(self, optimizer: Any) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._baseline.scan_what_the_first_step_made(optimizer)
+
+    def before_forward(self, call: ForwardCall) -> None:
+        self.take_baseline()
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self.take_baseline()
+        self._has_trained = True
+
+    def after_update(self, step: Step) -> None:
+        if step.incident is None:
+            self.note_first_step(self._engine.optimizer)
+
     def after_weights_loaded(self) -> None:
-        self._baseline.scan_frozen()
+        # Later, a load may bring back what training has damaged.
+        self._has_baseline &= self._has_trained
 
     def refuse_if_damaged(
         self, directory: Any, tag: str | None = None, *, optimizer: Any = None, together: bool
     ) -> None:
         """With `together` all ranks must call it, and all raise or none does."""
+        self.take_baseline()
         if together:
             self._share_baseline()
         damage = self._find_damage(optimizer, together) if self._settings.check_checkpoints else None

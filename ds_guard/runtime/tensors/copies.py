@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 _MAX_OBJECTS = 10_000
+_MAX_FIELDS = 64
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -48,17 +49,22 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         table[name] = value
 
 
-def is_batch_object(value: Any) -> bool:
-    """Whether it holds tensors, itself or in a container. Tokenizers, modules and the like do not count."""
+def is_batch_object(value: Any, depth: int = 2) -> bool:
+    """Whether it holds tensors, itself or a few levels down. Modules and functions do not count."""
     if type(value) in _SCALARS or callable(value) or isinstance(value, ModuleType):
         return False
-    return any(map(_shows_a_tensor, attributes_of(value).values()))
+    attributes = attributes_of(value)
+    return len(attributes) < _MAX_FIELDS and any(_shows_a_tensor(part, depth) for part in attributes.values())
 
 
-def _shows_a_tensor(value: Any) -> bool:
-    if isinstance(value, dict) and len(value) < 1000:
-        return any(isinstance(member, Tensor) for member in dict.values(value))
-    return isinstance(value[0] if type(value) in (list, tuple) and value else value, Tensor)
+def _shows_a_tensor(value: Any, depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return True
+    if isinstance(value, dict):
+        return len(value) < _MAX_FIELDS and any(isinstance(part, Tensor) for part in dict.values(value))
+    if isinstance(value, list | tuple):
+        return depth > 0 and any(_shows_a_tensor(part, depth - 1) for part in value[:1])
+    return depth > 0 and is_batch_object(value, depth - 1)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:

@@ -32,7 +32,9 @@ def sanitize(features: Features, loss_mask: Tensor) -> tuple[Features, Tensor]:
     if not isinstance(features, Tensor | Mapping) or not isinstance(loss_mask, Tensor):
         raise TypeError("sanitize takes a tensor or a mapping of tensors, and a loss mask tensor")
     call = next(_calls)
-    poisoned = {name or "features": t for name, t in named_tensors(features) if not is_finite(t)}
+    poisoned = {
+        name or "features": t for name, t in named_tensors(features, by_keys=True) if not is_finite(t)
+    }
     if not poisoned:
         return features, loss_mask
     cleaned, mask = {}, loss_mask

@@ -86,5 +86,10 @@ def absmax(tensor: Tensor) -> Tensor:
     return torch.maximum(-low, high)
 
 
+def have_same_values(left: Tensor, right: Tensor) -> bool:
+    """NaN counts as equal to NaN."""
+    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
+
+
 def is_finite(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex()) or math.isfinite(absmax(tensor).item())

@@ -81,7 +81,9 @@ def save_poisoned_moment(directory, stage):
     engine.optimizer.step = torch.no_grad()(engine.optimizer.step)
     train_step(engine, 1)
     if stage == 3:
-        safe_set_full_optimizer_state(module.last.bias, torch.full((4,), torch.inf), "exp_avg_sq")
+        safe_set_full_optimizer_state(
+            module.last.bias, torch.full((4,), torch.inf, device=engine.device), "exp_avg_sq"
+        )
     elif mapping := module.last.bias._hp_mapping:  # the setter fails for a second group under ZeRO-2
         moments = engine.basic_optimizer.state[engine.optimizer.single_partition_of_fp32_groups[1]]
         place = mapping.hp_fragment_address

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from tests.support.ranks import Ranks
+from tests.support.ranks import DEVICE, Ranks
 from tests.support.training import same_on_all
 
-MODEL, TOKENS, SAMPLES, POISONED = "distilbert/distilgpt2", 32, 24, 11
+MODEL = os.environ.get("DS_GUARD_PRETRAINED")
+"""The hub name or the folder of a GPT-2."""
+TOKENS, SAMPLES, POISONED = 32, 24, 11
 
 
 def fine_tune(directory, diagnose):
@@ -37,7 +39,7 @@ def fine_tune(directory, diagnose):
             "gradient_clipping": "auto",
             "zero_optimization": zero,
         },
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         per_device_train_batch_size=2,
         num_train_epochs=1,
         gradient_checkpointing=True,
@@ -48,12 +50,12 @@ def fine_tune(directory, diagnose):
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[GuardCallback(diagnose=diagnose)])
     trainer.train()
     assert all(math.isfinite(weights.sum().item()) for weights in model.parameters())
-    digest = hashlib.sha256(b"".join(weights.detach().numpy().tobytes() for weights in model.parameters()))
+    digest = hashlib.sha256(b"".join(weights.numpy(force=True).tobytes() for weights in model.parameters()))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     return digest.hexdigest(), graphs, trainer.model_wrapped.ds_guard.incidents
 
 
-@pytest.mark.skipif(not os.environ.get("DS_GUARD_PRETRAINED"), reason="make test-long downloads the model")
+@pytest.mark.skipif(not MODEL, reason="make test-long downloads the model")
 def test_fine_tuning_goes_through_a_poisoned_batch_as_without_diagnosis(tmp_path):
     runs = []
     for diagnose in (True, False):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import ds_guard
 from benchmarks.planted_faults import BANNED, RARE, TOKENS, tiny_llama
 from ds_guard.cli.main import main
-from tests.support.ranks import Ranks
+from tests.support.ranks import DEVICE, Ranks
 from tests.support.training import same_on_all
 
 BATCH = 2
@@ -73,7 +73,7 @@ def make_trainer(directory, stage, data, callbacks, **arguments):
     }
     training = TrainingArguments(
         directory,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         per_device_train_batch_size=BATCH,
         per_device_eval_batch_size=BATCH,
         disable_tqdm=True,

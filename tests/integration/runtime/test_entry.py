@@ -165,7 +165,7 @@ def test_run_guards_an_unchanged_script(tmp_path, launcher):
     }[launcher]
     environment = os.environ | {
         "DS_GUARD_RUN_DIR": str(tmp_path),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
         "DS_ACCELERATOR": "cpu",
     }
     if launcher == "accelerate":

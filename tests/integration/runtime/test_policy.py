@@ -48,7 +48,7 @@ def follow_script(config, script, **settings):
                 assert error.incident is engine.ds_guard.incidents[-1]
                 assert error.step == engine.global_steps
                 raised.append((error.step, str(error)))
-    finite = torch.tensor(float(is_finite(training_state(engine))))
+    finite = torch.tensor(float(is_finite(training_state(engine))), device=engine.device)
     dist.all_reduce(finite, dist.ReduceOp.MIN)
     engine.destroy()
     return engine.ds_guard.incidents, raised, bool(finite), log

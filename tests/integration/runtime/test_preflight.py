@@ -75,7 +75,7 @@ def infer(config):
 
     prepare_deepspeed()
     engine, *_ = ds_guard.initialize(model=oracle.tiny_model(), config=config)
-    return tuple(engine(torch.ones(2, 8)).shape)
+    return tuple(engine(torch.ones(2, 8, device=engine.device)).shape)
 
 
 @pytest.mark.core

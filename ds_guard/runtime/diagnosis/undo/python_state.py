@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
+from ds_guard.runtime.adapters import replaying
 from ds_guard.runtime.adapters.modules import global_hooks
 from ds_guard.runtime.diagnosis.undo.reach import Reach, is_library, names_used
+from ds_guard.runtime.diagnosis.undo.threads import CHANGES_A_CONTAINER, find_other_threads_writes
 from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
 
 # What these do is no part of the model, and must not be undone by halves.
@@ -25,6 +27,7 @@ _LEAVES_THE_PROCESS = {
         "concurrent",
         "multiprocessing.connection",
         "multiprocessing.queues",
+        "multiprocessing.synchronize",
         "subprocess",
         "socket",
     ),
@@ -48,8 +51,11 @@ def why_code_cannot_be_watched() -> str | None:
 class PythonState:
     """Python's profile hook announces each function before it runs, which is when its reach is saved."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, engine: Any) -> None:
+        self._engine = engine
+        self.others = find_other_threads_writes()
         self._reach = Reach(budget)
+        self.add_restore = self._reach.add_restore
         self._entered: dict[int, CodeType] = {}
         self._passing_over: FrameType | None = None
         handlers = (signal.getsignal(number) for number in signal.valid_signals())
@@ -63,7 +69,7 @@ class PythonState:
             self._reach.follow([*roots, ("a global hook", global_hooks())])
             yield
         finally:
-            self._reach.restore()
+            self._reach.restore(self.others.containers, self.others.attributes)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -93,11 +99,17 @@ class PythonState:
         try:
             if event == "call" and id(frame.f_code) not in self._entered:
                 self._on_call(frame)
-            elif event == "c_call" and function is io.open:
-                raise IrreversibleError("opens a file")
+            elif event == "c_call":
+                self._on_builtin_call(function)
         except BaseException as refusal:
             self._refusal = refusal
             raise
+
+    def _on_builtin_call(self, function: Any) -> None:
+        if function is io.open:
+            raise IrreversibleError("opens a file")
+        if id(function.__self__) in self.others.containers and function.__name__ in CHANGES_A_CONTAINER:
+            raise IrreversibleError("changes a container that another thread changes too")
 
     def _on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -111,10 +123,13 @@ class PythonState:
                 raise IrreversibleError(effect)
         if (module, code.co_name) == ("torch.cuda.graphs", "replay"):
             raise IrreversibleError("runs a CUDA graph that was captured by hand")
-        if (module, code.co_name) == ("deepspeed.runtime.engine", "forward"):
-            if torch.is_grad_enabled():
+        if module.startswith("torch.distributed") and code.co_name in ("new_group", "split_group"):
+            raise IrreversibleError("makes a process group")
+        if module in replaying.ENTRIES_TO_AN_ENGINE:
+            # The same code serves every engine, so each call is looked at.
+            if replaying.disturbs_another_engine(frame, self._engine):
                 raise IrreversibleError("calls another DeepSpeed engine")
             return
         self._entered[id(code)] = code
         if not is_library(module):
-            self._reach.enter(frame)
+            self._reach.enter(code, frame.f_globals, frame)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.diagnosis.lockstep import Lockstep
+from ds_guard.runtime.diagnosis.undo.python_state import PythonState
 from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
 from ds_guard.runtime.tensors.stats import storage_of
 from ds_guard.runtime.tensors.trees import tensors_in
@@ -24,23 +25,23 @@ _CHANGES_NO_VALUES = ("record_stream", "detach_", "requires_grad_")
 
 
 class TensorState(autograd.TorchDispatchMode):
-    """Copies older memory just before it is overwritten. `undo` is given the ways to put it back."""
+    """Copies older memory just before it is overwritten. `python` puts it back, and `undo` the gradients."""
 
-    def __init__(
-        self, undo: ExitStack, budget: Budget, lockstep: Lockstep, check: Callable[[], None]
-    ) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, undo: ExitStack, budget: Budget, lockstep: Lockstep, python: PythonState) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._undo = undo
         self._budget = budget
         self._lockstep = lockstep
-        self._check = check
+        self._python = python
         self._made_here: set[StorageWeakRef] = set()
         self._copied: set[tuple[Any, ...]] = set()
         self.leaves_set_aside: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._check()
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        self._python.check()
+        kwargs, name = kwargs or {}, autograd.name_of(func)
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             self._set_aside_if_trained_elsewhere(tensor)
@@ -87,7 +88,7 @@ class TensorState(autograd.TorchDispatchMode):
             if not self._budget.take(tensor.numel() * tensor.element_size()):
                 raise IrreversibleError("overwrites tensors that are larger than max_held_bytes")
             self._copied.add(place)
-            self._undo.callback(_put_back, tensor.detach(), tensor.clone())
+            self._python.add_restore(partial(_put_back, tensor.detach(), tensor.clone()))
 
 
 def _put_back(tensor: Tensor, values: Tensor) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import array
 import copy
+import ctypes
+import mmap
 import operator
 import random
 import sys
@@ -18,7 +20,7 @@ from torch import Tensor
 
 from ds_guard.runtime.adapters.autograd import outside_dispatch_modes
 from ds_guard.runtime.adapters.optimizers import is_partitioned
-from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES
+from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, have_same_values
 
 Restore = Callable[[], None]
 CONTAINERS = (OrderedDict, dict, list, deque, set)
@@ -58,8 +60,13 @@ def cell_value(cell: CellType) -> Any:
 
 
 def cannot_be_rewound(value: Any) -> bool:
-    """Generators, built-in iterators and open files. An iterator written in Python has only attributes."""
-    advance = getattr(type(value), "__next__", None)
+    """Generators, built-in iterators, open files and shared memory. An iterator class has only attributes."""
+    kind = type(value)
+    if issubclass(kind, mmap.mmap | ctypes.Array) or ctypes.c_int.__base__ in kind.__mro__:
+        return True
+    if kind.__module__ in ("multiprocessing.sharedctypes", "multiprocessing.managers"):
+        return True
+    advance = getattr(kind, "__next__", None)
     is_console = any(value is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
     return advance is not None and type(advance) is not FunctionType and not is_console
 
@@ -132,7 +139,7 @@ def _save_tensor(tensor: Tensor, budget: Budget) -> Restore | None:
     def restore() -> None:
         if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (data.data_ptr(), data.shape, data.stride()):
             tensor.data = data
-        if values is not None and not torch.equal(data, values):
+        if values is not None and not have_same_values(data, values):
             data.copy_(values)
 
     return restore

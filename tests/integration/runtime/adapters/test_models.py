@@ -137,7 +137,11 @@ def test_empty_parameter(two_ranks, stage):
 @contextlib.contextmanager
 def _poisoned_input(engine):
     def poison(_module, inputs):
-        return inputs[0].index_fill(0, torch.tensor(1), math.nan) if dist.get_rank() == 1 else inputs[0]
+        return (
+            inputs[0].index_fill(0, torch.tensor(1, device=engine.device), math.nan)
+            if dist.get_rank() == 1
+            else inputs[0]
+        )
 
     with engine.module.register_forward_pre_hook(poison):
         yield

@@ -221,3 +221,17 @@ def fault_before_a_reduction_that_was_put_off(stage):
 def test_a_fault_under_no_sync_is_found_in_its_own_pass(two_ranks, stage):
     found = two_ranks.run(fault_before_a_reduction_that_was_put_off, stage)
     assert found == [([1], 2, [("forward", "fragile", [2])])] * 2
+
+
+def mends_in_a_hook():
+    engine = make_engine(make_config(stage=2), max_consecutive=2)
+    for parameter in engine.parameters():
+        parameter.register_hook(torch.nan_to_num)
+    for seed in range(3):
+        engine.backward(plain_loss(engine, nan_batch(engine, seed, True)))
+        engine.step()
+    return [(incident.kind, incident.action, incident.consecutive) for incident in engine.ds_guard.incidents]
+
+
+def test_a_bad_loss_whose_gradients_a_hook_mends_is_reported_and_does_not_count(two_ranks):
+    assert two_ranks.run(mends_in_a_hook) == [[("loss", "applied", 0)] * 3] * 2

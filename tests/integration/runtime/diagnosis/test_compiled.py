@@ -137,7 +137,7 @@ def losses_in_reused_memory():
     for number in (1, 2):
         output = ReusesItsOutput.apply(engine(poisoned_batch(engine, number, False)))
         loss = (
-            (output * torch.tensor([[1.0], [1.0], [1.0 if number == 2 else torch.inf], [1.0]]))
+            (output * output.new_tensor([[1.0], [1.0], [1.0 if number == 2 else torch.inf], [1.0]]))
             .square()
             .mean()
         )

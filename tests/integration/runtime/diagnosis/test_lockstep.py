@@ -98,3 +98,42 @@ def test_sends_to_single_ranks_are_not_replayed(two_ranks):
     found, reason = same_on_all(two_ranks.run(compare, "send", timeout=60))
     assert found == [None]
     assert "sends to single ranks" in reason
+
+
+def with_gathers_of_its_own(kind, diagnose):
+    import deepspeed
+
+    inference = {
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_optimization": make_config(stage=3)["zero_optimization"],
+    }
+    torch.manual_seed(0)
+    teacher = deepspeed.initialize(model=Block(), config=inference)[0]
+
+    class Gathering(Block):
+        def __init__(self):
+            super().__init__()
+            # DeepSpeed gathers a weight by itself if its module runs, or if `forward` gets it from there.
+            self.spare = torch.nn.Linear(8, 8).requires_grad_(False)
+            self.weights = [self.spare.weight]
+
+        def forward(self, x):
+            with torch.no_grad():
+                if kind == "teacher":
+                    extra = teacher(x.clamp(max=1)).mean()
+                else:
+                    with deepspeed.zero.GatheredParameters(self.weights):
+                        extra = self.weights[0].mean()
+            return super().forward(x) + extra
+
+    # Rank 0 holds nothing, so it leaves the replay at once.
+    room = {"max_held_bytes": 0} if dist.get_rank() == 0 else {"max_held_bytes": 2**20}
+    engine = train(make_engine(make_config(stage=3), Gathering, diagnose=diagnose, **room), 4, (2, 3))
+    return outcome(engine), origins(engine)
+
+
+@pytest.mark.parametrize("kind", ["teacher", "parameter"])
+def test_gathers_that_the_model_begins_are_left_in_order(two_ranks, kind):
+    runs = (two_ranks.run(with_gathers_of_its_own, kind, on, timeout=60) for on in (True, False))
+    for (ours, found), (plain, _) in zip(*runs, strict=True):
+        assert (ours, found) == (plain, [None, FOUND])

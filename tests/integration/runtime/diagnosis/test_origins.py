@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.planted_faults import BY_NAME, Formula, step_through
+from tests.support.ranks import DEVICE
 from tests.support.training import (
     Net,
     assert_same_state,
@@ -23,7 +24,7 @@ from tests.support.training import (
     train_step,
     training_state,
 )
-from tests.support.twins import Block, origins, train
+from tests.support.twins import Block, nan_batch, origins, plain_loss, train
 
 
 def plant(name, stage, reentrant=None):
@@ -143,18 +144,19 @@ def test_inputs_past_the_cap_are_not_held(two_ranks):
 
 class DropsOut(Net):
     def forward(self, x):
-        return self.last(self.first(x) / nn.functional.dropout(torch.ones(4, 1), 0.5))
+        return self.last(self.first(x) / nn.functional.dropout(x.new_ones(4, 1), 0.5))
 
 
 def rows_that_dropout_hit():
     engine = make_engine(make_config("fp32", 2), DropsOut)
     torch.manual_seed(3)
-    dropped = (nn.functional.dropout(torch.ones(4, 1), 0.5) == 0).flatten().nonzero().flatten().tolist()
+    ones = torch.ones(4, 1, device=engine.device)
+    dropped = (nn.functional.dropout(ones, 0.5) == 0).flatten().nonzero().flatten().tolist()
     torch.manual_seed(3)
     batch = make_batch(engine, 0)
     loss = mean_square(engine(batch))
     engine.backward(loss)
-    torch.rand(100)
+    torch.rand(100, device=engine.device)
     engine.step()
     return dropped, engine.ds_guard.incidents[0]
 
@@ -225,7 +227,7 @@ def test_padding_that_a_healthy_kernel_makes_is_not_blamed(one_rank, is_opaque, 
 class DrawsOnTheHost(Net):
     def forward(self, x):
         self.bad_row = self.draw()
-        return super().forward(x) / (torch.arange(4) != self.bad_row)[:, None]
+        return super().forward(x) / (torch.arange(4, device=x.device) != self.bad_row)[:, None]
 
 
 def row_that_a_host_generator_hit(generator):
@@ -240,3 +242,78 @@ def row_that_a_host_generator_hit(generator):
 @pytest.mark.parametrize("generator", ["python", "numpy"])
 def test_replay_uses_the_host_generators_of_a_model_that_draws_from_them(one_rank, generator):
     assert all(one_rank.run(row_that_a_host_generator_hit, generator) == [True] for _ in range(4))
+
+
+class Recurrent(Block):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(4, 8, device=DEVICE)
+
+    def forward(self, x):
+        output = self.last(self.fragile(self.first(x.clamp(max=1) + self.hidden), x))
+        self.hidden = output.detach().tanh()
+        return output
+
+
+class Conditional(Block):
+    def forward(self, x):
+        return super().forward(x) + torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+class Routing(Block):
+    def forward(self, x):
+        self.auxiliary = self.fragile(self.first(x), x).mean()
+        return self.last(x.clamp(max=1))
+
+
+class Distributed(Block):
+    def forward(self, x):
+        normal = torch.distributions.Normal(super().forward(x), 1, validate_args=False)
+        return torch.distributions.Independent(normal, 1, validate_args=False)
+
+
+class OnlyInTraining(Block):
+    def forward(self, x):
+        return super().forward(x if self.training else x.clamp(max=1))
+
+
+def then_in_eval_mode(engine, batch):
+    engine.train()
+    loss = mean_square(engine(batch))
+    engine.eval()
+    return loss
+
+
+UNUSUAL = {
+    "hidden state": (Recurrent, plain_loss),
+    "torch.cond": (Conditional, plain_loss),
+    "auxiliary loss": (Routing, lambda engine, batch: plain_loss(engine, batch) + engine.module.auxiliary),
+    "distribution": (Distributed, lambda engine, batch: -engine(batch).log_prob(batch.tanh()).mean()),
+    "mode changed": (OnlyInTraining, then_in_eval_mode),
+}
+
+
+def first_origin(name):
+    model, loss_of = UNUSUAL[name]
+    return origins(train(make_engine(make_config(), model), 2, (2,), loss_of))
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_models_get_the_right_origin_at_once(one_rank, name):
+    assert one_rank.run(first_origin, name) == [[("forward", "fragile", [2])]]
+
+
+class TakesAnArray(Net):
+    def forward(self, array):
+        return super().forward(torch.from_numpy(array))
+
+
+def origin_in_an_array():
+    engine = make_engine(make_config(), TakesAnArray)
+    engine.backward(mean_square(engine(nan_batch(engine, 0, True).numpy())))
+    engine.step()
+    return origins(engine)
+
+
+def test_nan_in_a_numpy_input(one_rank):
+    assert one_rank.run(origin_in_an_array) == [[("input", None, [2])]]

@@ -6,7 +6,7 @@ import torch
 from benchmarks.planted_faults import BY_NAME, step_through
 from ds_guard.runtime.diagnosis.real_pass import TRACED_STEPS
 from tests.support.training import make_config, make_engine, same_on_all
-from tests.support.twins import Block, origins, outcome, train
+from tests.support.twins import Block, origins, outcome, plain_loss, train
 
 NO_REPLAY = {"max_held_bytes": 0, "sanitize_inputs": False}
 
@@ -73,3 +73,41 @@ def origins_beside_a_repaired_value():
 
 def test_a_value_that_the_model_repairs_is_not_blamed(one_rank):
     assert one_rank.run(origins_beside_a_repaired_value) == [[None, ("forward", "fragile", [2])]]
+
+
+class Logarithm(torch.nn.Module):
+    def forward(self, hidden, x):
+        return hidden + (x[:, :1] < 50).float().log()
+
+
+class Auxiliary(Block):
+    def forward(self, x):
+        self.auxiliary = self.fragile(self.first(x), x).mean()
+        return self.last(x.clamp(max=1))
+
+
+def traced_origins(case):
+    def with_logarithm():
+        model = Block()
+        model.fragile = Logarithm()
+        return model
+
+    if case == "logarithm":
+        return origins(train(make_engine(make_config(), with_logarithm, **NO_REPLAY), 2, (1, 2)))
+    engine = make_engine(make_config(), lambda: Auxiliary("backward"), **NO_REPLAY)
+    return origins(
+        train(engine, 2, (1, 2), lambda _, batch: plain_loss(engine, batch) + engine.module.auxiliary)
+    )
+
+
+@pytest.mark.parametrize(("case", "phase"), [("logarithm", "forward"), ("auxiliary loss", "backward")])
+def test_the_module_after_the_fault_is_not_blamed(one_rank, case, phase):
+    assert one_rank.run(traced_origins, case) == [[None, (phase, "fragile", [2])]]
+
+
+def origins_of_a_rare_fault():
+    return origins(train(make_engine(make_config(), Block, **NO_REPLAY), 121, (1, 61, 121)))
+
+
+def test_tracing_lasts_longer_for_a_fault_that_came_too_late(one_rank):
+    assert one_rank.run(origins_of_a_rare_fault) == [[None, None, ("forward", "fragile", [2])]]

@@ -1,14 +1,17 @@
 """After a fault, the run goes on exactly as it would have with `diagnose=False`."""
 
 import collections
+import contextvars
 import cProfile
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 import queue
 import random
 import signal
+import sys
 import threading
 import types
 
@@ -17,6 +20,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.ranks import DEVICE
 from tests.support.training import WIDTH, make_config, make_engine, mean_square
 from tests.support.twins import Block, origins, outcome, plain_loss, train
 
@@ -183,14 +187,14 @@ STATES = {
     "class attribute": counts_in(class_counter, lambda state: state.advance()),
     "iterator class": counts_in(PythonIterator, next),
     "global": counts_in(reset_globals, bump_global),
-    "tensor": counts_in(lambda: torch.zeros(()), lambda state: state.add_(1)),
-    "large tensor": counts_in(lambda: torch.zeros(LARGE), lambda state: state[5:9].add_(1)[0]),
+    "tensor": counts_in(lambda: torch.zeros((), device=DEVICE), lambda state: state.add_(1)),
+    "large tensor": counts_in(lambda: torch.zeros(LARGE, device=DEVICE), lambda state: state[5:9].add_(1)[0]),
     "tensor data": counts_in(lambda: torch.zeros(2), rebind_data),
     "tensor through numpy": counts_in(lambda: torch.zeros(2), lambda state: bump(state.numpy(), 0)),
     "array": counts_in(lambda: numpy.zeros(2), lambda state: bump(state, 0)),
     "bytearray": counts_in(lambda: bytearray(2), lambda state: bump(state, 0)),
     "torch generator": counts_in(
-        lambda: torch.Generator().manual_seed(0), lambda g: torch.rand((), generator=g)
+        lambda: torch.Generator(DEVICE).manual_seed(0), lambda g: torch.rand((), generator=g, device=DEVICE)
     ),
     "Random": counts_in(lambda: random.Random(0), lambda state: state.random()),
     "numpy Generator": counts_in(lambda: numpy.random.default_rng(0), lambda state: state.random()),
@@ -199,6 +203,20 @@ STATES = {
         lambda: [nn.BatchNorm1d(2)], lambda s: (s[0](torch.eye(2)), s[0].running_mean[0])[1]
     ),
     "unused generator": counts_in(lambda: types.SimpleNamespace(batches=iter([])), bump_attribute),
+    "computed name": counts_in(
+        lambda: types.SimpleNamespace(of_1={"n": 0}),
+        lambda state: bump(getattr(state, f"of_{len('x')}"), "n"),
+    ),
+    "every attribute": counts_in(
+        lambda: types.SimpleNamespace(a=[0]),
+        lambda state: sum(bump(part, 0) for part in vars(state).values()),
+    ),
+    "Sobol": counts_in(lambda: torch.quasirandom.SobolEngine(1), lambda state: state.draw()[0, 0]),
+    "cached singleton": counts_in(lambda: functools.cache(lambda: {"n": 0}), lambda get: bump(get(), "n")),
+    "context variable": counts_in(
+        lambda: contextvars.ContextVar("n", default=0),
+        lambda state: state.set(state.get() + 1) and state.get(),
+    ),
     "weights": renormalizing,
     "hook's variable": hooked(nonlocal_hook),
     "hook's list": hooked(list_hook),
@@ -226,6 +244,11 @@ IRREVERSIBLE = {
     "count": (counts_in(itertools.count, next), "uses `state`, a count"),
     "bound next": (counts_in(lambda: itertools.cycle([1, 2, 3]).__next__, lambda f: f()), "a cycle"),
     "queue": (counts_in(queue.Queue, lambda state: state.put(0) or state.qsize()), "another thread"),
+    "loader": (counts_in(lambda: iter(torch.utils.data.DataLoader(range(99))), next), "a generator"),
+    "shared memory": (
+        counts_in(lambda: multiprocessing.Value("i", 0), lambda state: bump_attribute(state, "value")),
+        "cannot be rewound",
+    ),
     "file": (writes_to_a_file, "a TextIOWrapper"),
     "new file": (counts_in(list, opens_a_file), "opens a file"),
 }
@@ -280,7 +303,9 @@ def under_a_profiler():
 
 
 def test_a_profiler_keeps_running(one_rank):
-    assert one_rank.run(under_a_profiler) == [([None, FOUND], [11])]
+    # From Python 3.12 on, cProfile leaves the profile hook free for a replay.
+    found = [None, FOUND] if sys.version_info < (3, 12) else [FOUND, None]
+    assert one_rank.run(under_a_profiler) == [(found, [11])]
 
 
 class Auxiliary(Block):
@@ -369,3 +394,28 @@ def signal_during_replay():
 
 def test_a_signal_that_arrives_during_a_replay_is_not_undone(one_rank):
     assert one_rank.run(signal_during_replay) == [([FOUND], types.SimpleNamespace(calls=1, must_save=True))]
+
+
+def replay_beside_a_producer():
+    """The replay waits until the thread has produced, so that the two overlap for certain."""
+    produced, draws, requests, done = [], [], threading.Semaphore(0), threading.Semaphore(0)
+
+    def produce():
+        for _ in range(3):
+            requests.acquire()
+            produced.append(0)
+            draws.append(random.random())
+            done.release()
+
+    class Reading(Block):
+        def forward(self, x):
+            requests.release()
+            done.acquire()
+            return super().forward(x) * len(produced)
+
+    threading.Thread(target=produce, daemon=True).start()
+    return origins(train(make_engine(make_config(), Reading), 2, (1,))), len(produced), len(set(draws))
+
+
+def test_another_threads_work_is_not_undone(one_rank):
+    assert one_rank.run(replay_beside_a_producer) == [([FOUND], 3, 3)]

@@ -10,6 +10,7 @@ from torch import nn
 import ds_guard
 from benchmarks.planted_faults import HIDDEN, ROWS, TOKENS, clean_batch, tiny_llama
 from ds_guard.events.reader import read_events
+from tests.support.ranks import DEVICE
 from tests.support.training import (
     assert_same_state,
     captured_log,
@@ -39,8 +40,9 @@ class Student(nn.Module):
 
 def features(rank):
     generator = torch.Generator().manual_seed(rank)
-    context, target = torch.randn(2, ROWS, TOKENS, HIDDEN, generator=generator)
-    return {"hidden_states": context, "last_hidden_states": target, "loss_mask": torch.ones(ROWS, TOKENS)}
+    context, target = torch.randn(2, ROWS, TOKENS, HIDDEN, generator=generator).to(DEVICE)
+    mask = context.new_ones(ROWS, TOKENS)
+    return {"hidden_states": context, "last_hidden_states": target, "loss_mask": mask}
 
 
 def step_on(engine, batch):

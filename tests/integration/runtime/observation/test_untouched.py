@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import WIDTH, make_batch, make_config, make_engine, mean_square
+from tests.support.training import WIDTH, captured_log, make_batch, make_config, make_engine, mean_square
 from tests.support.twins import Block, origins, outcome, poisoned_batch, train
 
 
@@ -115,7 +115,11 @@ def features_in_a_mapping():
     x, extra = make_batch(engine, 0, (WIDTH, 4)).t(), Fields(x=torch.ones(1))
     x[1, 1] = torch.nan
     features = Fields(x=x)
-    engine.backward(mean_square(engine(hidden_states=features, loss_mask=torch.ones(4), extra=extra)))
+    engine.backward(
+        mean_square(
+            engine(hidden_states=features, loss_mask=torch.ones(4, device=engine.device), extra=extra)
+        )
+    )
     engine.step()
     seen, seen_extra = engine.module.given
     assert features["x"] is x
@@ -160,3 +164,41 @@ def copies_alive_after_a_step():
 
 def test_a_loop_that_keeps_its_losses_keeps_no_inputs(one_rank):
     assert one_rank.run(copies_alive_after_a_step) == [([False], True)]
+
+
+class Lazy(Fields):
+    def __getitem__(self, key):
+        assert key != "sample", "the guard computed an output that nobody asked for"
+        return super().__getitem__(key)
+
+
+class LazyOutputs(Block):
+    def forward(self, x):
+        return Lazy(loss=mean_square(super().forward(x)), sample=None)
+
+
+def with_lazy_outputs():
+    engine = make_engine(make_config("fp16", 2), LazyOutputs)
+    return origins(train(engine, 2, (2,), lambda _, batch: engine(batch)["loss"]))
+
+
+def test_a_mapping_of_outputs_is_not_asked_for_its_values(one_rank):
+    assert one_rank.run(with_lazy_outputs) == [[("forward", "fragile", [2])]]
+
+
+def traces_and_jacobian(guarded):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    engine = make_engine(make_config(), guarded=guarded)
+    batch = make_batch(engine, 0)
+    with captured_log() as log:
+        jacobian = torch.autograd.functional.jacobian(engine.module, batch, vectorize=True)
+        graphs = (
+            torch.jit.trace(engine.module, batch).inlined_graph.nodes(),
+            make_fx(engine.module)(batch).graph.nodes,
+        )
+    return jacobian.tolist(), [len(list(nodes)) for nodes in graphs], log
+
+
+def test_tracers_and_transforms_see_only_the_model(one_rank):
+    assert one_rank.run(traces_and_jacobian, True) == one_rank.run(traces_and_jacobian, False)

@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import WIDTH, make_batch, make_config, make_engine, mean_square, train_step
+from tests.support.training import (
+    WIDTH,
+    bad_gradient,
+    captured_log,
+    make_batch,
+    make_config,
+    make_engine,
+    mean_square,
+    train_step,
+)
 from tests.support.twins import nan_batch, plain_loss
 
 
@@ -74,3 +83,35 @@ def test_however_the_step_begins(one_rank, tmp_path, loss_of):
 )
 def test_what_was_set_before_the_step_survives_it(one_rank, tmp_path, change, mode):
     assert one_rank.run(skip_after, str(tmp_path), plain_loss, change, mode) == [(1, True)]
+
+
+class Codebook(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("codes", torch.zeros(2**19))
+        self.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+
+    def forward(self, x):
+        self.codes.data.add_(1 + 0 * x.sum())
+        return super().forward(x)
+
+
+def codes_after(precision, is_nan):
+    engine = make_engine(make_config(precision, 2), Codebook)
+    for seed in range(3):
+        train_step(engine, seed)
+    with captured_log() as log, bad_gradient(engine, "weight", (0,))():
+        engine.backward(plain_loss(engine, nan_batch(engine, 3, is_nan)))
+        engine.step()
+    assert not any("the run goes on" in line for line in log)
+    return engine.ds_guard.incidents[0].kind, engine.module.codes[0].item()
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_nan", "expected"),
+    [("fp32", True, ("gradient", 3)), ("fp16", True, ("gradient", 3)), ("fp16", False, ("overflow", 4))],
+)
+def test_a_large_buffer_goes_back_one_step_but_not_for_a_routine_overflow(
+    one_rank, precision, is_nan, expected
+):
+    assert one_rank.run(codes_after, precision, is_nan) == [expected]

@@ -98,3 +98,49 @@ def load_into_an_empty_model(directory):
 def test_frozen_weights_that_are_loaded_later(two_ranks, tmp_path):
     assert two_ranks.run(load_into_an_empty_model, str(tmp_path)) == [(True, True)] * 2
     assert problems(tmp_path) == set()
+
+
+class Late(Net):
+    def __init__(self):
+        super().__init__()
+        self.teacher = frozen(torch.ones(4))
+        self.register_buffer("loaded", torch.zeros(1))
+
+    def forward(self, x):
+        if not hasattr(self, "best"):
+            self.register_buffer("best", torch.tensor(math.nan))
+        return super().forward(x)
+
+
+class KeepsAMinimum(torch.optim.SGD):
+    def step(self):
+        for weights in self.param_groups[0]["params"]:
+            self.state[weights].setdefault("lowest_rate", torch.tensor(math.inf))
+        return super().step()
+
+
+def save_late_values(directory, damage):
+    model = Late()
+    config = make_config(stage=2, optimizer={}, scheduler={})
+    engine = ds_guard.initialize(
+        model=model, optimizer=KeepsAMinimum(model.parameters(), 0.1), config=config
+    )[0]
+    model.load_state_dict({"loaded": torch.tensor([math.nan])}, strict=False)
+    train_step(engine, 0)
+    if damage is not None:
+        model.teacher.data[0] = damage
+        model.load_state_dict(model.state_dict())
+    try:
+        return engine.save_checkpoint(directory)
+    except ds_guard.NonFiniteError as error:
+        return str(error)
+
+
+def test_what_is_loaded_or_first_made_non_finite_is_saved(one_rank, tmp_path):
+    assert one_rank.run(save_late_values, str(tmp_path), None) == [True]
+    assert problems(tmp_path) == set()
+
+
+@pytest.mark.parametrize("damage", [math.nan, math.inf])
+def test_a_load_in_the_middle_of_a_run_excuses_no_damage(one_rank, tmp_path, damage):
+    assert "on rank 0: teacher" in one_rank.run(save_late_values, str(tmp_path), damage)[0]
