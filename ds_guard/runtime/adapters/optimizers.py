@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -79,6 +79,10 @@ class PlainAdapter:
     def about_to_be_reduced(self) -> tuple[list[int], list[Tensor]]:
         """As `accumulated`, at the start of `reduction_method`."""
         return self.accumulated()
+
+    def reduction_stream(self) -> AbstractContextManager[Any]:
+        """Within this block a kernel runs after `about_to_be_reduced` is written, and before it is reused."""
+        return nullcontext()
 
     def same_norm(self) -> list[Tensor]:
         """The cheapest tensors whose joint norm is that of `reduced`."""
@@ -269,6 +273,25 @@ class Zero3Adapter(_ZeroAdapter):
     """ZeRO stage 3."""
 
     _REDUCE_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self._places = {id(p): place for place, p in enumerate(self._model_parameters)}
+
+    def shows_reduction(self, accumulation_steps: int) -> bool:
+        is_in_model = all(id(p) in self._places for group in self.optimizer.fp16_groups for p in group)
+        return is_in_model and hasattr(self.optimizer, "ipg_buckets")
+
+    def about_to_be_reduced(self) -> tuple[list[int], list[Tensor]]:
+        waiting = [p for bucket in self.optimizer.ipg_buckets.values() for p in bucket.params]
+        return [self._places[id(p)] for p in waiting], [p.grad for p in waiting]
+
+    def reduction_stream(self) -> AbstractContextManager[Any]:
+        # DeepSpeed fills and reduces its buckets on this stream, and waits for it at the end of each pass.
+        if (stream := self.optimizer.reduce_and_partition_stream) is None:
+            return nullcontext()
+        on_stream: AbstractContextManager[Any] = torch.get_device_module(stream.device).stream(stream)
+        return on_stream
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         partitions = self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition

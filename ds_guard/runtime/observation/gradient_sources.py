@@ -27,7 +27,8 @@ class ReductionWatch(GradientWatch):
 
     def before_reduction(self) -> None:
         if (backward := self._passes.reducing()) is not None:
-            self._measure(backward, *self._adapter.optimizer.about_to_be_reduced())
+            with self._adapter.optimizer.reduction_stream():
+                self._measure(backward, *self._adapter.optimizer.about_to_be_reduced())
 
     def after_backward(self, backward: BackwardPass) -> None:
         # The loop has put the reduction off, as under `no_sync`.
