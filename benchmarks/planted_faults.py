@@ -142,6 +142,10 @@ def _flip_one_bit(model: Any) -> None:
     handle = model.model.layers[1].self_attn.v_proj.register_forward_hook(flip)
 
 
+def _ban_one_token(_module: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+    return logits.index_fill(-1, torch.tensor(BANNED, device=logits.device), -math.inf)
+
+
 def _nothing(_: Any) -> None:
     pass
 
@@ -165,8 +169,7 @@ class Fault:
     def build(self, reentrant: bool | None = None) -> nn.Module:
         """With activation checkpointing, unless `reentrant` is None."""
         model = tiny_llama()
-        ban = lambda _module, _inputs, logits: logits.index_fill(-1, torch.tensor(BANNED), -math.inf)  # noqa: E731
-        model.lm_head.register_forward_hook(ban)
+        model.lm_head.register_forward_hook(_ban_one_token)
         self.prepare(model)
         if reentrant is not None:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
@@ -274,5 +277,6 @@ def step_through(engine: Any, fault: Fault, is_faulty: bool = True) -> None:
         if strikes and dist.get_rank() == 0 and "features" in fault.name:
             # ZeRO needs every rank to run the same modules.
             batch["inputs_embeds"] = torch.ones(*batch.pop("input_ids").shape, HIDDEN)
+        batch = {name: value.to(engine.device) for name, value in batch.items()}
         engine.backward(fault.loss(engine, batch))
         engine.step()

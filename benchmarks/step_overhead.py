@@ -18,6 +18,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,24 +33,25 @@ BUILDS, WARM_UP = 4, 3
 Round = dict[str, float]
 
 
-def large_model() -> nn.Module:
+def llama(vocabulary: int, width: int, layers: int) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
-        vocab_size=4096,
-        hidden_size=512,
-        intermediate_size=1408,
-        num_hidden_layers=5,
-        num_attention_heads=8,
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
         use_cache=False,
     )
-    return LlamaForCausalLM(config).train()
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return LlamaForCausalLM(config).train()
 
 
-def large_loss(engine: Any) -> Tensor:
+def llama_loss(engine: Any, length: int) -> Tensor:
     # A CPU multiplies fp16 matrices twenty times slower than fp32 ones, which would hide any cost.
     is_slow = engine.fp16_enabled() and engine.device.type == "cpu"
-    tokens = torch.randint(4096, (1, 16) if is_slow else (4, 128), device=engine.device)
+    tokens = torch.randint(4096, (1, 16) if is_slow else (4, length), device=engine.device)
     return engine(input_ids=tokens, labels=tokens).loss
 
 
@@ -67,7 +69,8 @@ def tiny_loss(engine: Any) -> Tensor:
 
 
 MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[Any], Tensor], int]] = {
-    "20M": (large_model, large_loss, 1),
+    "1B": (partial(llama, 32000, 2048, 17), partial(llama_loss, length=2048), 1),
+    "20M": (partial(llama, 4096, 512, 5), partial(llama_loss, length=128), 1),
     "tiny": (tiny_model, tiny_loss, 5),
 }
 """How to build each, its loss, and its steps in a turn. A switch of engines would weigh on one short step."""
@@ -81,7 +84,8 @@ def steady_the_host() -> None:
     libc.mallopt(mmap_max, 0)
     torch.set_flush_denormal(True)
     # With no spare core, gloo's thread would preempt the one whose lock it needs, and then spin.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if not torch.cuda.is_available():
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def clock() -> float:
@@ -152,7 +156,7 @@ def ratio(ratios: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60, help="of timed steps, for each row")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["20M", "tiny"], help="1B needs a GPU")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--stages", nargs="+", type=int, default=[0, 1, 2, 3])
     parser.add_argument("--peers", action="store_true", help="also time two other tools; not for ZeRO-3")

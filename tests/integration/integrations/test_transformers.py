@@ -166,7 +166,7 @@ def losses_with_a_masked_rank(directory, finite_mean):
     trainer.model_accepts_loss_kwargs = False
     trainer.train()
     own_rows = data[4:6]
-    inputs = {name: torch.stack([row[name] for row in own_rows]) for name in own_rows[0]}
+    inputs = {name: torch.stack([row[name] for row in own_rows]).to(DEVICE) for name in own_rows[0]}
     evaluated = trainer.evaluate(data[4:])["eval_loss"]
     with torch.no_grad():
         return logged(trainer, "loss")[1], evaluated, trainer.model(**inputs).loss.item()

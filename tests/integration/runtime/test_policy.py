@@ -180,7 +180,7 @@ def stats_and_truth(precision, stage, deferred):
     assert engine.ds_guard.gradient_stats() == []
     torch.manual_seed(0)
     batch = make_batch(engine, 1)
-    twin = Net().to(batch.dtype)
+    twin = Net().to(batch)
     mean_square(twin(batch)).backward()
     train_step(engine, 0)
     train_step(engine, 1, bad_gradient(engine))

@@ -78,7 +78,7 @@ def evaluates_with_gradients(engine, mode):
 
 
 def takes_a_generators_backward(critic, _):
-    generator = nn.Linear(WIDTH, WIDTH)
+    generator = nn.Linear(WIDTH, WIDTH, device=critic.device)
     for seed in range(3):
         mean_square(critic.module(generator(nan_batch(critic, seed, True)))).backward()
         critic.zero_grad()

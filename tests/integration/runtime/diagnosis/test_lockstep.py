@@ -25,9 +25,9 @@ def gather_objects(values):
 
 def swap(values):
     received = torch.empty_like(values)
-    requests = [dist.isend(values, 1 - dist.get_rank()), dist.irecv(received, 1 - dist.get_rank())]
-    for request in requests:
-        request.wait()
+    # Under NCCL, two ranks that both send first wait for each other.
+    for sender in (0, 1):
+        dist.send(values, 1 - sender) if dist.get_rank() == sender else dist.recv(received, sender)
     return received
 
 

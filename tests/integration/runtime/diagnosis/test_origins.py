@@ -305,12 +305,12 @@ def test_unusual_models_get_the_right_origin_at_once(one_rank, name):
 
 class TakesAnArray(Net):
     def forward(self, array):
-        return super().forward(torch.from_numpy(array))
+        return super().forward(torch.from_numpy(array).to(DEVICE))
 
 
 def origin_in_an_array():
     engine = make_engine(make_config(), TakesAnArray)
-    engine.backward(mean_square(engine(nan_batch(engine, 0, True).numpy())))
+    engine.backward(mean_square(engine(nan_batch(engine, 0, True).numpy(force=True))))
     engine.step()
     return origins(engine)
 
