@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
-from ds_guard.events.supervision import Phase
+from ds_guard.events.heartbeats import Phase
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat

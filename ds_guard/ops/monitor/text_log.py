@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from ds_guard.events.supervision import Phase
+from ds_guard.events.heartbeats import Phase
 from ds_guard.events.tail import Tail
 from ds_guard.ops.monitor import lines
 from ds_guard.ops.monitor.lines import Bar, Metrics

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ds_guard.events.supervision import STACK_SIGNAL, Heartbeat, Phase, stack_file, step_file
+from ds_guard.events.heartbeats import STACK_SIGNAL, Heartbeat, Phase, stack_file, step_file
 from ds_guard.ops.supervisor.processes import ProcessTree, send
 
 _MISSED_PULSES = 4

@@ -21,9 +21,10 @@ from ds_guard.events.supervision import Plan, lock_file, verdict_dir
 from ds_guard.files import replace_file
 from ds_guard.ops.manifest import write_manifest
 from ds_guard.ops.report.page import REPORT_FILE, render_report
-from ds_guard.ops.supervisor.attempt import Attempt, Outcome
+from ds_guard.ops.supervisor.attempt import Attempt
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
+from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, write_all
 from ds_guard.ops.supervisor.profiles import Linter, Recovery
 from ds_guard.ops.supervisor.resume_point import repair, save_directories

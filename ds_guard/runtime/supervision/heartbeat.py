@@ -17,15 +17,15 @@ from typing import Any
 
 import torch
 
-from ds_guard.events.supervision import (
+from ds_guard.events.heartbeats import (
     STACK_SIGNAL,
     Heartbeat,
     Phase,
-    Plan,
     heartbeat_file,
     stack_file,
     step_file,
 )
+from ds_guard.events.supervision import Plan
 from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall
 
 _STACK_FRAMES = 40
