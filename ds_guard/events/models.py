@@ -62,10 +62,10 @@ class IncidentEvent(BaseEvent):
 
 
 class NoticeEvent(BaseEvent):
-    """A tensor near its dtype's limit, a non-finite metric, or ranks left out of a mean."""
+    """A tensor near overflow, a non-finite metric, ranks left out of a mean, or a rank that lags."""
 
     type: Literal["notice"] = "notice"
-    topic: Literal["range", "metric", "left-out"]
+    topic: Literal["range", "metric", "left-out", "hang", "slow-rank"]
     message: str
     ranks: list[int] = []
     consecutive: int = 0
