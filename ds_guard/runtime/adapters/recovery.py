@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ds_guard.runtime.adapters.patching import Patches
 
 _SCALER_ATTRIBUTES = ("loss_scaler", "loss_scale_config", "dynamic_loss_scale", "cur_scale", "overflow")
-# These start above zero (in NAdam, Rprop and ASGD), and zero would stop or break the optimizer.
-_NOT_ACCUMULATED = ("mu_product", "step_size", "eta", "mu")
 
 
 def set_clipping(engine: Any, limit: float) -> None:
@@ -53,20 +49,3 @@ def finding_fp16_shards(engine: Any) -> Iterator[None]:
 
 def copy_weights_to_master(engine: Any) -> None:
     engine.optimizer._restore_from_bit16_weights()
-
-
-def reset_optimizer_state(engine: Any) -> None:
-    """Zeroes in place, since DeepSpeed holds views of these tensors."""
-    optimizers = [engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
-    for optimizer in filter(None, optimizers):
-        for state in optimizer.state.values():
-            for name, value in state.items():
-                if name in _NOT_ACCUMULATED:
-                    continue
-                if isinstance(value, torch.Tensor):
-                    value.detach().zero_()
-                elif name == "step":
-                    state[name] = 0
-        for group in optimizer.param_groups:
-            if "step" in group:  # where fused optimizers count
-                group["step"] *= 0

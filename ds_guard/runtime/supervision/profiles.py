@@ -13,6 +13,7 @@ import torch
 from ds_guard.checkpoints.layout import Checkpoint, read_latest
 from ds_guard.events.supervision import Plan
 from ds_guard.runtime.adapters import recovery as internals
+from ds_guard.runtime.adapters.moments import reset_moments
 from ds_guard.runtime.callbacks import Callback, CheckpointCall
 
 logger = logging.getLogger("ds_guard")
@@ -79,7 +80,9 @@ class OptimizerReset(Callback):
     @contextmanager
     def around_load(self, call: CheckpointCall) -> Iterator[None]:
         yield
-        internals.reset_optimizer_state(self._engine)
+        was_loaded = call.result[0] is not None
+        if not reset_moments(self._engine) and was_loaded and self._engine.global_rank == 0:
+            logger.warning("ds_guard: reset-optimizer found no moments in this optimizer's memory")
 
 
 class SwitchToBFloat16(Callback):

@@ -8,9 +8,20 @@ from unittest import mock
 import pytest
 import torch
 
+import ds_guard
 from ds_guard.events.supervision import PLAN_VARIABLE, Plan
 from ds_guard.ops.supervisor.profiles import Recovery
-from tests.support.training import RELEASE, make_batch, make_config, make_engine, mean_square, train_step
+from tests.support.training import (
+    RELEASE,
+    WIDTH,
+    assert_same_state,
+    make_batch,
+    make_config,
+    make_engine,
+    mean_square,
+    train_step,
+    training_state,
+)
 
 CANNOT_LOAD = pytest.mark.skipif(RELEASE == (0, 17, 6), reason="this release cannot load what it saves here")
 MODES = [
@@ -159,3 +170,36 @@ def test_latest_is_passed_over_only_where_restarts_are_on(two_ranks, tmp_path, e
         two_ranks.run(resume_past_a_poisoned_latest, str(tmp_path), environment)
         == [[loaded, "global_step9"]] * 2
     )
+
+
+def wide_net():
+    """bitsandbytes quantises the state of no fewer than 4,096 values."""
+    return torch.nn.Sequential(torch.nn.Linear(WIDTH, 1024), torch.nn.Linear(1024, 4))
+
+
+def reset_8_bit_adam(directory, stage):
+    from bitsandbytes.optim import Adam8bit
+
+    def build():
+        torch.manual_seed(0)
+        module = wide_net()
+        optimizer = Adam8bit(module.parameters(), lr=0.01)
+        return ds_guard.initialize(model=module, optimizer=optimizer, config=config)[0]
+
+    config = make_config(stage=stage)
+    del config["optimizer"], config["scheduler"]
+    train_step(saved := build(), 0)
+    saved.save_checkpoint(directory)
+    with supervised_with(directory, config, "reset-optimizer"):
+        reset = build()
+    reset.load_checkpoint(directory)
+    assert any("qmap1" in state for state in reset.basic_optimizer.state.values())
+    saved.basic_optimizer.state.clear()
+    for engine in (saved, reset):
+        train_step(engine, 1)
+    assert_same_state(training_state(reset), training_state(saved))
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_reset_optimizer_leaves_8_bit_adam_as_good_as_new(one_rank, tmp_path, stage):
+    one_rank.run(reset_8_bit_adam, str(tmp_path), stage)
