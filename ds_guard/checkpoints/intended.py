@@ -13,7 +13,7 @@ from ds_guard.checkpoints.allowances import (
     optimizer_entry,
     read_allowances,
 )
-from ds_guard.checkpoints.layout import MODEL_STATES
+from ds_guard.checkpoints.description import MODEL_STATES
 from ds_guard.checkpoints.naming import NamedTensor
 
 _MASK_NAME = re.compile(r"mask(ed_bias)?$")

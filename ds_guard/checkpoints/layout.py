@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ds_guard.checkpoints.shards import Shard
+from ds_guard.checkpoints.description import MODEL_STATES, ZERO_STATES, Description, RankFiles
+from ds_guard.checkpoints.set_aside import was_set_aside
+from ds_guard.checkpoints.shards import open_shard
 
 LATEST = "latest"
 TRAINER_STATE = "trainer_state.json"
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
-MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
-ZERO_STATES = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
 PIPELINE_LAYER = re.compile(r"layer_(\d+)-.*model_states\.pt")
 SHARD_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
-_MAX_SHARDS = 2**20
-
-
-@dataclass
-class Description:
-    """What a tag's first model file says about the whole tag."""
-
-    step: int | None = None
-    data_parallel: int = 1
-    model_parallel: int = 1
-    has_zero_states: bool = False
-    is_node_local: bool = False
-    config: Any = None
+OFFLOAD_FOLDER = "offloaded_tensors"
+_RANDOM_STATE = "rng_state_{}.pth"
+_BEFORE_WEIGHTS = re.compile(r"(generation_)?config\.json|README\.md|\..*")
+_TRAINER_FILE = re.compile(r"(pytorch_|adapter_)?model\b|optimizer\.|scheduler\.")
 
 
 @dataclass
@@ -53,7 +43,8 @@ class Checkpoint:
             return False
         # Other scripts use the name too, so the state counts as missing only with some sign of Trainer.
         beside_others = any(self.path.parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
-        return beside_others or (self.path / "training_args.bin").exists() or not any(self.path.glob("*"))
+        is_barely_begun = all(_BEFORE_WEIGHTS.fullmatch(file.name) for file in self.path.glob("*"))
+        return beside_others or is_barely_begun or (self.path / "training_args.bin").exists()
 
     @cached_property
     def state_dir(self) -> Path | None:
@@ -78,15 +69,52 @@ class Checkpoint:
         return sorted(files, key=lambda file: not MODEL_STATES.fullmatch(file.name))
 
     @cached_property
+    def offload_files(self) -> list[Path]:
+        """The optimizer state that was on NVMe."""
+        return sorted(self.state_dir.glob(f"{OFFLOAD_FOLDER}/**/*.swp")) if self.state_dir else []
+
+    @cached_property
     def description(self) -> Description:
-        for path in self.files:
-            if MODEL_STATES.fullmatch(path.name):
-                try:
-                    with path.open("rb") as file:
-                        return _describe(Shard(path, file).root)
-                except Exception:  # the scan says what is wrong with it
-                    continue
+        models = [path for path in self.files if MODEL_STATES.fullmatch(path.name)]
+        # A save under another ZeRO stage leaves the earlier one's model files in place.
+        firsts = {path.name.startswith("zero_"): path for path in reversed(models)}.values()
+        for path in [*sorted(firsts, key=modified_at, reverse=True), *models]:
+            try:
+                with open_shard(path) as shard:
+                    return Description.of(shard.root)
+            except Exception:  # the scan says what is wrong with it
+                continue
         return Description()
+
+    @cached_property
+    def rank_files(self) -> list[RankFiles]:
+        if self.state_dir is None or (self.state_dir / "zero").is_dir():
+            return []
+        return self.description.rank_files(self._states_present)
+
+    @cached_property
+    def _states_present(self) -> set[str]:
+        return {file.name for file in self.state_dir.glob("*_states.pt")} if self.state_dir else set()
+
+    @cached_property
+    def _states_of_ranks(self) -> set[str]:
+        return {name for files in self.rank_files for name in (files.model, files.optimizer) if name}
+
+    @property
+    def has_weights_only(self) -> bool:
+        """Whether it is what Trainer saves with `save_only_model`."""
+        return self.is_trainer_folder and self.state_dir is None and not any(self.path.glob("*optimizer*"))
+
+    def saved_files(self) -> list[Path]:
+        """What the last save wrote, without the user's own files and those of ranks that it did not have."""
+
+        def is_saved(name: str) -> bool:
+            if MODEL_STATES.fullmatch(name) or ZERO_STATES.fullmatch(name):
+                return name in self._states_of_ranks
+            return name.endswith("_states.pt") or bool(self.is_trainer_folder and _TRAINER_FILE.match(name))
+
+        files = [file for file in self.files if is_saved(file.name)] + self.offload_files
+        return files + list(self.path.glob(TRAINER_STATE))
 
     @cached_property
     def step(self) -> int | None:
@@ -99,13 +127,33 @@ class Checkpoint:
 
     @cached_property
     def modified(self) -> float:
-        return max((path.stat().st_mtime for path in self.files if path.exists()), default=0.0)
+        return max(map(modified_at, self.files), default=modified_at(self.path))
 
     def missing_files(self) -> list[str]:
         missing = self._missing_trainer_files() if self.is_trainer_folder else []
         if self.state_dir:
-            missing += [self.name_of(self.state_dir / name) for name in self._missing_states(self.state_dir)]
+            missing += [self.name_of(self.state_dir / name) for name in self._missing_states()]
         return missing
+
+    def states_on_other_nodes(self) -> list[str]:
+        """The files that node-local storage may hold elsewhere."""
+        if not self.description.is_node_local:
+            return []
+        return sorted(self._states_of_ranks - self._states_present)
+
+    @property
+    def may_have_copies_elsewhere(self) -> bool:
+        """Without ZeRO, node-local storage has no file for each rank, so it does not show its nodes."""
+        facts = self.description
+        return facts.is_node_local and not facts.has_zero_states and facts.data_parallel > 1
+
+    def missing_random_states(self) -> list[str]:
+        """Trainer's first rank finishes the folder without waiting for the others to write theirs."""
+        facts = self.description
+        if facts.is_node_local or not (self.path / _RANDOM_STATE.format(0)).exists():
+            return []
+        names = map(_RANDOM_STATE.format, range(facts.data_parallel * facts.model_parallel))
+        return [name for name in names if not (self.path / name).exists()]
 
     def name_of(self, file: Path) -> str:
         return str(file.relative_to(self.path))
@@ -121,22 +169,19 @@ class Checkpoint:
         weights_saved = any(re.search("model|adapter", file.name) for file in self.path.glob("**/*"))
         return missing if weights_saved or self.state_dir else [*missing, "model.safetensors"]
 
-    def _missing_states(self, folder: Path) -> list[str]:
-        facts = self.description
-        if facts.is_node_local or (folder / "zero").is_dir():
+    def _missing_states(self) -> list[str]:
+        if not self.rank_files:
             return []
-        present = {file.name for file in folder.glob("*_states.pt")}
-        ranks = [(dp, mp) for mp in range(facts.model_parallel) for dp in range(facts.data_parallel)]
-        if any(name.startswith("zero_") and MODEL_STATES.fullmatch(name) for name in present) or (
-            _zero_stage(facts.config) == 3
-        ):
-            expected = {f"zero_pp_rank_{dp}_mp_rank_{mp:02d}_model_states.pt" for dp, mp in ranks}
-        else:
-            expected = {f"mp_rank_{mp:02d}_model_states.pt" for _, mp in ranks}
-        if facts.has_zero_states or any(map(ZERO_STATES.fullmatch, present)):
-            prefix = "bf16_" if any(name.startswith("bf16_") for name in present) else ""
-            expected |= {f"{prefix}zero_pp_rank_{dp}_mp_rank_{mp:02d}_optim_states.pt" for dp, mp in ranks}
-        return sorted((expected | self._layer_files_of_siblings()) - present)
+        present = self._states_present
+        if not self.description.is_node_local:
+            return sorted((self._states_of_ranks | self._layer_files_of_siblings()) - present)
+        # Under ZeRO-3 a rank's two files lie on one node. Otherwise a node has at least one rank's shard.
+        pairs = [{files.model, files.optimizer} for files in self.rank_files if files.optimizer]
+        if pairs and self.rank_files[0].model.startswith("zero_"):
+            return sorted(name for pair in pairs if pair & present for name in pair - present)
+        if pairs and not any(pair <= present for pair in pairs):
+            return sorted(pairs[0] - present)
+        return []
 
     def _layer_files_of_siblings(self) -> set[str]:
         """No file lists a tag's pipeline layers or experts, but the run's previous tag has the same ones."""
@@ -161,6 +206,7 @@ def find_checkpoints(directory: Path) -> list[Checkpoint]:
             return [Checkpoint(directory)]
     latest = read_latest(directory)
     paths = {folder for folder in _folders(directory) if _is_tag(folder) or _has_trainer_name(folder)}
+    paths = {folder for folder in paths if not was_set_aside(folder)}
     found = [Checkpoint(path) for path in paths | ({directory / latest} if latest else set())]
     found.sort(key=lambda one: (-1 if one.step is None else one.step, one.modified, one.tag), reverse=True)
     for checkpoint in found:
@@ -174,6 +220,7 @@ def read_latest(directory: Path) -> str | None:
             tag = file.read(4096).strip()
     except (OSError, ValueError):
         return None
+    tag = tag.removeprefix(f"{directory.absolute()}/")  # DeepSpeed takes a whole path too
     return tag if tag.isprintable() and tag not in ("", ".", "..") and not tag.startswith("/") else None
 
 
@@ -185,31 +232,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def _describe(state: Any) -> Description:
-    config = state.get("ds_config")
-    data_parallel = int(state.get("dp_world_size", 1))
-    model_parallel = int(state.get("mp_world_size", 1))
-    if degrees := state.get("checkpoint_parallel_dimensions"):  # these leave sequence parallelism out
-        model_parallel = min(model_parallel, math.prod(map(int, degrees.values())))
-    if data_parallel * model_parallel > _MAX_SHARDS:
-        raise ValueError("implausible world size")
-    return Description(
-        step=int(state["global_steps"]),
-        data_parallel=data_parallel,
-        model_parallel=model_parallel,
-        has_zero_states=state.get("param_shapes") is not None,
-        is_node_local=bool(_block(config, "checkpoint").get("use_node_local_storage")),
-        config=config,
-    )
-
-
-def _block(config: Any, name: str) -> dict[str, Any]:
-    block = config.get(name) if isinstance(config, dict) else None
-    return block if isinstance(block, dict) else {}
-
-
-def _zero_stage(config: Any) -> Any:
-    return _block(config, "zero_optimization").get("stage")
+def modified_at(path: Path) -> float:
+    """0 for a file that is not there."""
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
 
 
 def _folders(directory: Path) -> list[Path]:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ds_guard.checkpoints.layout import MODEL_STATES, PIPELINE_LAYER, ZERO_STATES
+from ds_guard.checkpoints.description import MODEL_STATES, ZERO_STATES
+from ds_guard.checkpoints.layout import PIPELINE_LAYER
 from ds_guard.checkpoints.pickles import KeyPath, Tensor, find_tensors
 
 _TRAINING_STATE = ("module", "frozen_param_fragments", "optimizer", "optimizer_state_dict")

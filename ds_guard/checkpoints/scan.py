@@ -1,23 +1,26 @@
-"""Decides whether a checkpoint is complete and finite."""
+"""Decides whether a checkpoint is complete, of one save, and finite."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
+from ds_guard.checkpoints.experts import missing_expert_files
 from ds_guard.checkpoints.floats import FORMATS
 from ds_guard.checkpoints.intended import IntendedValues
 from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
 from ds_guard.checkpoints.naming import NamedTensor, Namer
-from ds_guard.checkpoints.shards import Shard, TruncatedError
-from ds_guard.events.incident import Record
+from ds_guard.checkpoints.offload import offload_problems
+from ds_guard.checkpoints.problems import Problem
+from ds_guard.checkpoints.shards import Shard, TruncatedError, open_shard
+from ds_guard.checkpoints.tears import find_tear
 
 Progress = Callable[[Path, int], None]
 """Called with the file being read and the number of bytes read since the last call."""
 
+NODE_LOCAL = "storage is node-local"
 # No checkpoint has a use for these. The list warns of the obvious; it does not make torch.load safe.
 _RUNS_CODE = re.compile(
     r"(os|posix|nt|subprocess|commands|shutil|socket|runpy|pty|importlib|webbrowser)\..*"
@@ -25,39 +28,42 @@ _RUNS_CODE = re.compile(
 )
 
 
-class Problem(Record):
-    kind: Literal["non-finite", "truncated", "missing", "corrupt", "unreadable", "unsafe"]
-    file: str
-    message: str = ""
-    tensor: str | None = None
-    role: str | None = None
-    nan: int = 0
-    inf: int = 0
-    numel: int = 0
-
-    def __str__(self) -> str:
-        if self.tensor is None:
-            return f"{self.file} is {self.kind}" + (f": {self.message}" if self.message else "")
-        return (
-            f"{self.tensor} ({self.role}) has {self.nan} nan, {self.inf} inf of {self.numel} in {self.file}"
-        )
-
-
 def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None) -> Iterator[Problem]:
-    """Yield every problem, those that cost least to find first."""
-    for name in checkpoint.missing_files():
+    """Yield what rules a resume out, that which costs least to find first, and then the lesser problems."""
+    doubts = []
+    for problem in _find_problems(checkpoint, progress):
+        if problem.is_damage:
+            yield problem
+        else:
+            doubts.append(problem)
+    yield from (Problem(kind="missing", file=name) for name in checkpoint.missing_random_states())
+    yield from doubts
+
+
+def _find_problems(checkpoint: Checkpoint, progress: Progress) -> Iterator[Problem]:
+    for name in dict.fromkeys([*checkpoint.missing_files(), *missing_expert_files(checkpoint)]):
         yield Problem(kind="missing", file=name)
     trainer_state = checkpoint.path / TRAINER_STATE
     if trainer_state.exists() and read_json(trainer_state) is None:
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
+    yield from offload_problems(checkpoint)
+    if tear := find_tear(checkpoint, lambda path: progress(path, 0)):
+        yield tear
+    # This doubt comes last, since the ranks together can settle it.
+    if elsewhere := checkpoint.states_on_other_nodes():
+        message = f"{NODE_LOCAL}, and {len(elsewhere)} of the tag's files are not on this node"
+        yield Problem(kind="unverified", file=elsewhere[0], message=message)
+    elif checkpoint.may_have_copies_elsewhere:
+        message = f"{NODE_LOCAL}, and any other node has its own copy"
+        yield Problem(kind="unverified", file=checkpoint.name_of(checkpoint.files[0]), message=message)
     namer = Namer(checkpoint.description.data_parallel)
     intended = IntendedValues(read_json(checkpoint.path / GUARD_STATE_FILE))
     for path in checkpoint.files:
         name = checkpoint.name_of(path)
         progress(path, 0)
         try:
-            with path.open("rb") as file:
-                yield from _scan_shard(Shard(path, file), path, name, namer, intended, progress)
+            with open_shard(path) as shard:
+                yield from _scan_shard(shard, path, name, namer, intended, progress)
         except TruncatedError:
             yield Problem(kind="truncated", file=name, message=f"it ends after {path.stat().st_size} bytes")
         except OSError as error:

@@ -11,6 +11,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -41,6 +42,12 @@ class _Extent(NamedTuple):
     nbytes: int
     checksum: int = 0
     """0 where the writer stored none."""
+
+
+@contextmanager
+def open_shard(path: Path) -> Iterator[Shard]:
+    with path.open("rb") as file:
+        yield Shard(path, file)
 
 
 class Shard:
@@ -88,6 +95,11 @@ class Shard:
                 more_nan, more_inf = count_nonfinite(chunk, number)
                 nan, inf = nan + more_nan, inf + more_inf
         return nan, inf
+
+    def read_values(self, tensor: Tensor, start: int, count: int) -> bytes:
+        """A stretch of a contiguous tensor of floats."""
+        width, extent = FORMATS[tensor.dtype].width, self._extents[tensor.storage.key]
+        return self._read(extent.start + (tensor.offset + start) * width, count * width)
 
     def _chunks(self, start: int, nbytes: int) -> Iterator[bytes]:
         for done in range(0, nbytes, CHUNK_BYTES):

@@ -8,8 +8,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ds_guard.checkpoints.layout import LATEST, TRAINER_FOLDER, Checkpoint, find_checkpoints, read_latest
+from ds_guard.checkpoints.layout import (
+    LATEST,
+    OFFLOAD_FOLDER,
+    TRAINER_FOLDER,
+    Checkpoint,
+    find_checkpoints,
+    read_latest,
+)
 from ds_guard.checkpoints.resume import Choice
+from ds_guard.checkpoints.set_aside import set_aside
+from ds_guard.checkpoints.unfinished import unfinished_saves
 from ds_guard.files import replace_file
 from ds_guard.ops.supervisor.options import Options
 
@@ -24,7 +33,8 @@ def save_directory(saved_in: Path) -> Path:
 
 
 def save_directories(options: Options, announced: set[Path], since: float) -> list[Path]:
-    known = {*options.checkpoint_dirs, *announced}
+    unfinished = map(save_directory, unfinished_saves(options.run_dir, since))
+    known = {*options.checkpoint_dirs, *announced, *unfinished}
     return sorted(known or set(_likely_save_directories(options.command, options.run_dir, since)))
 
 
@@ -44,26 +54,37 @@ def _likely_save_directories(command: Sequence[str], run_dir: Path, since: float
 
 
 def repair(directory: Path, choice: Choice, move_folders: bool, say: Callable[[str], None]) -> None:
+    latest, chosen = read_latest(directory), choice.checkpoint
     for checkpoint, problem in choice.rejected:
         say(f"cannot resume from {checkpoint.path}: {problem}")
-        # Trainer takes the highest number, and has no pointer that could be moved.
-        if move_folders and _trainer_would_take(directory, checkpoint):
-            say(f"moved it to {_set_aside(checkpoint.path)}")
-    latest, chosen = read_latest(directory), choice.checkpoint
+        is_in_the_way = move_folders and (_trainer_would_take(checkpoint) or _blocks_a_save(checkpoint))
+        # A run that starts over would soon save over the only weights that are left.
+        is_reused = problem.kind == "torn" or not re.search(r"\d", checkpoint.tag)
+        is_last_copy = chosen is None and checkpoint.tag == latest and is_reused
+        if (is_in_the_way or is_last_copy) and checkpoint.path != directory and checkpoint.path.exists():
+            say(f"moved it to {set_aside(checkpoint.path)}")
     if chosen and chosen.state_dir == chosen.path != directory and not chosen.is_trainer_folder:
         tag = str(chosen.path.relative_to(directory))
-        if tag != latest and ((directory / LATEST).exists() or chosen.tag.startswith("global_step")):
+        # With node-local storage only the first node has a `latest`, and the others cannot tell.
+        may_create = chosen.tag.startswith("global_step") and choice.doubt is None
+        if tag != latest and ((directory / LATEST).exists() or may_create):
             replace_file(directory / LATEST, tag)
             say(f"{directory / LATEST} now names {tag}")
     elif chosen is None and latest and any(one.path == directory / latest for one, _ in choice.rejected):
-        say(f"no checkpoint is usable; moved {directory / LATEST} to {_set_aside(directory / LATEST)}")
+        say(f"no checkpoint is usable; moved {directory / LATEST} to {set_aside(directory / LATEST)}")
+    elif chosen and chosen.has_weights_only:
+        advice = (
+            "; under DeepSpeed, Trainer resumes from it only with ds_guard inside" if move_folders else ""
+        )
+        say(f"{chosen.path} was saved with save_only_model, so the optimizer's state is lost{advice}")
 
 
-def _trainer_would_take(directory: Path, checkpoint: Checkpoint) -> bool:
-    return checkpoint.path != directory and checkpoint.is_trainer_folder and checkpoint.path.exists()
+def _blocks_a_save(checkpoint: Checkpoint) -> bool:
+    """DeepSpeed refuses to save over NVMe offload files, so the run would crash on reaching this step."""
+    return checkpoint.state_dir is not None and (checkpoint.state_dir / OFFLOAD_FOLDER).is_dir()
 
 
-def _set_aside(path: Path) -> Path:
-    """The new name matches neither Trainer's search for checkpoints nor its rotation."""
-    names = (f"unusable-{number}-{path.name}" for number in itertools.count(1))
-    return path.rename(next(place for place in map(path.with_name, names) if not place.exists()))
+def _trainer_would_take(checkpoint: Checkpoint) -> bool:
+    """It takes the highest number, whatever the folder holds, and has no pointer that could be moved."""
+    is_bare = checkpoint.state_dir is None and bool(TRAINER_FOLDER.fullmatch(checkpoint.tag))
+    return checkpoint.is_trainer_folder or is_bare

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+from ds_guard.checkpoints.signs import UPDATES_KEY
 from ds_guard.events.models import CheckpointEvent
+from ds_guard.runtime.adapters.moments import count_updates
 from ds_guard.runtime.callbacks import Callback, CheckpointCall
+from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.saves.overwrite import OverwriteNotes
+from ds_guard.runtime.saves.restarts import make_room_for_offload_files, telling_the_supervisor
 
 STATE_VERSION = 1
 
@@ -30,6 +36,8 @@ class CheckpointState(Callback):
         self._engine = engine
         self._recorder = recorder
         self._parts: list[Policy | Callback] = [policy, *callbacks]
+        self._overwrites = OverwriteNotes()
+        self._saved_to: set[Path] = set()
 
     @contextmanager
     def around_save(self, call: CheckpointCall) -> Iterator[None]:
@@ -37,10 +45,31 @@ class CheckpointState(Callback):
             yield
             return
         state = {key: value for part in self._parts for key, value in part.state_dict().items()}
+        engine = self._engine
+        with never_failing("counting the optimizer's steps"):
+            # It tells the scanner which ZeRO shards go with this model file.
+            if engine.zero_optimization() and (updates := count_updates(engine)) is not None:
+                state[UPDATES_KEY] = updates
         own = {GUARD_STATE_KEY: {"version": STATE_VERSION, **state}}
         call.arguments["client_state"] = {**(call.arguments.get("client_state") or {}), **own}
-        yield
-        self._record("saved", call.arguments["save_dir"], tag_of(call, self._engine))
+        directory, tag = call.arguments["save_dir"], tag_of(call, engine)
+        with self._writing(Path(str(directory)), tag):
+            yield
+            self._record("saved", directory, tag)
+
+    @contextmanager
+    def _writing(self, directory: Path, tag: str) -> Iterator[None]:
+        """DeepSpeed's save begins and ends with a barrier, so every rank writes its files within this."""
+        engine, folder = self._engine, directory / tag
+        is_first = (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0
+        if is_first and folder not in self._saved_to:
+            make_room_for_offload_files(folder)
+        self._saved_to.add(folder)
+        with (
+            telling_the_supervisor(directory) if is_first else nullcontext(),
+            self._overwrites.saving(folder, engine.global_steps, writes=is_first),
+        ):
+            yield
 
     @contextmanager
     def around_load(self, call: CheckpointCall) -> Iterator[None]:
@@ -51,6 +80,7 @@ class CheckpointState(Callback):
         state = client_state.pop(GUARD_STATE_KEY, None) if isinstance(client_state, dict) else None
         if not call.arguments.get("load_module_only"):
             self._restore(state)
+            self._overwrites.remember(Path(path).parent, self._engine.global_steps)
         self._recorder.step = self._engine.global_steps
         self._record("loaded", call.arguments["load_dir"], os.path.basename(os.path.dirname(path)))
 

@@ -183,10 +183,11 @@ def test_no_checkpoint_is_a_usage_error(tmp_path, name):
 
 
 def test_the_resume_point_is_not_an_earlier_runs_higher_step(tmp_path):
+    (tmp_path / "latest").write_text("global_step10")
+    pointed_at = (tmp_path / "latest").stat().st_mtime
     for age, step in enumerate([20, 10, 900]):
         folder = save(tmp_path / f"global_step{step}", {"w": torch.ones(1)}, step)
-        os.utime(folder / MODEL_FILE, (1000 - age, 1000 - age))
-    (tmp_path / "latest").write_text("global_step10")
+        os.utime(folder / MODEL_FILE, (pointed_at + 0.5 - age,) * 2)
     assert choose(tmp_path, tmp_path / "cache").checkpoint.tag == "global_step20"
     save(tmp_path / "global_step20", {"w": torch.tensor([NAN])}, 20)
     assert choose(tmp_path, tmp_path / "cache").checkpoint.tag == "global_step10"
@@ -206,3 +207,20 @@ def test_repair_moves_the_pointer_and_deletes_nothing(tmp_path):
         assert repaired() == ([*tags, "latest"], "global_step1")
     os.truncate(tmp_path / tags[0] / MODEL_FILE, 100)
     assert repaired() == ([*tags, "unusable-1-latest"], None)
+
+
+@pytest.mark.parametrize("weights", [None, b"", b"\x40" + bytes(20)])
+def test_trainers_first_save_cut_off_at_its_weights_is_moved_away(tmp_path, weights):
+    (folder := tmp_path / "checkpoint-5").mkdir()
+    (folder / "config.json").write_text("{}")
+    if weights is not None:
+        (folder / "model.safetensors").write_bytes(weights)
+    repair(tmp_path, choose(tmp_path, None), move_folders=True, say=print)
+    assert [path.name for path in tmp_path.iterdir()] == ["unusable-1-checkpoint-5"]
+
+
+@given(st.recursive(st.none() | st.integers() | st.text(max_size=2), st.lists, max_leaves=3))
+@settings(max_examples=30)
+def test_client_state_may_have_experts_of_its_own(tmp_path_factory, experts):
+    folder = save(tmp_path_factory.getbasetemp() / "experts", {"w": torch.ones(1)}, num_experts=experts)
+    assert kinds(folder) == []
