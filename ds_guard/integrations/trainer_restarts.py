@@ -19,6 +19,8 @@ from typing import Any
 
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.events.heartbeats import Phase
+from ds_guard.integrations.exact_resume import resuming_exactly
+from ds_guard.integrations.weights_only import resuming_from_any
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat
@@ -97,7 +99,12 @@ def _resuming(cache: Path | None, run_began: float | None) -> Callable[..., Any]
         elif resume_from_checkpoint:
             resume_from_checkpoint = resume_point(resume_from_checkpoint, output_dir, cache)
         try:
-            return train(self, resume_from_checkpoint, *args, **kwargs)
+            is_folder = isinstance(resume_from_checkpoint, str | Path)
+            with (
+                resuming_exactly(self, is_resuming=is_folder),
+                resuming_from_any(self, Path(resume_from_checkpoint)) if is_folder else nullcontext(),
+            ):
+                return train(self, resume_from_checkpoint, *args, **kwargs)
         finally:
             if heartbeat := current_heartbeat():
                 heartbeat.pause("finishing")

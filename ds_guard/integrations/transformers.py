@@ -27,6 +27,7 @@ from ds_guard.runtime.guard import Guard, guard_of
 from ds_guard.runtime.metrics.means import finite_mean
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.saves.overwrite import OverwriteNotes
 from ds_guard.runtime.saves.refusal import SaveCheck
 from ds_guard.runtime.saves.state import STATE_VERSION
 from ds_guard.runtime.settings import reconcile
@@ -54,6 +55,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._last_checked: Mapping[str, Any] | None = None
         self._save_check: SaveCheck | None = None
         self._has_trained = False
+        self._overwrites = OverwriteNotes()
         self._patches = Patches()
         supervise_trainers()
 
@@ -63,6 +65,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._join_trainer()
         self._metrics = None
+        self._overwrites = OverwriteNotes()
         if self._trainer is not None and self._trainer.is_deepspeed_enabled:
             from ds_guard.runtime.entry import attach
 
@@ -176,14 +179,18 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         optimizer = None if trainer.args.save_only_model else trainer.optimizer
         self._checker().refuse_if_damaged(trainer.args.output_dir, optimizer=optimizer, together=True)
-        saved = save(*args, **kwargs)
-        self._leave_record_for_scanner()
+        step = trainer.state.global_step
+        folder = Path(trainer.args.output_dir, f"checkpoint-{step}")
+        # A trial of a hyperparameter search saves in a directory of its own.
+        writes = trainer.args.should_save and not trainer.state.is_hyper_param_search
+        with self._overwrites.saving(folder, step, writes):
+            saved = save(*args, **kwargs)
+        self._leave_record_for_scanner(folder)
         return saved
 
-    def _leave_record_for_scanner(self) -> None:
+    def _leave_record_for_scanner(self, folder: Path) -> None:
         """Trainer's own files have no place for what was non-finite from the start."""
         trainer, record = self._trainer, self._checker().state_dict()
-        folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
         if record and trainer.args.should_save and folder.is_dir():
             with never_failing("recording what was non-finite from the start"):
                 replace_file(folder / GUARD_STATE_FILE, json.dumps({"version": STATE_VERSION, **record}))
