@@ -28,7 +28,6 @@ class ModelSigns:
         self.step = int(root["global_steps"])
         self.updates = self.step - int(root.get("skipped_steps") or 0)
         self.recorded_updates = _entry(root, GUARD_STATE_KEY, UPDATES_KEY)
-        self.rates = _numbers(_entry(root, "lr_scheduler", "_last_lr"))
         self._shard = shard
         self._weights = {path[0]: tensor for path, tensor in find_tensors(root["module"]) if len(path) == 1}
         self._covered: Counter[str] = Counter()
@@ -70,10 +69,6 @@ def count_updates(shard: Shard) -> int | None:
     return int(max(counts)) if counts else None
 
 
-def learning_rates(shard: Shard) -> list[float] | None:
-    return _numbers([group.get("lr") for group in parameter_groups(shard)])
-
-
 def parameter_groups(shard: Shard) -> Any:
     return _entry(_inner_state(shard), "param_groups") or ()
 
@@ -96,11 +91,6 @@ def _entry(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-def _numbers(values: Any) -> list[float] | None:
-    are_numbers = isinstance(values, list) and all(isinstance(value, int | float) for value in values)
-    return values if are_numbers and values else None
 
 
 def _is_comparable(tensor: Tensor) -> bool:

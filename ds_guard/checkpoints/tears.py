@@ -1,7 +1,7 @@
 """Decides whether a tag's files come from one save. Saving over a tag replaces them one by one.
 
 Most signs of a tear also have an innocent cause. A warm start restarts the optimizer's count, scripts swap
-in averaged weights or set the learning rate, and a copy changes the files' times. Such signs count in pairs.
+in averaged weights, and a copy changes the files' times. Such signs count in pairs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ds_guard.checkpoints.layout import LATEST, Checkpoint
 from ds_guard.checkpoints.overwrites import cut_off_overwrite
 from ds_guard.checkpoints.problems import Problem
 from ds_guard.checkpoints.shards import Shard, open_shard
-from ds_guard.checkpoints.signs import ModelSigns, count_updates, learning_rates
+from ds_guard.checkpoints.signs import ModelSigns, count_updates
 
 # DeepSpeed writes these beside the tag at the end of each save.
 _END_OF_SAVE = (LATEST, "zero_to_fp32.py")
@@ -37,7 +37,6 @@ class _Rank(NamedTuple):
     is_recorded: bool
     """Whether the guard recorded the count, which is otherwise inferred from the step."""
     differing_weights: float | None
-    rates_differ: bool
 
 
 def find_tear(checkpoint: Checkpoint, tick: Callable[[Path], None]) -> Problem | None:
@@ -77,13 +76,12 @@ class _Comparison:
                     is_placed = False
                     continue
                 with self._opened(files.optimizer) as shard:
-                    updates, rates = count_updates(shard), learning_rates(shard)
+                    updates = count_updates(shard)
                     differing = model.share_of_differing_weights(shard) if is_placed else None
                 recorded = model.recorded_updates
                 expected = model.updates if recorded is None or updates == model.updates else recorded
-                rates_differ = bool(rates and model.rates and rates[0] != model.rates[0])
                 self._ranks.append(
-                    _Rank(files, files.optimizer, updates, expected, bool(recorded), differing, rates_differ)
+                    _Rank(files, files.optimizer, updates, expected, bool(recorded), differing)
                 )
 
     def _opened(self, name: str) -> contextlib.AbstractContextManager[Shard]:
@@ -110,21 +108,19 @@ class _Comparison:
         model, is_counted = rank.files.model, rank.updates is not None
         times = self._time(rank.shard), self._time(model)
         is_older = rank.files.writes_model and times[0] < times[1]
-        is_apart = is_older and self._a_save_ended_between(*times)
+        is_apart = self._a_save_ended_between(*sorted(times))
         weights_differ = (rank.differing_weights or 0) >= 0.5
-        count = (
-            f"its optimizer has taken {rank.updates or 0} steps, where {model} has {rank.expected_updates}"
-        )
-        weights = f"its weights are not those in {model}"
         if (is_counted or rank.is_recorded) and rank.updates != rank.expected_updates:
-            if (rank.is_recorded and is_counted) or weights_differ or is_apart or rank.rates_differ:
-                return _torn(rank.shard, count)
-            return _unverified(rank.shard, count) if is_older else None
-        if weights_differ and (is_apart or (rank.rates_differ and not is_counted)):
+            is_sure = (rank.is_recorded and is_counted) or weights_differ or is_apart
+            is_sure |= is_older and self._was_copied_with_its_time(rank.shard)
+            count = f"its optimizer has taken {rank.updates or 0} steps, and {model} {rank.expected_updates}"
+            return (_torn if is_sure else _unverified)(rank.shard, count)
+        weights = f"its weights are not those in {model}"
+        if weights_differ and is_apart and (is_older or not is_counted):
             return _torn(rank.shard, weights)
-        if is_apart:
+        if is_apart and is_older:
             return self._by_time_alone(rank.shard, model, may_be_torn=not is_counted)
-        return _unverified(rank.shard, weights) if weights_differ and is_older and not is_counted else None
+        return _unverified(rank.shard, weights) if weights_differ and not is_counted else None
 
     def _odd_expert_optimizer(self) -> Problem | None:
         counts = {}
@@ -144,7 +140,7 @@ class _Comparison:
         # With parallel writes, some ranks write nothing but layers.
         if not (layers and others) or self._tag.description.setting("checkpoint", "parallel_write"):
             return None
-        layer, other = max(layers, key=self._time), max(others, key=self._time)
+        layer, other = max(layers, key=self._time), min(others, key=self._time)
         is_apart = self._a_save_ended_between(self._time(other), self._time(layer))
         return self._by_time_alone(other, layer) if is_apart else None
 
@@ -169,6 +165,10 @@ class _Comparison:
         folder = self._tag.path
         ends = [file.stat().st_mtime_ns for file in map(folder.with_name, _END_OF_SAVE) if file.exists()]
         return any(max(earlier, folder.stat().st_mtime_ns) <= end < later for end in ends)
+
+    def _was_copied_with_its_time(self, name: str) -> bool:
+        status = (self._tag.path / name).stat()
+        return status.st_ctime_ns > status.st_mtime_ns
 
     def _time(self, name: str) -> int:
         return (self._tag.path / name).stat().st_mtime_ns

@@ -81,26 +81,37 @@ def _catch_up(trainer: Any, has_weights_only: bool) -> bool:
 
 
 def _load_weights(trainer: Any, folder: Path) -> None:
-    from safetensors import safe_open
-
     model = getattr(trainer.model, "_orig_mod", trainer.model)
     if any(folder.glob("**/adapter_config.json")):
-        trainer._load_from_checkpoint(str(folder))
+        _load_adapters(trainer, model, folder)
         return
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    targets = model.state_dict(keep_vars=True)
-    saved: dict[str, Tensor] = {}
-    for file in files:  # both kinds are mapped, not read
-        if file.suffix == ".bin":
-            saved |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        else:
-            with safe_open(file, "pt") as tensors:
-                saved |= {name: tensors.get_tensor(name) for name in tensors.offset_keys()}
-    if not saved.keys() <= targets.keys():
-        saved = _renamed_by_transformers(model, folder, sorted(saved.keys() - targets.keys()))
+    saved = _mapped(folder, "model*.safetensors") or _mapped(folder, "pytorch_model*.bin")
     if not saved:
         raise ValueError(f"ds_guard: cannot resume from {folder}: it holds no weights")
+    targets = model.state_dict(keep_vars=True)
+    if not saved.keys() <= targets.keys():
+        saved = _renamed_by_transformers(model, folder, sorted(saved.keys() - targets.keys()))
     _copy(saved, targets)
+
+
+def _load_adapters(trainer: Any, model: Module, folder: Path) -> None:
+    """PEFT saves what is trained, under other names, and resized embeddings under their own."""
+    from deepspeed import zero
+
+    saved = _mapped(folder, "**/adapter_model.*")
+    targets = [one for name, one in model.named_parameters() if one.requires_grad or name in saved]
+    with zero.GatheredParameters(targets, modifier_rank=0):
+        trainer._load_from_checkpoint(str(folder))
+
+
+def _mapped(folder: Path, pattern: str) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    tensors: dict[str, Tensor] = {}
+    for file in folder.glob(pattern):
+        is_pickle = file.suffix == ".bin"
+        tensors |= torch.load(file, "cpu", weights_only=True, mmap=True) if is_pickle else load_file(file)
+    return tensors
 
 
 def _renamed_by_transformers(model: Module, folder: Path, unknown: list[str]) -> dict[str, Tensor]:

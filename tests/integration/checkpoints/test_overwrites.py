@@ -187,21 +187,33 @@ def only_tear(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("config", "guarded"),
-    [
-        (without_scheduler(make_config("bf16", 2)), False),
-        (make_config("bf16", 3), False),
-        (without_scheduler(make_config("bf16", 3)), True),
-    ],
-    ids=["by its weights", "by its learning rate", "by the guard's count"],
+    ("stage", "guarded", "expected"), [(2, False, "torn"), (3, True, "torn"), (3, False, "unverified")]
 )
-def test_a_copy_without_times_is_still_torn(two_ranks, tmp_path, config, guarded):
-    two_ranks.run(
-        only_tear, str(tmp_path), config, guarded, [1, 1 if config["zero_optimization"]["stage"] == 3 else 0]
-    )
-    for file in (tmp_path / "last").iterdir():
+def test_a_copy_of_a_torn_tag_is_never_clean(two_ranks, tmp_path, stage, guarded, expected):
+    two_ranks.run(only_tear, str(tmp_path), make_config("bf16", stage), guarded, [1, int(stage == 3)])
+    copy = shutil.copytree(tmp_path / "last", tmp_path / "elsewhere/last")
+    assert verdict(copy) == ["torn"]
+    for file in copy.iterdir():
         os.utime(file, (1000, 1000))
-    assert verdict(tmp_path / "last") == ["torn"]
+    assert verdict(copy) == [expected]
+
+
+def save_each_step(directory, config):
+    engine = make_engine(config, guarded=False)
+    for step in range(3):
+        train_step(engine, step)
+        save(engine, directory, None)
+
+
+@pytest.mark.parametrize(
+    "config", [make_config("bf16", 1), make_config("fp32", 2, optimizer=SGD), make_config("bf16", 3)]
+)
+def test_a_file_from_another_tag(one_rank, tmp_path, config):
+    one_rank.run(save_each_step, str(tmp_path / "saves"), config)
+    for number, source in enumerate(sorted(tmp_path.glob("saves/global_step[13]/*.pt"))):
+        tag = shutil.copytree(tmp_path / "saves", tmp_path / str(number)) / "global_step2"
+        shutil.copy(source, tag)
+        assert verdict(tag) == ["torn"], source
 
 
 def tear_twice(directory):
@@ -293,7 +305,10 @@ def test_healthy_tags_are_never_torn(one_rank, two_ranks, tmp_path, stage, guard
     two_ranks.run(save_oddly, str(saves), stage, guarded)
     one_rank.run(save_once, str(saves), make_config("fp16", stage), "fewer ranks")
     tags = sorted(tag.name for tag in saves.iterdir() if tag.is_dir())
-    assert {tag: verdict(saves / tag) for tag in tags} == {tag: [] for tag in tags}
+    # Without the guard's count, nothing under ZeRO-3 tells a warm start from a torn copy.
+    doubtful = "warm" if (stage, guarded) == (3, False) else None
+    found = {tag: verdict(saves / tag) for tag in tags}
+    assert found == {tag: ["unverified"] * (tag == doubtful) for tag in tags}
     # A copy in the worst order: the shards, then `latest`, then the model files.
     tags.remove("stage")  # only the times tell which of its two saves is the last
     files = [file for file in saves.glob("**/*") if file.is_file()]

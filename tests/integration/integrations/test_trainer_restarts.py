@@ -1,6 +1,7 @@
 """Restarts of Trainer: from `save_only_model`, from the last step, and after a kill in a save."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import time
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ds_guard
-from benchmarks.planted_faults import tiny_llama
+from benchmarks.planted_faults import VOCABULARY
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
@@ -29,13 +30,35 @@ def ranks():
         yield pool
 
 
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+
+
+def tiny_llama():
+    """It has no dropout, since `save_only_model` loses the random state."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **SIZES))
+
+
 def mixtral():
     """Its experts are saved under other names and shapes than they have in memory."""
     from transformers import MixtralConfig, MixtralForCausalLM
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    vocabulary = tiny_llama().config.vocab_size
-    return MixtralForCausalLM(MixtralConfig(vocabulary, num_hidden_layers=1, num_local_experts=2, **sizes))
+    return MixtralForCausalLM(MixtralConfig(num_local_experts=2, **SIZES))
+
+
+def lora():
+    import peft
+
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], modules_to_save=["norm"])
+    return peft.get_peft_model(tiny_llama(), adapter)
 
 
 def make_trainer(directory, config, model, **arguments):
@@ -55,11 +78,14 @@ def make_trainer(directory, config, model, **arguments):
         save_steps=2,
         logging_steps=1,
         learning_rate=0.01,
+        warmup_steps=3,
         disable_tqdm=True,
         report_to=[],
         deepspeed=config,
         **arguments,
     )
+    # On leaving, `zero.Init` strips the decorators of a class that was first imported inside it.
+    importlib.import_module("transformers.models.llama.modeling_llama")
     torch.manual_seed(0)
     is_partitioned = bool(config) and config["zero_optimization"]["stage"] == 3
     with zero.Init(config_dict_or_path={"train_batch_size": 4}, dtype=torch.float, enabled=is_partitioned):
@@ -93,7 +119,8 @@ def config_for(stage, gathers=True, **extra):
     return {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero, **extra}
 
 
-WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 10}}
+NEEDS_PEFT = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="peft is not installed")
+WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +130,7 @@ WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_st
         pytest.param(config_for(2), mixtral, True, id="renamed weights"),
         pytest.param(config_for(3, scheduler=WARMUP), tiny_llama, True, id="partitioned"),
         pytest.param(config_for(3, gathers=False), tiny_llama, False, id="not gathered"),
+        pytest.param(config_for(3), lora, True, id="partitioned adapter", marks=NEEDS_PEFT),
     ],
 )
 def test_a_restart_goes_on_from_the_weights(ranks, tmp_path, config, model, loses_optimizer):
