@@ -21,9 +21,11 @@ from ds_guard.checkpoints.problems import Problem
 from ds_guard.checkpoints.shards import Shard, open_shard
 from ds_guard.checkpoints.signs import ModelSigns, count_updates
 
-# DeepSpeed writes these beside the tag at the end of each save.
+# DeepSpeed's first rank writes these beside the tag when it has written its own files.
 _END_OF_SAVE = (LATEST, "zero_to_fp32.py")
+_FIRST_RANKS_FILES = ("layer_0_expert_0_mp_rank_00_model_states.pt", "mp_rank_00_model_states.pt")
 _OTHER_COUNT = "its optimizer has taken {} steps, and that in {} {}"
+_OTHER_WEIGHTS = "its weights are not those in {}"
 _OLDER = "it is older than {}, which a save writes before it"
 
 
@@ -69,8 +71,9 @@ class _Comparison:
         with self._opened(name) as shard:
             model = ModelSigns(shard)
             self._steps[name] = model.step
-            # A shard's place in the weights follows from the shards before it.
-            is_placed = True
+            # A shard's place in the weights follows from the shards before it. With round-robin
+            # gradients, DeepSpeed states wrong places.
+            is_placed = not self._tag.description.setting("zero_optimization", "round_robin_gradients")
             for files in ranks:
                 if files.optimizer is None or not (self._tag.path / files.optimizer).exists():
                     is_placed = False
@@ -97,7 +100,7 @@ class _Comparison:
         for _, group in itertools.groupby(self._ranks, key=lambda rank: rank.files.model_rank):
             peers = list(group)
             yield from map(self._against_its_model, peers)
-            yield _odd_one_among(peers)
+            yield self._odd_one_among(peers)
         yield self._odd_expert_optimizer()
         yield self._early_layer()
         yield self._late_offload_files()
@@ -108,19 +111,37 @@ class _Comparison:
         model, is_counted = rank.files.model, rank.updates is not None
         times = self._time(rank.shard), self._time(model)
         is_older = rank.files.writes_model and times[0] < times[1]
-        is_apart = self._a_save_ended_between(*sorted(times))
+        is_apart = is_older and self._a_save_ended_between(*times)
+        # The first rank ends a save without waiting, so only its own shard must come before that.
+        if rank.files == self._tag.rank_files[0]:
+            is_apart |= self._a_save_ended_between(*reversed(times))
         weights_differ = (rank.differing_weights or 0) >= 0.5
         if (is_counted or rank.is_recorded) and rank.updates != rank.expected_updates:
             is_sure = (rank.is_recorded and is_counted) or weights_differ or is_apart
             is_sure |= is_older and self._was_copied_with_its_time(rank.shard)
             count = f"its optimizer has taken {rank.updates or 0} steps, and {model} {rank.expected_updates}"
             return (_torn if is_sure else _unverified)(rank.shard, count)
-        weights = f"its weights are not those in {model}"
+        weights = _OTHER_WEIGHTS.format(model)
         if weights_differ and is_apart and (is_older or not is_counted):
             return _torn(rank.shard, weights)
         if is_apart and is_older:
             return self._by_time_alone(rank.shard, model, may_be_torn=not is_counted)
         return _unverified(rank.shard, weights) if weights_differ and not is_counted else None
+
+    def _odd_one_among(self, peers: list[_Rank]) -> Problem | None:
+        """Data-parallel ranks step together, whatever the script does to them."""
+        fitting = [rank for rank in peers if rank.differing_weights == 0]
+        if len(fitting) == len(peers):
+            return None
+        right = fitting[0] if fitting else max(peers, key=lambda rank: rank.updates or 0)
+        for rank in peers:
+            if rank.updates != right.updates:
+                counts = _OTHER_COUNT.format(rank.updates or 0, right.shard, right.updates or 0)
+                return _torn(rank.shard, counts)
+            is_odd = fitting and rank.updates is None and rank.differing_weights == 1
+            if is_odd and self._a_save_ended_between(*sorted(map(self._time, (rank.shard, right.shard)))):
+                return _torn(rank.shard, _OTHER_WEIGHTS.format(rank.files.model))
+        return None
 
     def _odd_expert_optimizer(self) -> Problem | None:
         counts = {}
@@ -140,9 +161,12 @@ class _Comparison:
         # With parallel writes, some ranks write nothing but layers.
         if not (layers and others) or self._tag.description.setting("checkpoint", "parallel_write"):
             return None
-        layer, other = max(layers, key=self._time), min(others, key=self._time)
-        is_apart = self._a_save_ended_between(self._time(other), self._time(layer))
-        return self._by_time_alone(other, layer) if is_apart else None
+        pairs = [(max(layers, key=self._time), max(others, key=self._time))]
+        pairs += [_FIRST_RANKS_FILES] if set(_FIRST_RANKS_FILES) <= set(states) else []
+        for layer, other in pairs:
+            if self._a_save_ended_between(self._time(other), self._time(layer)):
+                return self._by_time_alone(other, layer)
+        return None
 
     def _late_offload_files(self) -> Problem | None:
         """DeepSpeed fails to copy them over an earlier save's, once it has replaced the other files."""
@@ -156,7 +180,7 @@ class _Comparison:
 
     def _by_time_alone(self, older: str, newer: str, may_be_torn: bool = True) -> Problem:
         """A tag that is named after its step is seldom overwritten, and never by another step."""
-        numbers = map(int, re.findall(r"\d{1,18}", self._tag.tag))
+        numbers = set(map(int, re.findall(r"\d{1,18}", self._tag.tag)))
         is_torn = may_be_torn and self._tag.description.step not in numbers
         return (_torn if is_torn else _unverified)(older, _OLDER.format(newer))
 
@@ -172,20 +196,6 @@ class _Comparison:
 
     def _time(self, name: str) -> int:
         return (self._tag.path / name).stat().st_mtime_ns
-
-
-def _odd_one_among(peers: list[_Rank]) -> Problem | None:
-    """Data-parallel ranks step together, whatever the script does to them."""
-    fitting = [rank for rank in peers if rank.differing_weights == 0]
-    if len(fitting) == len(peers):
-        return None
-    model = fitting[0] if fitting else max(peers, key=lambda rank: rank.updates or 0)
-    for rank in peers:
-        if rank.updates != model.updates:
-            return _torn(rank.shard, _OTHER_COUNT.format(rank.updates or 0, model.shard, model.updates or 0))
-        if fitting and rank.updates is None and rank.differing_weights == 1:
-            return _torn(rank.shard, f"its weights are not those in {rank.files.model}")
-    return None
 
 
 def _torn(file: str, message: str) -> Problem:

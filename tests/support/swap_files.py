@@ -4,7 +4,6 @@ Only the kernel that moves bytes is replaced. What is swapped, named, saved and 
 """
 
 import contextlib
-import os
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +17,9 @@ class _Handle:
         self._pinned = set()
 
     def new_cpu_locked_tensor(self, numel, like):
-        tensor = torch.zeros(numel, dtype=like.dtype)
+        return self.pin(torch.zeros(numel, dtype=like.dtype))
+
+    def pin(self, tensor, *_args, **_kwargs):
         self._pinned.add(tensor.untyped_storage().data_ptr())
         return tensor
 
@@ -43,10 +44,15 @@ class _Handle:
         return done
 
 
+@contextlib.contextmanager
 def swapping_to_files():
-    """With DS_GUARD_TEST_AIO=1, DeepSpeed builds and uses its real kernel."""
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.ops.op_builder import AsyncIOBuilder
 
-    if os.environ.get("DS_GUARD_TEST_AIO"):
-        return contextlib.nullcontext()
-    return mock.patch.object(AsyncIOBuilder, "load", lambda *_, **__: SimpleNamespace(aio_handle=_Handle))
+    # Older releases ask the accelerator, not the handle, to pin their buffers.
+    pins = _Handle()
+    with (
+        mock.patch.object(AsyncIOBuilder, "load", lambda *_, **__: SimpleNamespace(aio_handle=_Handle)),
+        mock.patch.multiple(get_accelerator(), pin_memory=pins.pin, is_pinned=pins.is_pinned),
+    ):
+        yield

@@ -51,7 +51,7 @@ def save_on_nodes(directory, stage, nodes):
 def resume_on_nodes(directory, stage):
     with mock.patch.dict(os.environ, RESTARTS):
         engine = node_local_engine(stage, 2)
-    if RELEASE >= (0, 20):  # it loads no ZeRO shard unless all are on the node
+    if RELEASE >= (0, 19):  # it loads no ZeRO shard unless all are on the node
         engine._load_zero_checkpoint = lambda *_, **__: True
     engine.load_checkpoint(f"{directory}/{dist.get_rank()}")
     return engine.global_steps
@@ -142,7 +142,7 @@ def resume_onto_nvme(directory):
     return resumed_at
 
 
-@pytest.mark.skipif(RELEASE < (0, 20), reason="older releases need an accelerator to pin their buffers")
+@pytest.mark.skipif(RELEASE < (0, 18), reason="before this, ranks cannot both save their offload files")
 def test_nvme_offload(two_ranks, tmp_path, capsys):
     two_ranks.run(save_from_nvme, str(tmp_path), timeout=600)
     saves, newest = tmp_path / "saves", tmp_path / "saves/global_step2"

@@ -69,11 +69,28 @@ def save_until(engine, directory, limits, tag="last"):
     return counts
 
 
+def falling_behind(engine):
+    """Rank 1's files are dated after `latest`, as a slow rank's are in older releases."""
+    write = engine.checkpoint_engine.save
+
+    def write_late(state_dict, path):
+        write(state_dict, path)
+        if dist.get_rank() == 1:
+            later = time.time_ns() + 60 * 10**9
+            os.utime(path, ns=(later, later))
+
+    return mock.patch.object(engine.checkpoint_engine, "save", write_late)
+
+
 def wrong_verdicts_at_each_point(engine, directory, advance):
     """The limits at which the verdict is wrong. A tag is whole if no file was replaced, or all were."""
     counts = save_until(engine, directory, [99, 99])
     assert sum(counts) > 1
     wrong = {}
+    with falling_behind(engine):
+        save(engine, directory)
+    if found := verdict(f"{directory}/last"):
+        wrong["slow rank"] = found
     for limits in itertools.product(*(range(count + 1) for count in counts)):
         advance()
         first = f"{directory}/first/{limits}"
@@ -283,6 +300,10 @@ def save_oddly(directory, stage, guarded):
     engine.load_checkpoint(directory, "skipped", load_optimizer_states=False)
     save(engine, directory, "warm, untrained")
     train_step(engine, 3)
+    save(engine, directory, "warm")
+    with falling_behind(engine):
+        save(engine, directory, "warm")
+    assert "torn" not in verdict(f"{directory}/warm")
     for tag in ("warm", "bf16", "stage", "fewer ranks"):
         save(engine, directory, tag)
     for tag, other in (("bf16", make_config("bf16", stage)), ("stage", make_config("fp16", 5 - stage))):
@@ -319,6 +340,13 @@ def test_healthy_tags_are_never_torn(one_rank, two_ranks, tmp_path, stage, guard
             shutil.copyfile(file, target)
         time.sleep(0.012)
     assert [tag for tag in tags if "torn" in verdict(tmp_path / "copy" / tag)] == []
+
+
+def test_round_robin_gradients_do_not_look_torn(two_ranks, tmp_path):
+    config = make_config("bf16", 2, optimizer=SGD)
+    config["zero_optimization"]["round_robin_gradients"] = True
+    two_ranks.run(save_once, str(tmp_path), config, "last")
+    assert verdict(tmp_path / "last") == []
 
 
 def save_steps(directory, steps):
