@@ -59,13 +59,17 @@ def run(arguments: argparse.Namespace) -> int:
             is_last = arguments.once or source.is_over
             if arguments.status_file:
                 _write_status(arguments.status_file, status, must_succeed=previous is None)
+            has_news = status.message != (previous.message if previous else None)
+            if has_news and status.message and arguments.format == "text":
+                line.clear()
+                print(*status.explanation(), sep="\n", flush=True)
             if arguments.format == "json":
-                if is_last or previous is None or str(status) != str(previous):
-                    print(status.model_dump_json(), flush=True)
+                if is_last or has_news or previous is None or str(status) != str(previous):
+                    print(status.as_json(), flush=True)
             elif is_last:
                 line.finish(str(status))
             else:
-                line.show(str(status), urgent=previous is None or previous.state != status.state)
+                line.show(str(status), urgent=previous is None or has_news or previous.state != status.state)
             if is_last:
                 return 0
             previous = status
@@ -100,7 +104,7 @@ def _write_status(path: Path, status: Status, must_succeed: bool) -> None:
     """A wrong path should stop the monitor at once; a disk that fills up later should not."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, status.model_dump_json() + "\n")
+        replace_file(path, status.as_json() + "\n")
     except OSError as error:
         if must_succeed:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -62,10 +62,10 @@ class IncidentEvent(BaseEvent):
 
 
 class NoticeEvent(BaseEvent):
-    """A tensor near overflow, a non-finite metric, ranks left out of a mean, or a rank that lags."""
+    """A tensor near overflow, a suspect metric, ranks left out of a mean, or a rank that lags."""
 
     type: Literal["notice"] = "notice"
-    topic: Literal["range", "metric", "left-out", "hang", "slow-rank"]
+    topic: Literal["range", "metric", "left-out", "hang", "slow-rank", "zero-loss"]
     message: str
     ranks: list[int] = []
     consecutive: int = 0

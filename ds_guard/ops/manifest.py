@@ -14,8 +14,9 @@ from typing import Any
 from ds_guard.events.models import EVENTS_FILE, CheckpointEvent, IncidentEvent, RestartEvent, StartEvent
 from ds_guard.events.reader import read_events
 from ds_guard.events.redaction import redact
+from ds_guard.events.summary import Relaunch, RunSummary
 from ds_guard.files import replace_file
-from ds_guard.ops.history import History, Relaunch, checkpoint_path, shown_path
+from ds_guard.ops.paths import checkpoint_path, shown_path
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -30,31 +31,29 @@ def write_manifest(run_dir: Path, output: Path | None = None, hashes: bool = Tru
 
 
 def render_manifest(run_dir: Path, hashes: bool = True) -> str:
-    history = History()
+    summary = RunSummary()
     saves: dict[Path, CheckpointEvent] = {}
-    refused = 0
     for event in read_events(run_dir):
-        history.add(event)
+        summary.add(event)
         if isinstance(event, CheckpointEvent) and event.action == "saved":
             saves[checkpoint_path(event)] = event
-        refused += isinstance(event, CheckpointEvent) and event.action == "refused"
-    main, stop = history.main, history.stop
-    incidents = sorted([*history.faults, *history.overflows], key=lambda event: event.time)
+    main, stop = summary.main, summary.stop
+    incidents = sorted([*summary.faults, *summary.overflows], key=lambda event: event.time)
     account = {
         "version": FORMAT_VERSION,
         "outcome": stop.reason if stop else "unfinished",
         "message": stop.message if stop else "",
         **_settings(main.start),
-        "steps": {"last": main.step, "total": main.total_steps, "skipped": history.actions["skipped"]},
-        "starts": [_start(start, main.start) for start in history.starts],
-        "incident_counts": history.kinds,
+        "steps": {"last": main.step, "total": main.total_steps, "skipped": summary.skipped_steps},
+        "starts": [_start(start, main.start) for start in summary.starts],
+        "incident_counts": summary.kinds,
         "incidents": [_incident(event) for event in incidents],
-        "incidents_omitted": history.faults.omitted + history.overflows.omitted,
-        "notice_counts": history.topics,
-        "restart_count": history.restarts.count,
-        "restarts": [_restart(restart, run_dir) for restart in history.restarts],
-        "profiles": history.profiles,
-        "refused_checkpoints": refused,
+        "incidents_omitted": summary.faults.omitted + summary.overflows.omitted,
+        "notice_counts": summary.topics,
+        "restart_count": summary.restarts.count,
+        "restarts": [_restart(restart, run_dir) for restart in summary.restarts],
+        "profiles": summary.profiles,
+        "refused_checkpoints": summary.refused_checkpoints,
     }
     # File names and hashes are no secrets, and must not be mistaken for them.
     checkpoints = [_checkpoint(event, run_dir, hashes) for event in saves.values()]

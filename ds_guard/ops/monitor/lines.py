@@ -38,6 +38,22 @@ _LOSS_SCALE = re.compile(
     r"(?:loss[_ ]scale[\"']?[ :=]+[\"']?(?:from [\d.]+ to |[\d.]+, reducing to )?|cur_scale[ :=]+)"
     r"(\d+\.?\d*(?:e[+-]?\d+)?)"
 )
+_POLICY_METRIC = re.compile(
+    r"(?:reward|advantage|policy|\bkl)[\w/]*(?: loss)?(?:\\?[\"'])?[ :=]+(?:\\?[\"'])?[+-]?\.?\d"
+)
+_NO_SCALE_SEARCH = re.compile(
+    r"skipping step\.(?: gradients are non-finite| *$)|using static loss scale"
+    r"|creating (?:torch\.bfloat16 zero|bf16 optimizer)|bfloat16_(?:enabled \.+ |config \.+ enabled=)true"
+    r"|(?<!\w)bf16=true,|--bf16 (?:true|-)"
+)
+_SCALE_SEARCH = re.compile(r"attempted loss scale|dynamic loss scale (?:from|at)")
+# The last words of DeepSpeed's launcher, torchrun, pdsh, mpirun and Slurm.
+_LAUNCHER_EXIT = re.compile(
+    r"exits with return code = -?[1-9]\d*|Main process received SIG\w+, exiting"
+    r"|failed \(exitcode: -?\d+\) local_rank: \d+|pdsh@\S+: \S+: ssh exited with exit code \d+"
+    r"|mpirun noticed that process rank \d+.*|srun: error: \S+: tasks? [\d,-]+: .+"
+    r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT [^*]+"
+)
 _TIMING = re.compile(r"(?:runtime|_per_second|_time)[\"']?[:=] ?[\"']?[\d.e+-]+")
 _TABLE_ROW = re.compile(r"  eval_loss +=  +\S+ *$")
 _REPORT_ROW = re.compile(r"  \S+  ")
@@ -60,6 +76,9 @@ class Bar(NamedTuple):
 
 class Metrics(NamedTuple):
     loss: float | None
+    grad_norm: float | None
+    is_policy: bool
+    """Its loss of 0 stands beside a finite reward or the like, as in training on rewards or preferences."""
     is_bad: bool
     is_evaluation: bool
     step: int | None
@@ -126,6 +145,8 @@ def find_metrics(line: str) -> Metrics | None:
     text = line[start:].partition("}")[0].strip()
     return Metrics(
         loss=values.get("l"),
+        grad_norm=values.get("g"),
+        is_policy=values.get("l") == 0 and bool(_POLICY_METRIC.search(line)),
         is_bad=is_bad,
         is_evaluation="e" in values and "l" not in values,
         step=int(step[1]) if step else None,
@@ -159,6 +180,19 @@ def is_continuation(line: str) -> bool:
 def find_loss_scale(line: str) -> float | None:
     match = _LOSS_SCALE.search(line) if "scale" in line else None
     return _number(match[1]) if match else None
+
+
+def has_scale_search(line: str) -> bool | None:
+    """What a lower-case line shows of whether the run has a dynamic loss scale, if anything."""
+    if not ("bf" in line or "skipping" in line or "scale" in line):
+        return None
+    return True if _SCALE_SEARCH.search(line) else False if _NO_SCALE_SEARCH.search(line) else None
+
+
+def find_launcher_exit(text: str) -> str | None:
+    could_match = "exit" in text or "error: " in text or "mpirun" in text
+    match = _LAUNCHER_EXIT.search(text) if could_match else None
+    return match[0].strip()[:300] if match else None
 
 
 def find_time(line: str) -> float | None:

@@ -1,71 +1,104 @@
 """Picks the lines worth parsing from a large piece of a log, using searches that run at C speed.
 
-Every line that adds to a count is picked. Of the lines that only update the status, the last ones are.
+Lines that can add to a count are notable. Of the lines that only update the status, the last ones are picked.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-_WHOLE_BELOW = 2**15
-_EDGE_BYTES = 1024
-_CONTEXT_BYTES = 512
-_MAX_LINE_BYTES = 2**13
+from ds_guard.ops.monitor.shapes import Shapes
+
+MAX_LINE_BYTES = 2**13
+_EDGE_BYTES = 512
+_CONTEXT_BYTES = 256
+_KIND_BYTES = 8
+_LAST_REPORTS = 8
 
 # Each pattern starts with a literal, which the regex engine skips ahead to.
 _NONFINITE = (re.compile(rb"nan(?![a-z0-9_])"), re.compile(rb"inf(?![a-hj-z0-9_])"))
-_EVERY = (b"ds_guard:", b"overflow", b"error:")
+_MESSAGES = tuple(
+    map(re.compile, (rb"ds_guard:(?: [a-z]+(?: 0+ [a-z]+)?)?", rb"overflow[! ]*[a-z]*", rb"error:"))
+)
 _UNINDENTED = re.compile(rb"\n(?=[^\n])(?!\S* {2})")
 _LOSS = re.compile(rb"loss(?<!eval_loss)(?![a-z_]| scale)")
 _METRIC = re.compile(rb"loss(?![a-z_]| scale)")
-_LAST_ONLY = (b"loss_scale", b"loss scale", b"skipped=", b"train_runtime", b"saving model checkpoint")
+_NONZERO_LOSS = re.compile(rb"loss(?<!eval_loss)\W{1,8}?[0.]*[1-9]")
+_ZERO_LOSS = re.compile(rb"loss\W{1,8}(?<!\.)0(?:\.0*)?(?![\d.])")
+_LAST_ONLY = (
+    *(b"loss_scale", b"loss scale", b"skipped=", b"train_runtime", b"saving model checkpoint"),
+    *(b"exits with return code", b"main process received", b"(exitcode: ", b"exited with", b"mpirun noticed"),
+    *(b"bfloat00 zero", b"bf00 optimizer", b"bfloat00_enabled", b"bfloat00_config", b"bf00=", b"--bf00 "),
+)
 
 
-def skim(block: bytes, bar_total: int | None) -> list[bytes]:
-    """`block` holds whole lines, ended by newlines."""
-    if len(block) < _WHOLE_BELOW:
-        return [line[:_MAX_LINE_BYTES] for line in block.split(b"\n") if line]
-    lower = block.lower()
+def notable_shapes(shapes: Shapes) -> dict[bytes, bytes]:
+    """Each one with a name for its kind: its notable word, and the text just before that."""
+    kinds: dict[bytes, bytes] = {}
+    for pattern in (*_MESSAGES, *_NONFINITE):
+        for line, match in _matching_lines(pattern, shapes.distinct):
+            if line not in kinds and (pattern in _MESSAGES or b"loss" in line or b"norm" in line):
+                before = line[: line.find(match)][-_KIND_BYTES:]
+                kinds[line] = (before + match).translate(None, b"0 ")
+    return kinds
+
+
+def last_healthy_metric(shapes: Shapes, notable: Collection[bytes]) -> int:
+    """Where the last line with a metric and nothing notable begins, or -1."""
+    healthy = {shape for shape in shapes.counts.keys() - notable if _METRIC.search(shape)}
+    return shapes.last_of(healthy) if healthy else -1
+
+
+def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -> list[bytes]:
+    block, masked = shapes.block, shapes.masked
     spans = [(0, _EDGE_BYTES), (len(block) - _EDGE_BYTES, len(block))]
-    for pattern in _NONFINITE:
-        spans += [(place, place) for place in _bad_metric_lines(pattern, lower)]
-    for literal in _EVERY:
-        end = len(lower)
-        while (end := _last_literal(literal, lower, end)) >= 0:
-            # The guard's report goes on over indented lines, and its end must be seen.
-            spans.append((end, _report_end(lower, end) if literal == b"ds_guard:" else end))
-    if (place := _last(_LOSS, lower, 0, len(lower))) >= 0:
+    places = [shapes.last_word(word) for word in _LAST_ONLY]
+    has_metrics, has_bars = bool(_METRIC.search(shapes.distinct)), b"%|" in shapes.distinct
+    picked = 0
+    for place in sorted(notable_places):
+        end = masked.find(b"\n", place)
+        # The guard's report goes on over indented lines, and its end must be seen.
+        spans.append((place, _report_end(masked, place) if b"ds_guard:" in masked[place:end] else place))
+        # These tell a bad line's step, and whether it starts a new streak.
+        places.append(_last(_METRIC, masked, picked, place) if has_metrics else -1)
+        places.append(masked.rfind(b"%|", picked, place) if has_bars else -1)
+        picked = end
+    if has_metrics:
+        places.append(_last(_METRIC, masked, 0, len(masked)))
+    if _LOSS.search(shapes.distinct):
+        place = _last(_LOSS, masked, 0, len(masked))
         spans.append((max(0, place - _CONTEXT_BYTES), place + _CONTEXT_BYTES))
-    places = [
-        _last(_METRIC, lower, 0, len(lower)),
-        *(_last_literal(word, lower, len(lower)) for word in _LAST_ONLY),
-    ]
-    places.append(lower.rfind(b"/%d [" % bar_total if bar_total else b"%|"))
+        places += _last_reports(shapes, place)
+    if has_bars or b"0/0" in shapes.distinct:
+        places.append(block.rfind(b"/%d [" % bar_total if bar_total else b"%|"))
     return _lines(block, spans + [(place, place) for place in places if place >= 0])
 
 
-def _bad_metric_lines(pattern: re.Pattern[bytes], text: bytes) -> Iterator[int]:
-    """Each candidate, with the earlier lines that tell its step and whether it starts a new streak."""
-    end = picked = 0
+def _last_reports(shapes: Shapes, last_loss: int) -> Iterator[int]:
+    """What tells whether a metric is stuck: the last few reports with their bars, and what a 0 fell from."""
+    block, masked = shapes.block, shapes.masked
+    if _ZERO_LOSS.match(block[last_loss : last_loss + 64].lower()):
+        yield _last(_NONZERO_LOSS, block.lower(), 0, len(block))
+    place = last_loss
+    for _ in range(_LAST_REPORTS):
+        if (place := _last(_LOSS, masked, 0, place)) < 0:
+            return
+        yield place
+        yield masked.rfind(b"%|", max(0, place - MAX_LINE_BYTES), place)
+
+
+def _matching_lines(pattern: re.Pattern[bytes], text: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each line that has a match, and its first match."""
+    end = 0
     while match := pattern.search(text, end):
-        start, end = text.rfind(b"\n", 0, match.start()) + 1, text.find(b"\n", match.start())
-        if b"loss" in text[start:end] or b"norm" in text[start:end]:
-            before = _last(_METRIC, text, picked, start), text.rfind(b"%|", picked, start)
-            yield from (place for place in (*before, start) if place >= 0)
-            picked = end
+        end = text.find(b"\n", match.start())
+        yield text[text.rfind(b"\n", 0, match.start()) + 1 : end], match[0]
 
 
 def _report_end(text: bytes, start: int) -> int:
-    match = _UNINDENTED.search(text, start, start + _MAX_LINE_BYTES)
-    return match.end() if match else start + _MAX_LINE_BYTES
-
-
-def _last_literal(literal: bytes, text: bytes, end: int) -> int:
-    # Looking for a single byte is many times faster, and a repetitive log lacks many of them.
-    if end == len(text) and not all(byte in text for byte in literal):
-        return -1
-    return text.rfind(literal, 0, end)
+    match = _UNINDENTED.search(text, start, start + MAX_LINE_BYTES)
+    return match.end() if match else start + MAX_LINE_BYTES
 
 
 def _last(pattern: re.Pattern[bytes], text: bytes, start: int, end: int) -> int:
@@ -85,5 +118,5 @@ def _lines(block: bytes, spans: list[tuple[int, int]]) -> list[bytes]:
         if end >= done:
             start = max(done, block.rfind(b"\n", done, start) + 1)
             done = (block.find(b"\n", end) + 1) or len(block)
-            lines += [line[:_MAX_LINE_BYTES] for line in block[start:done].split(b"\n") if line]
+            lines += [line[:MAX_LINE_BYTES] for line in block[start:done].split(b"\n") if line]
     return lines

@@ -6,6 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Literal
 
+from ds_guard.escaping import printable
 from ds_guard.events.incident import Record
 from ds_guard.ops.terminal import progress_bar
 
@@ -28,6 +29,16 @@ class Status(Record):
     consecutive_nonfinite: int | None = None
     restarts: int | None = None
     idle_seconds: float | None = None
+    message: str | None = None
+    """What is wrong. The first line names the cause; advice and stacks may follow."""
+
+    def as_json(self) -> str:
+        return self.model_dump_json(exclude=None if self.message else {"message"})
+
+    def explanation(self) -> list[str]:
+        """Lines for a terminal: the state and the cause, and then the rest of the message."""
+        cause, *rest = map(printable, (self.message or "").split("\n"))
+        return [f"{self.state:8}  {cause}", *(f"  {line}" for line in rest)]
 
     def fill_in_eta(self) -> None:
         if self.state == "finished":

@@ -21,6 +21,10 @@ class Tally:
     def __init__(self) -> None:
         self.events = 0
         self.consecutive = 0
+        self.may_search_for_scale = True
+        """False once the log has shown that the run has no dynamic loss scale, as in bf16."""
+        self.some_ranks_stay_healthy = False
+        """Whether a streak has ever outlasted a healthy line, which was another rank's view of a bad step."""
         self._without_healthy_loss = 0
         self._reports: OrderedDict[_Moment, dict[str | None, int]] = OrderedDict()
         """How many bad lines each rank has printed for a moment."""
@@ -35,7 +39,17 @@ class Tally:
         self._most_copies = _ASSUMED_COPIES
 
     def is_diverged(self, limit: int) -> bool:
-        return self._without_healthy_loss >= limit or self.consecutive >= limit * _PATIENCE_FOR_SCALE_SEARCH
+        patience = _PATIENCE_FOR_SCALE_SEARCH if self.may_search_for_scale else 1
+        return self._without_healthy_loss >= limit or self.consecutive >= limit * patience
+
+    @property
+    def last_rank(self) -> str | None:
+        return self._previous.rank if self._previous else None
+
+    def set_streak(self, events: int) -> None:
+        """For a streak that was counted without parsing all of it."""
+        self.consecutive, self._without_healthy_loss = events, min(self._without_healthy_loss, events)
+        self._interrupted = None
 
     def forget_steps(self) -> None:
         """After a restart the same steps are taken again, and can fail again."""
@@ -57,12 +71,13 @@ class Tally:
         elif self._is_new(metrics, moment):
             if self._interrupted and self._interrupted[0] == moment:  # only some ranks were healthy
                 _, self.consecutive, self._without_healthy_loss = self._interrupted
+                self.some_ranks_stay_healthy = True
             self._interrupted = None
             self.events += 1
             self.consecutive += 1
             self._last_bad, self._last_bad_rank = moment, metrics.rank
             # Trainer logs a loss of 0 when it has filtered out every value as non-finite.
-            has_healthy_loss = bool(metrics.loss and math.isfinite(metrics.loss))
+            has_healthy_loss = metrics.is_policy or bool(metrics.loss and math.isfinite(metrics.loss))
             self._without_healthy_loss = 0 if has_healthy_loss else self._without_healthy_loss + 1
         self._previous = metrics
 
@@ -72,6 +87,7 @@ class Tally:
             metrics.rank is not None and metrics.rank not in reports
         )
         if moment == self._last_bad and is_another_ranks_view:
+            self.some_ranks_stay_healthy = True
             return
         bad_step = self._last_bad[2] if self._last_bad and self._last_bad[:2] == moment[:2] else None
         if metrics.rank != self._last_bad_rank and bad_step and (metrics.step or bad_step) < bad_step:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import median_low
 
 from ds_guard.ops.report.axes import LEFT, RIGHT, WIDTH, StepAxis, ValueAxis
 from ds_guard.ops.report.markup import Markup, count, join, number, tag
@@ -61,7 +62,7 @@ def line_chart(metric: str, timeline: Timeline) -> Markup:
     values = ValueAxis(low, high, _TOP, bottom, base)
     remarks = [f"from {number(min(b.low for b in finite))} to {number(high)}"]
     remarks += ["log scale"] if base else []
-    remarks += ["mean and range"] if any(bucket.count > 1 for bucket in finite) else []
+    remarks += ["mean, range and spikes"] if any(bucket.count > 1 for bucket in finite) else []
     return figure(
         title,
         " \u00b7 ".join(remarks),
@@ -101,9 +102,11 @@ def _lines(curve: Curve, steps: StepAxis, values: ValueAxis) -> Markup:
 def _stretch(buckets: list[Bucket], steps: StepAxis, values: ValueAxis) -> Iterable[Markup]:
     """The line breaks where no value was finite."""
     line, band, dots = "", "", ""
+    usual_range = median_low([bucket.high - bucket.low for bucket in buckets if bucket.count] or [0.0])
     for is_finite, group in groupby(buckets, key=lambda bucket: bucket.count > 0):
         run = [(steps.x((bucket.first + bucket.last) / 2), bucket) for bucket in group if is_finite]
-        points = [f"{x} {values.y(bucket.mean)}" for x, bucket in run]
+        places = (bucket.point(usual_range) for _, bucket in run)
+        points = [f"{steps.x(step)} {values.y(value)}" for step, value in places]
         if len(points) > 1:
             line += f"M{' '.join(points)}"
         if len(points) == 1 or len(buckets) <= _MOST_DOTS:

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ds_guard.events.ends import Ends
 from ds_guard.events.incident import Incident
 from ds_guard.events.models import IncidentEvent, RestartEvent
 from ds_guard.events.redaction import redact
-from ds_guard.ops.history import Ends, History, Relaunch, checkpoint_path, shown_path
+from ds_guard.events.summary import Relaunch, RunSummary
+from ds_guard.ops.paths import checkpoint_path, shown_path
 from ds_guard.ops.report.markup import Markup, clip, count, facts, join, number, table, tag
 
 _MOST_TENSORS = 16
@@ -24,20 +26,20 @@ def incident_id(event: IncidentEvent) -> str:
     return f"incident-{event.engine}-{event.attempt}-{event.incident.step}"
 
 
-def incidents(history: History) -> Markup | None:
-    if not history.faults.count and not history.overflows.count:
+def incidents(summary: RunSummary) -> Markup | None:
+    if not summary.faults.count and not summary.overflows.count:
         return None
-    parts = [_cards(history.faults, history, _OPEN_INCIDENTS, _INCIDENT_BYTES)]
-    if history.overflows.count:
-        title = f"{count(history.overflows.count, 'fp16 overflow')} in the routine search for a loss scale"
-        cards = _cards(history.overflows, history, 0, _INCIDENT_BYTES // 5)
+    parts = [_cards(summary.faults, summary, _OPEN_INCIDENTS, _INCIDENT_BYTES)]
+    if summary.overflows.count:
+        title = f"{count(summary.overflows.count, 'fp16 overflow')} in the routine search for a loss scale"
+        cards = _cards(summary.overflows, summary, 0, _INCIDENT_BYTES // 5)
         parts.append(tag("details", tag("summary", title), cards, class_="group"))
     return _section("Incidents", *parts)
 
 
-def _cards(events: Ends[IncidentEvent], history: History, opened: int, budget: int) -> Markup:
+def _cards(events: Ends[IncidentEvent], summary: RunSummary, opened: int, budget: int) -> Markup:
     cards = [
-        _card(event, history, is_open=index < opened or (opened > 0 and event is events.last))
+        _card(event, summary, is_open=index < opened or (opened > 0 and event is events.last))
         for index, event in enumerate(events)
     ]
     # Very long names must not swell the page; the middle of a storm says least.
@@ -49,9 +51,9 @@ def _cards(events: Ends[IncidentEvent], history: History, opened: int, budget: i
     return join(cards)
 
 
-def _card(event: IncidentEvent, history: History, is_open: bool) -> Markup:
+def _card(event: IncidentEvent, summary: RunSummary, is_open: bool) -> Markup:
     incident = event.incident
-    summary = tag(
+    heading = tag(
         "summary",
         tag("b", f"Step {incident.step:,}"),
         tag("span", incident.action, class_=f"badge {incident.action}"),
@@ -67,7 +69,7 @@ def _card(event: IncidentEvent, history: History, is_open: bool) -> Markup:
         ("Loss scale", number(incident.loss_scale)),
         ("In a row", incident.consecutive or None),
         ("Attempt", event.attempt or None),
-        ("Engine", event.engine if len(history.engines) > 1 else None),
+        ("Engine", event.engine if len(summary.engines) > 1 else None),
         ("Counts from", incident.counts_from if incident.counts_from not in ("hook", "none") else None),
         ("Replay file", incident.replay_file and tag("code", clip(incident.replay_file))),
     ]
@@ -75,7 +77,7 @@ def _card(event: IncidentEvent, history: History, is_open: bool) -> Markup:
         tag("p", tag("b", "Advice "), clip(incident.hint, 800), class_="advice") if incident.hint else None
     )
     body = tag("div", facts(details), advice, _tensors(incident), id=incident_id(event))
-    return tag("details", summary, body, class_="card", open="" if is_open else None)
+    return tag("details", heading, body, class_="card", open="" if is_open else None)
 
 
 def _origin(incident: Incident) -> Markup | str:
@@ -115,16 +117,16 @@ def restart_cause(restart: RestartEvent | Relaunch) -> str:
     return _CAUSES[restart.cause] if isinstance(restart, RestartEvent) else "started again"
 
 
-def restarts(history: History, run_dir: Path) -> Markup | None:
+def restarts(summary: RunSummary, run_dir: Path) -> Markup | None:
     head = ("At step", "Cause", "What happened", "Resumed from", "Profiles")
-    return _listed("Restarts", history.restarts, head, (_restart(row, run_dir) for row in history.restarts))
+    return _listed("Restarts", summary.restarts, head, (_restart(row, run_dir) for row in summary.restarts))
 
 
 def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> tuple[object, ...]:
     start = (f"{restart.step:,}", restart_cause(restart))
     if isinstance(restart, Relaunch):
         return (*start, "by the launcher or by hand", "", "")
-    story: list[object] = [clip(restart.message, 800)]
+    story: list[object] = [_message(restart.message)]
     if restart.stack:
         rank = "" if restart.stalled_rank is None else f" of rank {restart.stalled_rank}"
         story.append(_folded(f"Python stack{rank}", clip(restart.stack, 4000)))
@@ -138,22 +140,22 @@ def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> tuple[object, .
     return (*start, join(story), resumed, clip(", ".join(restart.profiles)))
 
 
-def notices(history: History) -> Markup | None:
-    rows = ((f"{e.step:,}", e.topic, _listing(e.ranks), clip(e.message)) for e in history.notices)
-    return _listed("Notices", history.notices, ("Step", "Topic", "Ranks", "Message"), rows)
+def notices(summary: RunSummary) -> Markup | None:
+    rows = ((f"{e.step:,}", e.topic, _listing(e.ranks), _message(e.message)) for e in summary.notices)
+    return _listed("Notices", summary.notices, ("Step", "Topic", "Ranks", "Message"), rows)
 
 
-def checkpoints(history: History, run_dir: Path) -> Markup | None:
+def checkpoints(summary: RunSummary, run_dir: Path) -> Markup | None:
     rows = (
         (f"{e.step:,}", e.action, tag("code", clip(shown_path(checkpoint_path(e), run_dir))), clip(e.message))
-        for e in history.checkpoint_events
+        for e in summary.checkpoint_events
     )
-    return _listed("Checkpoints", history.checkpoint_events, ("Step", "Action", "Path", "Remark"), rows)
+    return _listed("Checkpoints", summary.checkpoint_events, ("Step", "Action", "Path", "Remark"), rows)
 
 
-def set_up(history: History) -> Markup | None:
+def set_up(summary: RunSummary) -> Markup | None:
     parts: list[Markup] = []
-    starts = [engine.start for _, engine in sorted(history.engines.items()) if engine.start]
+    starts = [engine.start for _, engine in sorted(summary.engines.items()) if engine.start]
     for start in starts[:4]:
         versions = [
             (clip(name, 40), clip(version, 60)) for name, version in list(start.versions.items())[:12]
@@ -170,6 +172,12 @@ def set_up(history: History) -> Markup | None:
             _folded("Guard settings", _as_json(start.guard, 4000)),
         ]
     return _section("Set-up", *parts) if parts else None
+
+
+def _message(text: str) -> Markup:
+    """The first line says what happened. Advice and stacks follow it."""
+    headline, _, rest = text.partition("\n")
+    return join([clip(headline, 800), _folded("Details", clip(rest, 8000)) if rest.strip() else None])
 
 
 def _as_json(value: dict[str, Any], limit: int) -> str:

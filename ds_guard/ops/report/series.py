@@ -7,13 +7,14 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from ds_guard.events.models import IncidentEvent, ProgressEvent
-from ds_guard.ops.history import is_routine
+from ds_guard.events.summary import is_routine
 
 MAX_POINTS = 600
 MAX_LOST_STRETCHES = 10
 MAX_COLUMNS = 120
 MAX_LAYERS = 4096
 MAX_MARKS = 200
+_SPIKE_RANGES = 2
 METRICS = ("loss", "grad_norm", "loss_scale")
 
 
@@ -27,11 +28,13 @@ class Bucket:
     count: int = 0
     """Of finite values; `nonfinite` counts the others."""
     nonfinite: int = 0
+    low_step: int = 0
+    high_step: int = 0
 
     def add(self, step: int, value: float) -> None:
         self.last = step
         if math.isfinite(value):
-            self._include(value, value, value, 1)
+            self._include(Bucket(step, step, value, value, value, 1, 0, step, step))
         else:
             self.nonfinite += 1
 
@@ -39,13 +42,24 @@ class Bucket:
         self.last = later.last
         self.nonfinite += later.nonfinite
         if later.count:
-            self._include(later.low, later.high, later.mean, later.count)
+            self._include(later)
 
-    def _include(self, low: float, high: float, mean: float, count: int) -> None:
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        self.count += count
-        share = count / self.count
-        self.mean = self.mean * (1 - share) + mean * share  # a sum could overflow
+    def point(self, usual_range: float) -> tuple[float, float]:
+        """The step and value that stand for the bucket: its mean, unless that would flatten a spike."""
+        rise, fall = self.high - self.mean, self.mean - self.low
+        if max(rise, fall) <= _SPIKE_RANGES * usual_range:
+            return (self.first + self.last) / 2, self.mean
+        is_peak = rise > _SPIKE_RANGES * usual_range and rise >= fall / 2
+        return (self.high_step, self.high) if is_peak else (self.low_step, self.low)
+
+    def _include(self, other: Bucket) -> None:
+        if other.low < self.low:
+            self.low, self.low_step = other.low, other.low_step
+        if other.high > self.high:
+            self.high, self.high_step = other.high, other.high_step
+        self.count += other.count
+        share = other.count / self.count
+        self.mean = self.mean * (1 - share) + other.mean * share  # a sum could overflow
 
 
 class Curve:
@@ -144,12 +158,7 @@ class EngineSeries:
         self._latest = (0, 0)
 
     def add_progress(self, event: ProgressEvent) -> None:
-        attempt, step = self._latest
-        if event.step < step or (event.step == step and event.attempt != attempt):
-            for curve in self.curves.values():
-                curve.roll_back(event.step)
-        self._latest = (event.attempt, event.step)
-        self._cover(event.step)
+        self._move_to(event)
         for metric, curve in self.curves.items():
             if (value := getattr(event, metric)) is not None:
                 curve.add(event.step, value)
@@ -159,6 +168,23 @@ class EngineSeries:
     def add_incident(self, event: IncidentEvent) -> None:
         self._cover(event.incident.step)
         (self.overflows if is_routine(event) else self.faults).add(event.incident.step)
+        # Most steps have no progress event, so only the incident may know a spike's height.
+        incident = event.incident
+        if (
+            incident.kind == "spike"
+            and incident.loss is not None
+            and (event.attempt, event.step) != self._latest
+        ):
+            self._move_to(event)
+            self.curves["loss"].add(event.step, incident.loss)
+
+    def _move_to(self, event: ProgressEvent | IncidentEvent) -> None:
+        attempt, step = self._latest
+        if event.step < step or (event.step == step and event.attempt != attempt):
+            for curve in self.curves.values():
+                curve.roll_back(event.step)
+        self._latest = (event.attempt, event.step)
+        self._cover(event.step)
 
     def _cover(self, step: int) -> None:
         self.first_step, self.last_step = min(self.first_step, step), max(self.last_step, step)

@@ -5,88 +5,132 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ds_guard.events.models import RestartEvent
-from ds_guard.ops.history import History, checkpoint_path, shown_path
+from ds_guard.events.models import RestartEvent, StopEvent
+from ds_guard.events.summary import RunSummary
+from ds_guard.ops.paths import checkpoint_path, shown_path
 from ds_guard.ops.report.markup import clip, count
-
-_STOPPED = {
-    "nonfinite": "Stopped at step {step}: NaN or inf values",
-    "config": "Stopped: the config has errors",
-    "error": "Crashed at step {step}",
-    "signal": "Interrupted at step {step}",
-    "gave-up": "Stopped at step {step}: the supervisor gave up",
-}
 
 
 class Verdict(NamedTuple):
     tone: Literal["good", "mixed", "bad", "open"]
     headline: str
     details: list[str]
+    explanation: str = ""
+    """The advice and stacks that belong to the headline, with their line breaks."""
 
 
-def judge(history: History, run_dir: Path) -> Verdict:
-    stop, main = history.stop, history.main
-    step = f"{main.step:,}"
-    if history.first_time is None:
+def judge(summary: RunSummary, run_dir: Path) -> Verdict:
+    if summary.first_time is None:
         return Verdict("open", "Nothing recorded yet", ["The run's record holds no readable event."])
-    details = _harm(history)
-    if stop is None:
-        details.insert(0, "The run is still going, or it was killed before it could say so.")
-        headline = f"No ending recorded: last seen at step {step}"
-        return Verdict("open", headline, details + _way_on(history, run_dir))
-    if stop.reason != "finished":
-        causes = [cause for cause in (stop, history.guard_stop) if cause and cause.reason != "finished"]
-        messages = list(dict.fromkeys(clip(cause.message, 1500) for cause in causes if cause.message))
-        tone: Literal["mixed", "bad"] = "mixed" if stop.reason == "signal" else "bad"
-        headline = _STOPPED[stop.reason].format(step=step)
-        return Verdict(tone, headline, messages + details + _way_on(history, run_dir))
+    stop = summary.stop
+    if stop and stop.reason == "finished":
+        return _finished(summary)
+    verdict = _stopped(summary, stop) if stop else _unfinished(summary)
+    return verdict._replace(details=verdict.details + _harm(summary) + _way_on(summary, run_dir))
 
-    troubles = [(history.faults.count, "incident"), (history.restarts.count, "restart")]
+
+def _cause_and_rest(message: str) -> tuple[str, str]:
+    cause, _, rest = message.partition("\n")
+    return clip(cause, 500), clip(rest, 8000)
+
+
+def _unfinished(summary: RunSummary) -> Verdict:
+    step, trouble = f"step {summary.main.step:,}", summary.trouble
+    details = ["The run is still going, or it was killed before it could say so."]
+    if trouble is None or not trouble.message:
+        return Verdict("open", f"No ending recorded: last seen at {step}", details)
+    cause, rest = _cause_and_rest(summary.explanation)
+    if isinstance(trouble, RestartEvent):
+        return Verdict("mixed", f"Restarted after step {trouble.step:,}: {cause}", details, rest)
+    if trouble is summary.slow_rank:
+        return Verdict("open", f"Slowed at {step}: {cause}", details, rest)
+    opening = _hung(summary) if trouble is summary.hang else f"Diverged by {step}"
+    return Verdict("bad", f"{opening}: {cause}", details, rest)
+
+
+def _hung(summary: RunSummary) -> str:
+    """Progress is written only every few steps, so the diagnosis may know a later one."""
+    return f"Hung after step {max(summary.main.step, summary.hang.step if summary.hang else 0):,}"
+
+
+def _stopped(summary: RunSummary, stop: StopEvent) -> Verdict:
+    step, trouble = f"step {summary.main.step:,}", summary.trouble or stop
+    cause, rest = _cause_and_rest(summary.explanation)
+    others = (one.message for one in (stop, summary.guard_stop) if one and one.reason != "finished")
+    details = [clip(text, 1500) for text in dict.fromkeys(others) if text not in trouble.message]
+    if trouble is summary.hang:
+        return Verdict("bad", f"{_hung(summary)}: {cause}", details, rest)
+    if stop.reason in ("nonfinite", "config"):
+        ranks = f" on {summary.faulty_ranks}" if summary.faulty_ranks else ""
+        nonfinite = f"Stopped at {step}: NaN or inf values{ranks}"
+        headline = nonfinite if stop.reason == "nonfinite" else "Stopped: the config has errors"
+        return Verdict("bad", headline, details, clip(stop.message, 8000))
+    if stop.reason == "gave-up":
+        details += ["The supervisor gave up."] if cause else []
+        return Verdict("bad", f"Stopped at {step}: {cause or 'the supervisor gave up'}", details, rest)
+    ending = f"at {step}: {cause}" if cause else f"at {step}"
+    if stop.reason == "signal":
+        return Verdict("mixed", f"Interrupted {ending}", details, rest)
+    return Verdict("bad", f"Crashed {ending}", details, rest)
+
+
+def _finished(summary: RunSummary) -> Verdict:
+    main, details = summary.main, _harm(summary)
+    step = f"{main.step:,}"
+    troubles = [(summary.faults.count, "incident"), (summary.restarts.count, "restart")]
     survived = " and ".join(count(amount, noun) for amount, noun in troubles if amount)
     ended_early = bool(main.total_steps and main.step < main.total_steps)
     headline = f"Ended at step {step} of {main.total_steps:,}" if ended_early else "Finished"
     headline += f" {count(main.step, 'step')}" if main.step and not ended_early else ""
     if survived:
         headline += f", through {survived}"
-    if history.applied_nonfinite:
+    if summary.applied_nonfinite:
         return Verdict("bad", f"{headline}, but the weights may be damaged", details)
-    if survived or ended_early or history.topics["metric"]:
+    if summary.zero_loss:
+        cause, rest = _cause_and_rest(summary.zero_loss.message)
+        return Verdict("bad", f"{headline}, but {cause}", details, rest)
+    if survived or ended_early or summary.topics["metric"]:
         return Verdict("mixed", headline, details)
     if main.start is None:
         return Verdict("good", headline, ["The command exited with success. No guard watched its gradients."])
     return Verdict("good", f"{headline} cleanly", details or ["No step had a NaN or inf value."])
 
 
-def _harm(history: History) -> list[str]:
+def _harm(summary: RunSummary) -> list[str]:
     sentences = []
-    if skipped := history.actions["skipped"]:
-        routine = min(skipped, history.overflows.count)
+    if skipped := summary.skipped_steps:
+        routine = min(skipped, summary.overflows.count)
         search = f" ({routine:,} in fp16's routine search for a loss scale)" if routine else ""
         sentences.append(f"Skipped {count(skipped, 'bad step')}{search}.")
-    if masked := history.actions["masked"]:
+    if masked := summary.actions["masked"]:
         sentences.append(f"Masked non-finite inputs in {count(masked, 'step')}.")
-    if history.applied_nonfinite:
-        steps = count(history.applied_nonfinite, "step")
+    if summary.applied_nonfinite:
+        steps = count(summary.applied_nonfinite, "step")
         sentences.append(f"Non-finite gradients were applied in {steps}; run ds-guard check-checkpoint.")
-    if metrics := history.topics["metric"]:
+    if metrics := summary.nonfinite_metrics:
         sentences.append(f"A logged metric was NaN or inf {count(metrics, 'time')}.")
-    restart = history.restarts.last
+    restart = summary.restarts.last
     if isinstance(restart, RestartEvent) and restart.profiles:
         sentences.append(f"The last attempt ran with recovery profiles: {clip(', '.join(restart.profiles))}.")
-    return [" ".join(sentences)] if sentences else []
+    paragraphs = [" ".join(sentences)] if sentences else []
+    if isinstance(restart, RestartEvent) and restart.message and restart is not summary.trouble:
+        paragraphs.append(f"Last restart, after step {restart.step:,}: {_cause_and_rest(restart.message)[0]}")
+    if summary.slow_rank and summary.slow_rank is not summary.trouble:
+        paragraphs.append(f"Slow rank: {_cause_and_rest(summary.slow_rank.message)[0]}")
+    return paragraphs
 
 
-def _way_on(history: History, run_dir: Path) -> list[str]:
+def _way_on(summary: RunSummary, run_dir: Path) -> list[str]:
     sentences = []
-    if (last := history.faults.last) and last.incident.step >= history.main.step - 1:
+    if (last := summary.faults.last) and last.incident.step >= summary.main.step - 1:
         incident = last.incident
         module = incident.origin and incident.origin.module
         arose = f" It arose in {clip(module, 200)}." if module else ""
         hint = f" Advice: {clip(incident.hint)}" if incident.hint else ""
         sentences.append(f"Last incident: {clip(incident.summary or incident.kind)}.{arose}{hint}")
-    if saved := history.last_saved:
+    if saved := summary.last_saved:
         path = clip(shown_path(checkpoint_path(saved), run_dir))
         sentences.append(f"The last checkpoint saved is {path}, at step {saved.step:,}.")
-    elif history.main.step:
+    elif summary.main.step:
         sentences.append("No checkpoint was recorded.")
     return sentences

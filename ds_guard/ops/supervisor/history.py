@@ -17,11 +17,14 @@ from ds_guard.events.models import (
     StopEvent,
 )
 from ds_guard.events.reader import EventFollower
+from ds_guard.events.summary import RunSummary
 from ds_guard.events.writer import EventWriter
 from ds_guard.ops.supervisor.resume_point import save_directory
 
 
 class History:
+    """The run's summary, and beside it what only the supervisor needs: this attempt, and where it saves."""
+
     began: float
     save_directories: set[Path]
 
@@ -45,31 +48,49 @@ class History:
     def _forget_run(self) -> None:
         self.began = time.time() - 0.05  # file times lag the clock by a tick
         self.is_restart = False
-        self.config: dict[str, Any] | None = None
-        self.total_steps: int | None = None
+        self.summary = RunSummary()
         self.last_restart: RestartEvent | None = None
         self.saved_since_restart = False
         self.save_directories = set()
         self.checkpoints: set[tuple[Path, int | None]] = set()
 
+    @property
+    def config(self) -> dict[str, Any] | None:
+        start = self.summary.main.start
+        return start.config if start else None
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.summary.main.total_steps
+
+    @property
+    def attempt_step(self) -> int:
+        """The main engine's step in this attempt; until it has taken one, that of any other."""
+        return self._steps.get(self.summary.main.index) or max(self._steps.values(), default=0)
+
+    @property
+    def attempt_stop(self) -> StopEvent | None:
+        """The guard's own reason for ending this attempt."""
+        stop = self.summary.guard_stop
+        return stop if stop and stop.reason in ("config", "nonfinite") else None
+
     def begin_attempt(self) -> None:
         self.attempt += 1
+        self.summary.begin_attempt()
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
         self.attempt_is_guarded = False
-        self.attempt_step = 0
-        self.attempt_stop: StopEvent | None = None
+        self._steps: dict[int, int] = {}
         self.unchecked_streak = 0
         """Bad steps in a row past the guard's limit, when the guard is set only to warn."""
-        self._warn_limit: int | None = None
 
     def catch_up(self) -> bool:
         """Whether the guard has recorded a further step."""
-        step = self.attempt_step
+        steps = dict(self._steps)
         for event in self._follower.poll():
             self._add(event)
-        return self.attempt_is_guarded and self.attempt_step != step
+        return self.attempt_is_guarded and self._steps != steps
 
     def write(self, event: BaseEvent) -> None:
         event.attempt = self.attempt
@@ -79,19 +100,14 @@ class History:
         self._follower.close()
 
     def _add(self, event: Event) -> None:
+        self.summary.add(event)
         if isinstance(event, StartEvent):
-            self.attempt_is_guarded, self.attempt_stop = True, None
-            if event.engine == 0:
-                self.config, self.total_steps = event.config, event.total_steps
-            if event.guard.get("on_nonfinite") == "warn":
-                self._warn_limit = event.guard.get("max_consecutive")
-        elif isinstance(event, ProgressEvent):
-            self.total_steps = event.total_steps or self.total_steps
-            if self.attempt_stop and event.step > self.attempt_stop.step:  # the script caught it and went on
-                self.attempt_stop = None
-        elif isinstance(event, IncidentEvent):
-            if self._warn_limit and event.incident.consecutive >= self._warn_limit:
-                self.unchecked_streak = event.incident.consecutive
+            self.attempt_is_guarded = True
+        elif isinstance(event, ProgressEvent | IncidentEvent):
+            engine = self.summary.engines[event.engine]
+            self._steps[event.engine] = max(self._steps.get(event.engine, 0), engine.step)
+            if engine.only_warns and engine.consecutive >= engine.max_consecutive:
+                self.unchecked_streak = engine.consecutive
         elif isinstance(event, CheckpointEvent) and event.action == "saved":
             self.saved_since_restart = True
             self.save_directories.add(save_directory(Path(event.directory)))
@@ -100,9 +116,3 @@ class History:
             self.save_directories |= {save_directory(Path(event.directory))} & self._saved_to_earlier
         elif isinstance(event, RestartEvent):
             self.last_restart, self.saved_since_restart = event, False
-        elif isinstance(event, StopEvent) and event.source == "guard":
-            self.attempt_stop = self.attempt_stop or (
-                event if event.reason in ("config", "nonfinite") else None
-            )
-        if isinstance(event, ProgressEvent | IncidentEvent):
-            self.attempt_step = max(self.attempt_step, event.step)

@@ -74,6 +74,20 @@ def test_states(tmp_path, capsys, events, state):
     assert once(capsys, tmp_path)["state"] == state
 
 
+def test_the_cause_of_a_stop_is_shown_as_text_without_secrets(tmp_path, capsys):
+    message = "rank 1 ran out of memory\x1b[2J\nLower the batch size.\ntrain.py --token s3cret"
+    record(tmp_path, StopEvent(reason="gave-up", source="supervisor", message=message))
+    assert main(["monitor", str(tmp_path)]) == 0
+    *explanation, status = capsys.readouterr().out.splitlines()
+    assert status.startswith("stopped")
+    assert explanation == [
+        "stopped   rank 1 ran out of memory\\x1b[2J",
+        "  Lower the batch size.",
+        "  train.py --token [redacted]",
+    ]
+    assert once(capsys, tmp_path)["message"] == message.replace("s3cret", "[redacted]")
+
+
 def test_following_until_the_run_finishes(tmp_path, capsys):
     status_file = tmp_path / "status" / "now.json"
     record(tmp_path, ProgressEvent(step=5, total_steps=10, loss=0.25))

@@ -68,6 +68,65 @@ def test_the_verdict(tmp_path, events, headline):
     assert Page(tmp_path, *events).headline.startswith(headline)
 
 
+CAUSE = "rank 1 was killed for host memory"
+EXPLAINED = f"{CAUSE}\nLower the number of data-loader workers."
+
+
+@pytest.mark.parametrize(
+    ("events", "opening"),
+    [
+        ([StopEvent(reason="gave-up", source="supervisor", message=EXPLAINED)], "Stopped at step 9"),
+        ([StopEvent(reason="error", message=EXPLAINED)], "Crashed at step 9"),
+        ([RestartEvent(step=9, cause="crash", message=EXPLAINED)], "Restarted after step 9"),
+        ([NoticeEvent(topic="slow-rank", message=EXPLAINED)], "Slowed at step 9"),
+        ([NoticeEvent(step=12, topic="hang", message=EXPLAINED)], "Hung after step 12"),
+        ([NoticeEvent(topic="hang", message=EXPLAINED), StopEvent(reason="signal")], "Hung after step 9"),
+    ],
+)
+def test_the_headline_names_the_cause_and_the_advice_follows(tmp_path, events, opening):
+    page = Page(tmp_path, start(), *steps(1, 9), *events)
+    assert page.headline == f"{opening}: {CAUSE}"
+    assert "</h1><pre>Lower the number of data-loader workers.</pre>" in page.source
+
+
+def test_trouble_that_has_passed_leaves_the_headline(tmp_path):
+    page = Page(
+        tmp_path,
+        RestartEvent(cause="crash", message=EXPLAINED),
+        NoticeEvent(topic="hang", message=f"rank 2 has not arrived\n{MARKUP}"),
+        NoticeEvent(topic="slow-rank", message="rank 3 is 40% slower"),
+        *steps(1, 9),
+        StopEvent(reason="finished"),
+    )
+    assert page.headline.startswith("Finished 9 steps")
+    expected = {
+        f"Last restart, after step 0: {CAUSE}",
+        "rank 2 has not arrived",
+        "Slow rank: rank 3 is 40% slower",
+    }
+    assert expected | {MARKUP} <= set(page.texts)
+
+
+def test_a_stop_for_nan_names_the_ranks(tmp_path):
+    page = Page(tmp_path, incident(4, action="raised", ranks=[1, 3]), StopEvent(step=4, reason="nonfinite"))
+    assert page.headline == "Stopped at step 4: NaN or inf values on ranks 1, 3"
+
+
+@pytest.mark.parametrize("spike", [ProgressEvent(step=2345, loss=30), incident(2345, kind="spike", loss=30)])
+def test_a_thinned_line_reaches_a_spikes_peak(tmp_path, spike):
+    noisy = [ProgressEvent(step=step, loss=2 + step % 7 / 10) for step in range(1, 5001)]
+    page = Page(tmp_path, *noisy[:2344], spike, *noisy[2345:])
+    band, line = (
+        [float(y) for y in a["d"].strip("Mz").split()[1::2]]
+        for _, a in page.elements
+        if a.get("class") in ("band", "line")
+    )
+    assert any(text.startswith("from 2 to 30") for text in page.texts)
+    assert len(line) <= MAX_POINTS
+    peak, next_highest = sorted(line)[:2]
+    assert peak == min(band) < next_highest - 100
+
+
 def test_a_stopped_run_says_why_and_where_to_resume_before_any_chart(tmp_path):
     fault = incident(
         9,

@@ -9,26 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_guard.ops.monitor.text_log import LineBuffer, LogParser, TextLog
+from ds_guard.ops.monitor.text_log import TextLog
+from tests.support.logs import bar, parse
 
 LOGS = Path(__file__).with_name("logs")
-
-
-def parse(text, piece=2**20):
-    data = text.encode() if isinstance(text, str) else text
-    parser, buffer = LogParser(), LineBuffer()
-    for start in range(0, len(data), piece):
-        parser.feed(buffer.add(data[start : start + piece]))
-    return parser.status(max_nonfinite=3)
 
 
 def counts(*lines):
     status = parse("".join(f"{line}\n" for line in lines))
     return status.nonfinite_events, status.consecutive_nonfinite
-
-
-def bar(step, total, label="", postfix=""):
-    return f"\r{label}{100 * step // total:3d}%|██   | {step}/{total} [00:10<1:01:30,  2.00s/it{postfix}]"
 
 
 @pytest.mark.parametrize("piece", [1, 97, 2**20])

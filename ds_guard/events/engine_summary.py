@@ -1,0 +1,98 @@
+"""What the events of one engine add up to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ds_guard.events.models import IncidentEvent, ProgressEvent, StartEvent, StopEvent
+
+_DEFAULT_LIMIT = 10
+
+
+class SkipCount:
+    """Skipped steps over all attempts.
+
+    Incidents tell of each one, but a command without the guard has only the counter in its progress events.
+    Loading a checkpoint sets that counter back, so only its growth since then is taken.
+    """
+
+    def __init__(self) -> None:
+        self._earlier = self._incidents = self._counted = self._counted_until = 0
+        self._first_count: int | None = 0
+
+    @property
+    def total(self) -> int:
+        return self._earlier + max(self._incidents, self._counted)
+
+    def start_over(self, from_zero: bool) -> None:
+        self._earlier = self.total
+        self._incidents = self._counted = self._counted_until = 0
+        self._first_count = 0 if from_zero else None
+
+    def add_progress(self, event: ProgressEvent) -> None:
+        if self._first_count is None:
+            self._first_count = max(0, event.skipped_steps - self._incidents)
+        self._counted = max(self._counted, event.skipped_steps - self._first_count)
+        self._counted_until = event.step
+
+    def add_incident(self, event: IncidentEvent) -> None:
+        # The step at which the guard raises is not applied either, and DeepSpeed counts it as skipped.
+        if event.incident.action in ("skipped", "raised"):
+            self._incidents += 1
+            self._counted += event.step > self._counted_until
+
+
+@dataclass
+class EngineSummary:
+    """Where one engine stands."""
+
+    index: int = 0
+    start: StartEvent | None = None
+    """The latest one."""
+    stop: StopEvent | None = None
+    """The first failure that it has not trained on from."""
+    step: int = 0
+    furthest_step: int = 0
+    total_steps: int | None = None
+    loss: float | None = None
+    loss_scale: float | None = None
+    consecutive: int = 0
+    skips: SkipCount = field(default_factory=SkipCount)
+    has_finished: bool = False
+    is_current: bool = True
+    """False once it has ended and another engine has been started."""
+
+    @property
+    def max_consecutive(self) -> int:
+        limit = self.start.guard.get("max_consecutive") if self.start else None
+        return limit if isinstance(limit, int) else _DEFAULT_LIMIT
+
+    @property
+    def only_warns(self) -> bool:
+        return self.start is not None and self.start.guard.get("on_nonfinite") == "warn"
+
+    def add_start(self, event: StartEvent) -> None:
+        self.skips.start_over(from_zero=self.start is None and not event.step)
+        if self.has_finished:  # the directory is being used for another run
+            self.furthest_step = 0
+        self.start, self.stop, self.consecutive = event, None, 0
+        self.total_steps = event.total_steps or self.total_steps
+        self.move_to(event.step)
+
+    def add_progress(self, event: ProgressEvent) -> None:
+        self.total_steps = event.total_steps or self.total_steps
+        self.loss = self.loss if event.loss is None else event.loss
+        self.loss_scale, self.consecutive = event.loss_scale, event.consecutive
+        self.skips.add_progress(event)
+        self.move_to(event.step)
+
+    def add_incident(self, event: IncidentEvent) -> None:
+        self.consecutive = event.incident.consecutive
+        self.skips.add_incident(event)
+        self.move_to(event.step)
+
+    def move_to(self, step: int) -> None:
+        if self.stop and step > self.stop.step:  # the script caught the error and went on
+            self.stop = None
+        self.step, self.furthest_step = step, max(self.furthest_step, step)
+        self.has_finished, self.is_current = False, True

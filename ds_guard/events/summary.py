@@ -1,0 +1,271 @@
+"""What a run's events add up to, in bounded memory.
+
+The monitor, the supervisor, the report and the manifest all take their facts from here.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ds_guard.events.ends import Ends
+from ds_guard.events.engine_summary import EngineSummary
+from ds_guard.events.models import (
+    CheckpointEvent,
+    Event,
+    IncidentEvent,
+    NoticeEvent,
+    ProgressEvent,
+    RestartEvent,
+    StartEvent,
+    StopEvent,
+)
+
+_MOST_NAMED_RANKS = 8
+_NONFINITE_KINDS = ("gradient", "loss", "input")
+_STANDSTILL_TOPICS = ("hang", "slow-rank")
+
+
+@dataclass(frozen=True)
+class Relaunch:
+    """A start that the supervisor did not announce: torchrun's restart, or the user's."""
+
+    attempt: int
+    step: int
+
+
+class RunSummary:
+    """Give it a run's events in order, and read it at any time."""
+
+    def __init__(self) -> None:
+        self.engines: dict[int, EngineSummary] = {}
+        self.starts: Ends[StartEvent] = Ends(50)
+        self.restarts: Ends[RestartEvent | Relaunch] = Ends(50)
+        self.faults: Ends[IncidentEvent] = Ends(100)
+        """Every incident but routine overflows, which would crowd the others out."""
+        self.overflows: Ends[IncidentEvent] = Ends(20)
+        self.notices: Ends[NoticeEvent] = Ends(25)
+        self.checkpoint_events: Ends[CheckpointEvent] = Ends(25)
+        self.last_saved: CheckpointEvent | None = None
+        self.refused_checkpoints = 0
+        self.kinds: Counter[str] = Counter()
+        self.actions: Counter[str] = Counter()
+        self.topics: Counter[str] = Counter()
+        self.nonfinite_steps = 0
+        """Without routine overflows."""
+        self.nonfinite_metrics = 0
+        self.applied_nonfinite = 0
+        """Steps whose NaN or inf gradients reached the optimizer, because the guard only observed."""
+        self.profiles: list[str] = []
+        """Every recovery profile that was used, in order of first use."""
+        self.supervisor_stop: StopEvent | None = None
+        self.hang: NoticeEvent | None = None
+        """The latest diagnosis of a hang, until the run gets on."""
+        self.pending_restart: RestartEvent | None = None
+        """The latest restart, until the run takes a step again."""
+        self.zero_loss: NoticeEvent | None = None
+        self.slow_rank: NoticeEvent | None = None
+        self.attempt = 0
+        self.first_time: float | None = None
+        self.last_time: float | None = None
+        self.last_sign_of_life: float | None = None
+        """The time of the last event that is not a remark on the run's standing still."""
+        self._finish: StopEvent | None = None
+        self._started: set[int] = set()
+        self._metric_streak = 0
+        self._last_nonfinite: tuple[int, int, int] | None = None
+
+    @property
+    def main(self) -> EngineSummary:
+        """The engine that trained furthest, or the first of equals. Another may be a frozen reference model.
+
+        An engine that has ended gives way to a later one, once that has taken a step.
+        """
+        return (
+            max(
+                self.engines.values(),
+                key=lambda one: (one.is_current and one.furthest_step > 0, one.furthest_step, -one.index),
+                default=None,
+            )
+            or EngineSummary()
+        )
+
+    @property
+    def skipped_steps(self) -> int:
+        """Of all engines and attempts, including steps that a restart has since rolled back."""
+        return sum(engine.skips.total for engine in self.engines.values())
+
+    @property
+    def consecutive_nonfinite(self) -> int:
+        return max(self.main.consecutive, self._metric_streak)
+
+    @property
+    def guard_stop(self) -> StopEvent | None:
+        """One engine's failure outranks another's orderly exit, and the guard's own outranks its echoes."""
+        failures = (engine.stop for engine in self.engines.values() if engine.stop)
+        return min(failures, key=lambda stop: stop.reason in ("error", "signal"), default=self._finish)
+
+    @property
+    def stop(self) -> StopEvent | None:
+        return self.supervisor_stop or self.guard_stop
+
+    @property
+    def trouble(self) -> StopEvent | RestartEvent | NoticeEvent | None:
+        """The event that best explains why the run is not training well."""
+        stop = self.stop
+        if stop is None:
+            return self.hang or self.pending_restart or self.zero_loss or self.slow_rank
+        if stop.reason == "finished":
+            return self.zero_loss
+        # A timeout or a signal that ends a hang says less than the diagnosis of it.
+        return self.hang if self.hang and stop.reason in ("error", "signal") else stop
+
+    @property
+    def explanation(self) -> str:
+        """The message of `trouble`. Its first line names the cause and, where it is known, the rank."""
+        if self.trouble is None:
+            return ""
+        cause, newline, rest = self.trouble.message.partition("\n")
+        if cause and self.faulty_ranks and "rank" not in cause:
+            cause += f" (NaN or inf on {self.faulty_ranks})"
+        return cause + newline + rest
+
+    @property
+    def faulty_ranks(self) -> str:
+        """Such as "ranks 1, 3", if `trouble` is that the guard raised for their NaN or inf values."""
+        fault, trouble = self.faults.last, self.trouble
+        if not (fault and trouble) or (fault.attempt, fault.step) != (trouble.attempt, trouble.step):
+            return ""
+        ranks = fault.incident.ranks if fault.incident.action == "raised" else []
+        total = max(fault.incident.rank_count, len(ranks))
+        if ranks and total > _MOST_NAMED_RANKS:
+            return f"{total:,} ranks"
+        return f"rank{'s' * (total > 1)} {', '.join(map(str, ranks))}" if ranks else ""
+
+    def add(self, event: Event) -> None:
+        if self.first_time is None:
+            self.first_time = event.time
+        self.last_time = event.time
+        if not (isinstance(event, NoticeEvent) and event.topic in _STANDSTILL_TOPICS):
+            self.last_sign_of_life = event.time
+        if event.attempt > self.attempt:
+            self.begin_attempt()
+        if isinstance(event, ProgressEvent):
+            self._add_progress(event)
+        elif isinstance(event, IncidentEvent):
+            self._add_incident(event)
+        elif isinstance(event, StartEvent):
+            self._add_start(event)
+        elif isinstance(event, NoticeEvent):
+            self._add_notice(event)
+        elif isinstance(event, CheckpointEvent):
+            self._add_checkpoint(event)
+        elif isinstance(event, RestartEvent):
+            self._add_restart(event)
+            self.pending_restart = event
+            self.profiles += [name for name in event.profiles if name not in self.profiles]
+        else:
+            self._add_stop(event)
+        self.attempt = event.attempt if isinstance(event, StartEvent) else max(self.attempt, event.attempt)
+
+    def begin_attempt(self) -> None:
+        """New processes take over, so how the old ones ended no longer holds."""
+        self.supervisor_stop = self._finish = self.hang = self.zero_loss = self.slow_rank = None
+        self._metric_streak = 0
+        for engine in self.engines.values():
+            engine.stop, engine.consecutive, engine.is_current = None, 0, False
+            engine.skips.start_over(from_zero=engine.start is None)
+
+    def _engine(self, event: Event) -> EngineSummary:
+        if event.engine not in self.engines:
+            self.engines[event.engine] = EngineSummary(event.engine)
+        return self.engines[event.engine]
+
+    def _get_on(self, event: Event) -> None:
+        self.supervisor_stop = self._finish = self.pending_restart = None
+        # A rank that is ended writes its last progress then, with the time at which it took that step.
+        if self.hang and event.time >= self.hang.time:
+            self.hang = None
+
+    def _add_progress(self, event: ProgressEvent) -> None:
+        engine = self._engine(event)
+        if event.step != engine.step:
+            self._metric_streak = 0
+        if event.loss:
+            self.zero_loss = None
+        engine.add_progress(event)
+        self._get_on(event)
+
+    def _add_incident(self, event: IncidentEvent) -> None:
+        incident = event.incident
+        self._engine(event).add_incident(event)
+        self._get_on(event)
+        self.kinds[incident.kind] += 1
+        self.actions[incident.action] += 1
+        identity = (event.attempt, event.engine, incident.step)
+        if incident.kind in _NONFINITE_KINDS and identity != self._last_nonfinite:
+            self._last_nonfinite = identity
+            self.nonfinite_steps += 1
+        if incident.action == "applied" and incident.kind in ("gradient", "overflow"):
+            self.applied_nonfinite += 1
+        (self.overflows if is_routine(event) else self.faults).add(event)
+
+    def _add_start(self, event: StartEvent) -> None:
+        if event.engine in self._started:
+            earlier = self.starts.last
+            self._add_restart(Relaunch(earlier.attempt if earlier else 0, self.main.step))
+        self._started.add(event.engine)
+        self.starts.add(event)
+        # The script has outlived its earlier engines, as one with several stages does.
+        for engine in self.engines.values():
+            if engine.stop or engine.has_finished:
+                engine.stop, engine.is_current = None, False
+        self.supervisor_stop = self._finish = self.hang = None
+        self._engine(event).add_start(event)
+
+    def _add_restart(self, restart: RestartEvent | Relaunch) -> None:
+        self.restarts.add(restart)
+        self._started.clear()
+        self.begin_attempt()
+
+    def _add_notice(self, event: NoticeEvent) -> None:
+        self.notices.add(event)
+        topic: str = event.topic
+        self.topics[topic] += 1
+        if topic == "hang":
+            self.hang = event
+        elif topic == "slow-rank":
+            self.slow_rank = event
+        elif topic == "zero-loss":
+            self.zero_loss = event
+        elif topic == "metric":
+            self.nonfinite_metrics += 1
+            self._metric_streak = event.consecutive
+
+    def _add_checkpoint(self, event: CheckpointEvent) -> None:
+        self.checkpoint_events.add(event)
+        self.hang = None
+        if event.action == "saved":
+            self.last_saved = event
+        elif event.action == "refused":
+            self.refused_checkpoints += 1
+        else:
+            engine = self._engine(event)
+            engine.skips.start_over(from_zero=False)
+            engine.move_to(event.step)
+
+    def _add_stop(self, event: StopEvent) -> None:
+        if event.source == "supervisor":
+            self.supervisor_stop = event
+            return
+        engine = self._engine(event)
+        engine.move_to(event.step or engine.step)
+        if event.reason == "finished":
+            self._finish, engine.has_finished = event, True
+        else:
+            engine.stop = engine.stop or event
+
+
+def is_routine(event: IncidentEvent) -> bool:
+    """Whether an incident is only fp16's search for a loss scale."""
+    return event.incident.kind == "overflow" and event.incident.action == "skipped"
