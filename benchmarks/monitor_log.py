@@ -1,7 +1,9 @@
-"""Speed and memory of `ds-guard monitor --once` on a large Trainer log.
+"""Speed and memory of `ds-guard monitor --once` on large logs of every kind.
 
-The log has a progress bar and a metrics line for every step, which is the densest that Trainer writes.
-The counts that the monitor prints are checked, so a fast wrong answer fails.
+Speed is taken from the whole process's CPU time, start-up included, so that a busy machine does not change
+it. The status that the monitor prints is checked, so a fast wrong answer fails.
+
+    python benchmarks/monitor_log.py [--megabytes N] [KIND ...]
 """
 
 from __future__ import annotations
@@ -9,73 +11,141 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import random
+import string
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 TOTAL_STEPS = 100_000_000
 TARGET_MB_PER_SECOND = 100
 TARGET_MEMORY_MB = 150
+STEPS_AT_ONCE = 1000
+PREFIX = "[2026-01-01 10:00:00,000]"
+CHANCE = random.Random(0)
+WORDS = ["".join(CHANCE.choices(string.ascii_lowercase, k=CHANCE.randint(2, 9))) for _ in range(2000)]
 
 
-def write_log(path: Path, megabytes: int, bad_every: int) -> int:
-    step = 0
-    with path.open("w", encoding="utf-8") as file:
-        while file.tell() < megabytes * 10**6:
-            file.write("".join(one_step(step + ahead, bad_every) for ahead in range(1, 1001)))
-            step += 1000
-    return step
+class Kind(NamedTuple):
+    one_step: Callable[[int], str]
+    state: str
+    bad_every: int = 0
+    skips: bool = False
+    """Whether each bad step is also reported as skipped."""
 
 
-def one_step(step: int, bad_every: int) -> str:
+def trainer(step: int, loss: str | None = None, norm: str | None = None) -> str:
+    """A progress bar and a metrics line for every step, which is the densest that Trainer writes."""
     bar = f"\r  5%|▌         | {step}/{TOTAL_STEPS} [1:02:03<20:11:42,  1.76it/s]"
-    loss = "nan" if step % bad_every == 0 else f"{1 + step % 977 / 1000:.4g}"
-    metrics = (
-        f"{{'loss': '{loss}', 'grad_norm': '3.61', 'learning_rate': '4.75e-05', 'epoch': '{step / 1e6:.4g}'}}"
-    )
-    chatter = (
-        "[2026-01-01 10:00:00,000] [INFO] [run.py:12] nanoGPT inference info\n" if step % 10 == 0 else ""
-    )
+    loss, norm = loss or f"{1 + step % 977 / 1000:.4g}", norm or f"{3 + step % 89 / 100:.4g}"
+    metrics = {"loss": loss, "grad_norm": norm, "learning_rate": "4.75e-05", "epoch": f"{step / 1e6:.4g}"}
+    chatter = f"{PREFIX} [INFO] [run.py:12] nanoGPT inference info\n" if step % 10 == 0 else ""
     return f"{bar}\r{' ' * 60}\r{metrics}\n{chatter}"
 
 
-def plain_read_seconds(path: Path) -> float:
-    began = time.perf_counter()
-    with path.open("rb") as file:
-        while file.read(2**20):
-            pass
-    return time.perf_counter() - began
+def nan_every(period: int, state: str) -> Kind:
+    return Kind(lambda step: trainer(step, None if step % period else "nan"), state, period)
 
 
-def run_monitor(path: Path) -> tuple[dict[str, object], float, float]:
+def bf16_skip(step: int) -> str:
+    warning = "[deepspeed] OVERFLOW! Skipping step. Gradients are non-finite, weights were not updated."
+    return f"{PREFIX} [WARNING] [logging.py:123:log_dist] [Rank 0] {warning}\n{trainer(step, norm='inf')}"
+
+
+def guard_report(step: int) -> str:
+    report = (
+        f"ds_guard: step {step} skipped: non-finite gradients from rank 3\n  hint     loss=nan, so try bf16\n"
+    )
+    return report + trainer(step, "nan")
+
+
+def ranks(step: int, first_bad: int) -> str:
+    losses = ("nan" if rank >= first_bad else "2.0312" for rank in range(8))
+    return "".join(f"[rank{rank}]: step {step} loss {loss}\n" for rank, loss in enumerate(losses))
+
+
+def sentence() -> str:
+    return " ".join(CHANCE.choices(WORDS, k=16))
+
+
+def samples(step: int) -> str:
+    """Generated text, of which no two lines are alike."""
+    return "".join(sentence() + "\n" for _ in range(20)) + trainer(step)
+
+
+KINDS = {
+    "healthy": Kind(trainer, "running"),
+    "nan-1-in-1000": nan_every(1000, "running"),
+    "nan-1-in-10": nan_every(10, "running"),
+    "all-nan": nan_every(1, "diverged"),
+    "all-nan-short-lines": Kind(lambda step: f"step {step} loss nan\n", "diverged", 1),
+    "nan-on-8-ranks": Kind(lambda step: ranks(step, 0), "diverged", 1),
+    "nan-on-1-rank-of-8": Kind(lambda step: ranks(step, 7), "diverged", 1),
+    "bf16-skips": Kind(bf16_skip, "diverged", 1, skips=True),
+    "guard-reports": Kind(guard_report, "diverged", 1, skips=True),
+    "sentinel-norm": Kind(lambda step: trainer(step, *("0", "1.414") * (step > 500)), "diverged"),
+    "zero-loss": Kind(lambda step: trainer(step, *("0", "0") * (step > 500)), "diverged"),
+    "errors": Kind(lambda step: "OSError: cannot read an image\n" * 3 + trainer(step), "running"),
+    "generated-text": Kind(samples, "running"),
+    "nan-with-text": Kind(lambda step: f"step {step} loss nan sample: {sentence()}\n", "diverged", 1),
+}
+
+
+def write_log(path: Path, kind: Kind, megabytes: int) -> int:
+    step = 0
+    with path.open("w", encoding="utf-8") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write("".join(map(kind.one_step, range(step + 1, step + STEPS_AT_ONCE + 1))))
+            step += STEPS_AT_ONCE
+    return step
+
+
+def run_monitor(path: Path) -> tuple[dict[str, Any], float, float]:
     command = [Path(sys.executable).with_name("ds-guard"), "monitor", path, "--once", "--format", "json"]
-    began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
     peak_mb = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    return json.loads(output), time.perf_counter() - began, peak_mb
+    return json.loads(output), usage.ru_utime + usage.ru_stime, peak_mb
+
+
+def check(name: str, kind: Kind, steps: int, status: dict[str, Any]) -> None:
+    bad = steps // kind.bad_every if kind.bad_every else 0
+    expected = {
+        "state": kind.state,
+        "step": steps,
+        "nonfinite_events": bad,
+        "consecutive_nonfinite": bad if kind.bad_every == 1 else min(bad, 1),
+        "skipped_steps": bad if kind.skips else None,
+    }
+    if any(status[key] != value for key, value in expected.items()):
+        raise SystemExit(f"{name}: expected {expected}, but the status is {status}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--bad-every", type=int, default=1000, help="steps between NaN losses")
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"default: all of {', '.join(KINDS)}")
+    parser.add_argument("--megabytes", type=int, default=300)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "train.log")
-        steps = write_log(path, arguments.megabytes, arguments.bad_every)
-        megabytes = path.stat().st_size / 1e6
-        baseline = plain_read_seconds(path)
-        status, seconds, peak_mb = run_monitor(path)
-    if (status["step"], status["nonfinite_events"]) != (steps, steps // arguments.bad_every):
-        raise SystemExit(f"wrong status after {steps} steps: {status}")
-    print(f"log      {megabytes:.0f} MB, {steps} steps, {status['nonfinite_events']} non-finite events")
-    print(f"speed    {megabytes / seconds:.0f} MB/s, {seconds / baseline:.0f} times as long as a plain read")
-    print(f"memory   {peak_mb:.0f} MB at most")
-    return int(megabytes / seconds < TARGET_MB_PER_SECOND or peak_mb > TARGET_MEMORY_MB)
+    if unknown := set(arguments.kinds) - set(KINDS):
+        parser.error(f"no such kind: {', '.join(sorted(unknown))}")
+    missed = False
+    for name in arguments.kinds or KINDS:
+        with tempfile.TemporaryDirectory() as directory:
+            path = Path(directory, "train.log")
+            steps = write_log(path, KINDS[name], arguments.megabytes)
+            megabytes = path.stat().st_size / 1e6
+            status, seconds, peak_mb = run_monitor(path)
+        check(name, KINDS[name], steps, status)
+        speed, events = megabytes / seconds, status["nonfinite_events"]
+        print(
+            f"{name:20} {megabytes:5.0f} MB {events:11,} events {speed:5.0f} MB/s {peak_mb:4.0f} MB of memory"
+        )
+        missed |= speed < TARGET_MB_PER_SECOND or peak_mb > TARGET_MEMORY_MB
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Protocol
 
 from ds_guard.ops.monitor import skim
@@ -15,8 +14,8 @@ _FEW_LINES = 24
 _MANY_LINES = 256
 _LASTING_STREAK = 16
 
-_Flooding = list[tuple[LineKind, set[bytes]]]
-"""The kinds of line that are counted without being parsed, each with its shapes in the block."""
+_Flooding = list[tuple[LineKind, set[bytes], int]]
+"""The kinds of line that are counted without being parsed, each with its shapes and lines in the block."""
 
 
 class Parser(Protocol):
@@ -48,33 +47,31 @@ class BlockReader:
             return
         shapes = Shapes(block)
         notable = skim.notable_shapes(shapes)
-        known = self._flood.known_kinds() if shapes.line_count(notable) > _FEW_LINES else {}
-        unknown = {shape: name for shape, name in notable.items() if name not in known}
+        lines = {name: shapes.line_count(alike) for name, alike in notable.items()}
+        known = self._flood.known_kinds() if sum(lines.values()) > _FEW_LINES else {}
+        unknown = {shape: name for name, alike in notable.items() if name not in known for shape in alike}
         middle = block.rfind(b"\n", 0, len(block) // 2) + 1
         if shapes.line_count(unknown) > _MANY_LINES and middle >= WHOLE_BELOW:
             # What the first half teaches may spare parsing the second.
             self.read(block[:middle])
             self.read(block[middle:])
             return
-        by_name = defaultdict(set)
-        for shape, name in notable.items():
-            by_name[name].add(shape)
-        flooding = [(known[name], alike) for name, alike in by_name.items() if name in known]
-        streak = self._parser.tally.consecutive
+        flooding = [(known[name], alike, lines[name]) for name, alike in notable.items() if name in known]
+        streak = self._parser.tally.open_streak
         events = self._count(shapes, flooding, unknown)
         if flooding:
-            self._mend_streak(shapes, flooding, skim.last_healthy_metric(shapes, notable), streak, events)
+            healthy = skim.last_healthy_metric(shapes, notable.values())
+            self._mend_streak(shapes, flooding, healthy, streak, events)
 
     def _count(self, shapes: Shapes, flooding: _Flooding, unknown: dict[bytes, bytes]) -> int:
         """Counts the flooding lines and parses the unknown ones. Returns how many events they made."""
         parser = self._parser
         before, added = parser.counts, Counts()
-        for kind, alike in flooding:
-            lines = shapes.line_count(alike)
+        for kind, _, lines in flooding:
             kind.seen += lines
             added = added.plus(kind.worth_of_last(lines))
         # The last line of each kind may change the status, as an exception does.
-        places = shapes.places(unknown) + [shapes.last_of(alike) for _, alike in flooding]
+        places = shapes.places(unknown) + [shapes.last_of(alike) for _, alike, _ in flooding]
         for line in skim.skim(shapes, places, parser.bar_total):
             if name := unknown.get(shape_of(line)):
                 added = added.plus(self._learn_from(line, name))
@@ -103,5 +100,5 @@ class BlockReader:
             tally.set_streak(streak + events)
             return
         below = shapes.counts_after(healthy)
-        worths = (kind.worth_of_last(sum(below[shape] for shape in alike)) for kind, alike in flooding)
+        worths = (kind.worth_of_last(sum(below[shape] for shape in alike)) for kind, alike, _ in flooding)
         tally.set_streak(sum(worth.events for worth in worths))

@@ -56,7 +56,7 @@ _LAUNCHER_EXIT = re.compile(
 )
 _TIMING = re.compile(r"(?:runtime|_per_second|_time)[\"']?[:=] ?[\"']?[\d.e+-]+")
 _TABLE_ROW = re.compile(r"  eval_loss +=  +\S+ *$")
-_REPORT_ROW = re.compile(r"  \S+  ")
+_REPORT_ROW = re.compile(r"  (?!\d%\|)\S+  ")  # a bar below 10% is indented alike
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{3})?")
 _OTHER_WORK = re.compile(
     r"eval|valid|\bval\b|test|predict|infer|generat|load|fetch|writ|sav|token|\bmap\b|filter|process|pack"

@@ -27,6 +27,7 @@ _SKIPPED = re.compile(r"\bskipped=(\d{1,12})")
 _RESTART = re.compile(r"ds_guard: restart \d+ of ")
 _KILLED_RANK = re.compile(r"failed \(exitcode: -(\d{1,2})\) local_rank: (\d+)")  # from torchrun
 _KILLED = re.compile(r"code(?: =|:) -|Killed|signal|SIG|CANCELLED|Out Of Memory")
+_DIAGNOSIS = re.compile(r"ds_guard: (?:(attempt \d+ failed \(\w+\): )|(?=ranks? \d|the ranks ))(.+)")
 _GUARD_STEP = re.compile(r"ds_guard: step (\d{1,12}) skipped")
 
 
@@ -70,6 +71,9 @@ class LogParser:
         self._status = Status()
         self._skip_streak = SkipStreak()
         self._failed_rank: str | None = None
+        self._diagnosis: str | None = None
+        """The guard's word on a hang or the supervisor's on a failure, until the run takes a step again."""
+        self._attempt_has_failed = False
         self._pace = Pace()
         self._bar: Bar | None = None
         self._bar_is_confirmed = False
@@ -120,17 +124,22 @@ class LogParser:
         else:
             status.steps_per_second = self._pace.steps_per_second
         status.restarts = self._restarts or None
+        is_dead = self.launcher_exit or self._attempt_has_failed
         if self.failure == "nonfinite":
             status.state, status.message = "diverged", redact_text(self.failure_message)
         elif reason := self.divergence(max_nonfinite) or self.stuck.zero_loss(max_nonfinite):
             status.state, status.message = "diverged", reason
-        elif not self.launcher_exit and (self.has_ended or self._is_at_last_step()):
+        elif not is_dead and (self.has_ended or self._is_at_last_step()):
             status.state = "finished"
-        elif self.failure or self.launcher_exit:
+        elif self.failure or is_dead:
             status.state, status.message = "stopped", redact_text(self._why_stopped())
+        elif self._diagnosis:
+            status.message = redact_text(self._diagnosis)
         return status
 
     def _why_stopped(self) -> str:
+        if self._diagnosis:
+            return self._diagnosis
         rank = f"rank {self._failed_rank}: " if self._failed_rank else ""
         causes = [rank + self.failure_message if self.failure else None, self.launcher_exit]
         # A rank that was killed left no traceback, and the others' errors only follow from its end.
@@ -148,7 +157,7 @@ class LogParser:
             return
         self._in_guard_report = lines.GUARD_PREFIX in line and not _EXCEPTION.match(text)
         if self._in_guard_report:
-            self._add_guard_line(line)
+            self._add_guard_line(text, line)
             line = line[: line.find(lines.GUARD_PREFIX)]
         elif ("Error" in text or "Exception" in text) and (match := _EXCEPTION.match(text)):
             self._add_exception(*match.groups())
@@ -171,12 +180,14 @@ class LogParser:
         if line:
             self._add_message(text, line)
 
-    def _add_guard_line(self, line: str) -> None:
-        """The guard repeats what the metrics show, so only its skips and restarts are news."""
+    def _add_guard_line(self, text: str, line: str) -> None:
+        """The guard repeats what the metrics show, so only its skips, diagnoses and restarts are news."""
         self._guard_skips += bool(_GUARD_STEP.search(line))
+        if match := _DIAGNOSIS.search(text):
+            self._diagnosis, self._attempt_has_failed = match[2][:500], bool(match[1])
         if _RESTART.search(line):
             self._restarts += 1
-            self.stuck, self.launcher_exit = StuckMetrics(), None
+            self.stuck, self.launcher_exit, self._attempt_has_failed = StuckMetrics(), None, False
             self.tally.forget_steps()
 
     def _add_message(self, text: str, line: str) -> None:
@@ -254,7 +265,7 @@ class LogParser:
                 self._add_step(metrics.step, metrics.total, line)
             elif self._bar is None:
                 self._unnumbered_steps += 1
-                self.launcher_exit = None
+                self._forget_ending()
                 self._enter("training")
         self._recent_bar = None
         bar_step = self._bar.step if self._bar else None
@@ -278,9 +289,13 @@ class LogParser:
         if step != status.step:
             self._skip_streak.advance(step - (status.step or 0))
             status.step = step
-            self.failure, self.launcher_exit, self.has_ended = None, None, False
+            self.failure, self.has_ended = None, False
+            self._forget_ending()
             is_last = status.total_steps is not None and step >= status.total_steps
             self._enter("finishing" if is_last else "start-up" if self._bar and not step else "training")
+
+    def _forget_ending(self) -> None:
+        self.launcher_exit, self._diagnosis, self._attempt_has_failed = None, None, False
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import string
 from collections import Counter
-from collections.abc import Collection, Iterable
-from itertools import compress, count
+from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate, compress, count, repeat
 
 # Keeps every byte in its place. Bytes beyond ASCII are made alike, since a progress bar has many.
 _MASK = bytes.maketrans(
@@ -27,7 +28,18 @@ class Shapes:
         """In lower case, with 0 for every digit."""
         self._lines = self.masked.split(b"\n")
         self.counts = Counter(self._lines)
-        self.distinct = b"\n".join(self.counts) + b"\n"
+        self._distinct = list(self.counts)
+        self.distinct = b"\n".join([*self._distinct, b""])
+
+    def matching(self, pattern: re.Pattern[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
+        """Each shape with a match, the text up to that, and the match's one group.
+
+        The pattern must take in the rest of its line. No line costs a Python call, since all may match.
+        """
+        pieces = pattern.split(self.distinct)
+        gaps = pieces[:-1:2]
+        indices = accumulate(map(bytes.count, gaps, repeat(b"\n")))
+        return zip(map(self._distinct.__getitem__, indices), gaps, pieces[1::2], strict=True)
 
     def line_count(self, wanted: Iterable[bytes]) -> int:
         return sum(map(self.counts.__getitem__, wanted))
@@ -46,8 +58,11 @@ class Shapes:
         shape = next(filter(wanted.__contains__, reversed(self._lines)))
         return self.masked.rfind(b"\n" + shape + b"\n") + 1
 
-    def last_word(self, word: bytes) -> int:
-        return self.masked.rfind(word) if word in self.distinct else -1
+    def last_words(self, anchor: bytes, words: Iterable[bytes]) -> list[int]:
+        """Where each word last stands. All hold `anchor`, so that one search can rule them out."""
+        if anchor not in self.distinct:
+            return []
+        return [self.masked.rfind(word) for word in words if word in self.distinct]
 
     def counts_after(self, place: int) -> Counter[bytes]:
         """The shapes of the lines below the one at `place`."""

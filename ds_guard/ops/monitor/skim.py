@@ -6,7 +6,8 @@ Lines that can add to a count are notable. Of the lines that only update the sta
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from ds_guard.ops.monitor.shapes import Shapes
 
@@ -17,43 +18,63 @@ _KIND_BYTES = 8
 _LAST_REPORTS = 8
 
 # Each pattern starts with a literal, which the regex engine skips ahead to.
-_NONFINITE = (re.compile(rb"nan(?![a-z0-9_])"), re.compile(rb"inf(?![a-hj-z0-9_])"))
-_MESSAGES = tuple(
-    map(re.compile, (rb"ds_guard:(?: [a-z]+(?: 0+ [a-z]+)?)?", rb"overflow[! ]*[a-z]*", rb"error:"))
-)
+_NOTABLE = {
+    word: re.compile(b"(%s%s).*" % (word, rest))
+    for word, rest in {
+        b"ds_guard:": rb"(?: [a-z]+(?: 0+ [a-z]+)?)?",
+        b"overflow": rb"[! ]*[a-z]*",
+        b"error:": b"",
+        b"nan": rb"(?![a-z0_])",
+        b"inf": rb"(?![a-hj-z0_])",
+    }.items()
+}
+_NONFINITE = (b"nan", b"inf")
+_NAMES_METRIC = re.compile(rb"loss|norm")
 _UNINDENTED = re.compile(rb"\n(?=[^\n])(?!\S* {2})")
 _LOSS = re.compile(rb"loss(?<!eval_loss)(?![a-z_]| scale)")
 _METRIC = re.compile(rb"loss(?![a-z_]| scale)")
 _NONZERO_LOSS = re.compile(rb"loss(?<!eval_loss)\W{1,8}?[0.]*[1-9]")
 _ZERO_LOSS = re.compile(rb"loss\W{1,8}(?<!\.)0(?:\.0*)?(?![\d.])")
-_LAST_ONLY = (
-    *(b"loss_scale", b"loss scale", b"skipped=", b"train_runtime", b"saving model checkpoint"),
-    *(b"exits with return code", b"main process received", b"(exitcode: ", b"exited with", b"mpirun noticed"),
-    *(b"bfloat00 zero", b"bf00 optimizer", b"bfloat00_enabled", b"bfloat00_config", b"bf00=", b"--bf00 "),
-)
+_NEGATIVE_LOSS = re.compile(rb"-0(?:(?<=loss.-0)|(?<=loss..-0)|(?<=loss...-0)|(?<=loss....-0))")
+_LAST_ONLY = {
+    b"scale": (b"loss_scale", b"loss scale"),
+    b"exit": (b"exits with return code", b", exiting", b"(exitcode: ", b"exited with", b"exited on signal"),
+    b"bf00": (b"bf00 optimizer", b"bf00=", b"--bf00 "),
+    b"bfloat00": (b"bfloat00 zero", b"bfloat00_enabled", b"bfloat00_config"),
+    **{word: (word,) for word in (b"skipped=", b"train_runtime", b"saving model checkpoint")},
+}
 
 
-def notable_shapes(shapes: Shapes) -> dict[bytes, bytes]:
-    """Each one with a name for its kind: its notable word, and the text just before that."""
-    kinds: dict[bytes, bytes] = {}
-    for pattern in (*_MESSAGES, *_NONFINITE):
-        for line, match in _matching_lines(pattern, shapes.distinct):
-            if line not in kinds and (pattern in _MESSAGES or b"loss" in line or b"norm" in line):
-                before = line[: line.find(match)][-_KIND_BYTES:]
-                kinds[line] = (before + match).translate(None, b"0 ")
+def notable_shapes(shapes: Shapes) -> dict[bytes, set[bytes]]:
+    """By the name of their kind, which is their notable word and the text just before that."""
+    kinds: dict[bytes, set[bytes]] = {}
+    for word, pattern in _NOTABLE.items():
+        if word not in _NONFINITE and word not in shapes.distinct:
+            continue
+        by_context = defaultdict(list)
+        for shape, before, match in shapes.matching(pattern):
+            by_context[before[-_KIND_BYTES:] + match].append(shape)
+        earlier = list(kinds.values())
+        for context, found in by_context.items():
+            if word in _NONFINITE and not _NAMES_METRIC.search(context.rpartition(b"\n")[2]):
+                found = list(filter(_NAMES_METRIC.search, found))
+            if alike := set(found).difference(*earlier):
+                name = context.rpartition(b"\n")[2].translate(None, b"0 ")
+                kinds[name] = kinds[name] | alike if name in kinds else alike
     return kinds
 
 
-def last_healthy_metric(shapes: Shapes, notable: Collection[bytes]) -> int:
+def last_healthy_metric(shapes: Shapes, notable: Iterable[set[bytes]]) -> int:
     """Where the last line with a metric and nothing notable begins, or -1."""
-    healthy = {shape for shape in shapes.counts.keys() - notable if _METRIC.search(shape)}
+    others = set(shapes.counts).difference(*notable)
+    healthy = set(filter(_METRIC.search, others))
     return shapes.last_of(healthy) if healthy else -1
 
 
 def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -> list[bytes]:
     block, masked = shapes.block, shapes.masked
     spans = [(0, _EDGE_BYTES), (len(block) - _EDGE_BYTES, len(block))]
-    places = [shapes.last_word(word) for word in _LAST_ONLY]
+    places = [place for group in _LAST_ONLY.items() for place in shapes.last_words(*group)]
     has_metrics, has_bars = bool(_METRIC.search(shapes.distinct)), b"%|" in shapes.distinct
     picked = 0
     for place in sorted(notable_places):
@@ -70,6 +91,8 @@ def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -
         place = _last(_LOSS, masked, 0, len(masked))
         spans.append((max(0, place - _CONTEXT_BYTES), place + _CONTEXT_BYTES))
         places += _last_reports(shapes, place)
+        if b"-" in shapes.distinct and _NEGATIVE_LOSS.search(shapes.distinct):  # a policy's, which may be 0
+            places.append(_last(_NEGATIVE_LOSS, masked, 0, len(masked)))
     if has_bars or b"0/0" in shapes.distinct:
         places.append(block.rfind(b"/%d [" % bar_total if bar_total else b"%|"))
     return _lines(block, spans + [(place, place) for place in places if place >= 0])
@@ -86,14 +109,6 @@ def _last_reports(shapes: Shapes, last_loss: int) -> Iterator[int]:
             return
         yield place
         yield masked.rfind(b"%|", max(0, place - MAX_LINE_BYTES), place)
-
-
-def _matching_lines(pattern: re.Pattern[bytes], text: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each line that has a match, and its first match."""
-    end = 0
-    while match := pattern.search(text, end):
-        end = text.find(b"\n", match.start())
-        yield text[text.rfind(b"\n", 0, match.start()) + 1 : end], match[0]
 
 
 def _report_end(text: bytes, start: int) -> int:

@@ -16,6 +16,7 @@ _FEWEST_REPORTS = 3
 _MOST_RANKS = 4096
 # Some roots above that of 20 look like a healthy norm that is printed with two decimals.
 _SENTINELS = {-1.0, *(round(math.sqrt(groups), 3) for groups in range(1, 21))}
+_CLIPPED_NORMS = (1, 2, 3, 4)
 _CLEARLY_POSITIVE = 0.1
 _LARGEST_POLICY_LOSS = 1.0
 _CONVERGED_NORM = 0.01
@@ -41,7 +42,7 @@ class StuckMetrics:
     def end_stage(self) -> None:
         """The next stage of training may have another kind of loss, which is no fall."""
         for reports in self._ranks.values():
-            reports.loss = None
+            reports.forget_loss()
 
     def sentinel(self, limit: int) -> str | None:
         """What to say of the norm, if it shows that the run has diverged."""
@@ -111,6 +112,7 @@ class _RankReports:
         self.zeros = _Streak()
         self._sentinels = _Streak()
         self._equal_losses = 0
+        self._finite_loss = 0.0
         self._moment: tuple[object, ...] | None = None
         self._may_reach_zero = self._norm_jumped = False
 
@@ -125,16 +127,21 @@ class _RankReports:
         if metrics.grad_norm is not None:
             self._add_norm(metrics.grad_norm, is_new)
 
+    def forget_loss(self) -> None:
+        self.loss, self._finite_loss = None, 0.0
+
     def has_collapsed(self, limit: int) -> bool:
         return self.fell_from is not None and self.zeros.has_lasted(limit)
 
     def has_sentinel(self, limit: int) -> bool:
         if self._sentinels.length < limit:
             return False
-        if self.norm in (1, 2, 3, 4):  # a clipped norm looks the same, but does not begin as the loss falls
+        if self.norm in _CLIPPED_NORMS:  # which do not begin just as the loss falls
             return self.has_collapsed(limit) and self._sentinels.length <= self.zeros.length + 1
         # A healthy norm passes through such a value now and then, but beside a loss that moves.
-        return self._equal_losses >= limit or (self._norm_jumped and self._sentinels.has_lasted(2 * limit))
+        if self._equal_losses >= limit or _is_exact_root(self.norm or 0):
+            return True
+        return self._norm_jumped and self._sentinels.has_lasted(2 * limit)
 
     def _add_loss(self, loss: float, is_policy: bool, is_new: bool) -> None:
         before, self.loss = self.loss, loss
@@ -146,19 +153,29 @@ class _RankReports:
             self.zeros.length += is_new or not self.zeros.has_begun
         if loss != 0 or is_policy or self._may_reach_zero:
             self.fell_from = None
-        elif before is not None and before > _CLEARLY_POSITIVE:
-            self.fell_from = before
+        elif self._finite_loss > _CLEARLY_POSITIVE:
+            self.fell_from = self._finite_loss
+        if math.isfinite(loss):
+            self._finite_loss = loss
 
     def _add_norm(self, norm: float, is_new: bool) -> None:
         before, self.norm = self.norm, norm
         if norm == before:
             self._sentinels.length += is_new and self._sentinels.has_begun
             return
+        if before in _CLIPPED_NORMS:
+            self._sentinels.length = 0
         self._sentinels.end()
         if round(norm, 3) in _SENTINELS:
             self._sentinels.length = 1
-            self._norm_jumped = before is not None and not abs(norm - before) <= _JUMP * abs(norm)
+            # A script that has no norm may print -1 from the start.
+            self._norm_jumped = norm > 0 if before is None else not abs(norm - before) <= _JUMP * abs(norm)
         elif self.fell_from and self.zeros.length > 1 and 0 < norm < math.inf:
             # Gradients still flow. That fits the small loss of a policy, or a loss that is only rounded to 0.
             is_healthy = self.fell_from < _LARGEST_POLICY_LOSS or norm < _CONVERGED_NORM
             self.fell_from = None if is_healthy else self.fell_from
+
+
+def _is_exact_root(norm: float) -> bool:
+    """To the precision of fp32, which no healthy norm keeps up."""
+    return norm > 0 and math.isclose(norm**2, round(norm**2), rel_tol=1e-6)

@@ -46,6 +46,13 @@ class Tally:
     def last_rank(self) -> str | None:
         return self._previous.rank if self._previous else None
 
+    @property
+    def open_streak(self) -> int:
+        """The streak, or the one that another rank's line for the latest step may yet continue."""
+        if self._interrupted and self._previous and self._interrupted[0][2] == self._previous.step:
+            return self._interrupted[1]
+        return self.consecutive
+
     def set_streak(self, events: int) -> None:
         """For a streak that was counted without parsing all of it."""
         self.consecutive, self._without_healthy_loss = events, min(self._without_healthy_loss, events)
