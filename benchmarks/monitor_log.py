@@ -26,6 +26,11 @@ TARGET_MEMORY_MB = 150
 STEPS_AT_ONCE = 1000
 PREFIX = "[2026-01-01 10:00:00,000]"
 CHANCE = random.Random(0)
+DPO_METRICS = [
+    f"{group}/{name}"
+    for group in ("rewards", "logps", "logits")
+    for name in ("chosen", "rejected", "margins", "mean")
+]
 WORDS = ["".join(CHANCE.choices(string.ascii_lowercase, k=CHANCE.randint(2, 9))) for _ in range(2000)]
 
 
@@ -76,6 +81,13 @@ def samples(step: int) -> str:
     return "".join(sentence() + "\n" for _ in range(20)) + trainer(step)
 
 
+def preferences(step: int, loss: str | None = None) -> str:
+    """A dozen metrics with all their digits, as DPO prints them, so that few lines are alike in width."""
+    others = "".join(f"'{name}': {CHANCE.gauss(0, 10)}, " for name in DPO_METRICS)
+    bar = f"\r  5%|▌         | {step}/{TOTAL_STEPS} [1:02:03<20:11:42,  1.76it/s]"
+    return f"{bar}\r{{'loss': {loss or CHANCE.uniform(0.3, 0.7)}, {others}'epoch': {step / 1e6}}}\n"
+
+
 KINDS = {
     "healthy": Kind(trainer, "running"),
     "nan-1-in-1000": nan_every(1000, "running"),
@@ -89,6 +101,8 @@ KINDS = {
     "sentinel-norm": Kind(lambda step: trainer(step, *("0", "1.414") * (step > 500)), "diverged"),
     "zero-loss": Kind(lambda step: trainer(step, *("0", "0") * (step > 500)), "diverged"),
     "errors": Kind(lambda step: "OSError: cannot read an image\n" * 3 + trainer(step), "running"),
+    "many-metrics": Kind(preferences, "running"),
+    "many-metrics-nan": Kind(lambda step: preferences(step, "nan"), "diverged", 1),
     "generated-text": Kind(samples, "running"),
     "nan-with-text": Kind(lambda step: f"step {step} loss nan sample: {sentence()}\n", "diverged", 1),
 }

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ds_guard.ops.monitor import skim
 from ds_guard.ops.monitor.flood import Counts, Flood, LineKind
-from ds_guard.ops.monitor.shapes import Shapes, shape_of
+from ds_guard.ops.monitor.shapes import Shapes
 from ds_guard.ops.monitor.tally import Tally
 
 WHOLE_BELOW = 2**15
@@ -73,7 +73,7 @@ class BlockReader:
         # The last line of each kind may change the status, as an exception does.
         places = shapes.places(unknown) + [shapes.last_of(alike) for _, alike, _ in flooding]
         for line in skim.skim(shapes, places, parser.bar_total):
-            if name := unknown.get(shape_of(line)):
+            if name := unknown.get(shapes.shape_of(line)):
                 added = added.plus(self._learn_from(line, name))
             else:
                 parser.add_line(line)

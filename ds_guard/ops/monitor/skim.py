@@ -35,14 +35,16 @@ _LOSS = re.compile(rb"loss(?<!eval_loss)(?![a-z_]| scale)")
 _METRIC = re.compile(rb"loss(?![a-z_]| scale)")
 _NONZERO_LOSS = re.compile(rb"loss(?<!eval_loss)\W{1,8}?[0.]*[1-9]")
 _ZERO_LOSS = re.compile(rb"loss\W{1,8}(?<!\.)0(?:\.0*)?(?![\d.])")
-_NEGATIVE_LOSS = re.compile(rb"-0(?:(?<=loss.-0)|(?<=loss..-0)|(?<=loss...-0)|(?<=loss....-0))")
+_NEGATIVE_LOSS = re.compile(rb"loss\W{1,8}(?<=-)0")
 _LAST_ONLY = {
     b"scale": (b"loss_scale", b"loss scale"),
     b"exit": (b"exits with return code", b", exiting", b"(exitcode: ", b"exited with", b"exited on signal"),
     b"bf00": (b"bf00 optimizer", b"bf00=", b"--bf00 "),
     b"bfloat00": (b"bfloat00 zero", b"bfloat00_enabled", b"bfloat00_config"),
-    **{word: (word,) for word in (b"skipped=", b"train_runtime", b"saving model checkpoint")},
+    b"skipped=": (b"skipped=",),
+    b"train_runtime": (b"train_runtime",),
 }
+_SAVING = b"saving model checkpoint"
 
 
 def notable_shapes(shapes: Shapes) -> dict[bytes, set[bytes]]:
@@ -75,6 +77,7 @@ def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -
     block, masked = shapes.block, shapes.masked
     spans = [(0, _EDGE_BYTES), (len(block) - _EDGE_BYTES, len(block))]
     places = [place for group in _LAST_ONLY.items() for place in shapes.last_words(*group)]
+    places.append(masked.rfind(_SAVING) if _SAVING in shapes.distinct else -1)
     has_metrics, has_bars = bool(_METRIC.search(shapes.distinct)), b"%|" in shapes.distinct
     picked = 0
     for place in sorted(notable_places):
@@ -91,8 +94,6 @@ def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -
         place = _last(_LOSS, masked, 0, len(masked))
         spans.append((max(0, place - _CONTEXT_BYTES), place + _CONTEXT_BYTES))
         places += _last_reports(shapes, place)
-        if b"-" in shapes.distinct and _NEGATIVE_LOSS.search(shapes.distinct):  # a policy's, which may be 0
-            places.append(_last(_NEGATIVE_LOSS, masked, 0, len(masked)))
     if has_bars or b"0/0" in shapes.distinct:
         places.append(block.rfind(b"/%d [" % bar_total if bar_total else b"%|"))
     return _lines(block, spans + [(place, place) for place in places if place >= 0])
@@ -103,6 +104,8 @@ def _last_reports(shapes: Shapes, last_loss: int) -> Iterator[int]:
     block, masked = shapes.block, shapes.masked
     if _ZERO_LOSS.match(block[last_loss : last_loss + 64].lower()):
         yield _last(_NONZERO_LOSS, block.lower(), 0, len(block))
+        if _NEGATIVE_LOSS.search(shapes.distinct):  # a policy's, which may well be 0
+            yield _last(_NEGATIVE_LOSS, masked, 0, len(masked))
     place = last_loss
     for _ in range(_LAST_REPORTS):
         if (place := _last(_LOSS, masked, 0, place)) < 0:

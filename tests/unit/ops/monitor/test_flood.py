@@ -42,6 +42,12 @@ LOGS = {
     "with a new word on each line": lambda step, chance: (
         f"id {chance.getrandbits(64):x} step {step} loss nan\n"
     ),
+    "with numbers of many widths": lambda step, chance: (
+        f"step {step} loss {'nan' if step % 3 else 1.5} {[chance.gauss(0, 10) for _ in range(6)]}\n"
+    ),
+    "with a sample's text": lambda step, chance: (
+        f"step {step} loss {'inf' if step > 2000 else 1.5} {''.join(chance.choices('abc ', k=40))}\n"
+    ),
     "of another metric": lambda step, _: f"step {step} loss 1.5 perplexity inf val_error: 0.5 lr 0.001\n",
 }
 
