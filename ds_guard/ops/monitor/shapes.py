@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import string
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import accumulate, compress, count, repeat
 
@@ -15,7 +15,10 @@ _MASK = bytes.maketrans(
 )
 _DIGIT = ord("0")
 _SAMPLE_BYTES = 2**14
+_LAST_LINES_BYTES = 2**10
 _FEW_SHAPES = 16
+_FEW_SEARCHES = 8
+_STRETCH = re.compile(rb"(?s:.{1,512})[^\n]*\n?")
 _AFTER_A_BAD_LOSS = re.compile(
     rb"(?:nan|inf)(?:(?<=loss....)|(?<=loss.....)|(?<=loss......)|(?<=loss.......))\b.*"
 )
@@ -31,12 +34,16 @@ def _up_to_a_bad_loss(masked: bytes) -> bytes:
     return _AFTER_A_BAD_LOSS.sub(b"nan", masked)
 
 
+def _variety(masked: bytes) -> int:
+    return len(set(masked.split(b"\n")))
+
+
 def _useful_simplifiers(sample: bytes) -> list[_Simplifier]:
     """Each takes time, which pays only where numbers of many widths, or free text, make the lines differ."""
     useful: list[_Simplifier] = []
     for simplify in (_without_numbers, _up_to_a_bad_loss):
-        variety, simpler = len(set(sample.split(b"\n"))), simplify(sample)
-        if variety > _FEW_SHAPES and variety > 2 * len(set(simpler.split(b"\n"))):
+        simpler = simplify(sample)
+        if _variety(sample) > max(_FEW_SHAPES, 2 * _variety(simpler)):
             useful.append(simplify)
             sample = simpler
     return useful
@@ -49,18 +56,32 @@ class Shapes:
         self.block = block
         self.masked = block.translate(_MASK)
         """In lower case, with 0 for every digit."""
-        self._lines = self._shapes = self.masked.split(b"\n")
-        self._simplifiers = _useful_simplifiers(self.masked[-_SAMPLE_BYTES:])
+        sample = self.masked[-_SAMPLE_BYTES:]
+        self._simplifiers = _useful_simplifiers(sample)
         self._examples: dict[bytes, bytes] = {}
         """For each simplified line, the masked line that stands for all that simplify to it."""
-        if self._simplifiers:
-            simplified = self._simplify(self.masked).split(b"\n")
-            self._examples = dict(zip(simplified, self._lines, strict=True))
-            self._shapes = list(map(self._examples.__getitem__, simplified))
-        self.counts = Counter(self._shapes)
+        is_varied = 4 * _variety(sample) > sample.count(b"\n")
+        self.counts = Counter(self._shapes_in(self.masked)) if is_varied else self._count_by_stretches()
         self._distinct = list(self.counts)
         self.distinct = b"\n".join([*self._distinct, b""])
         self._with_numbers = b"\n".join([shape for shape in self._distinct if _DIGIT in shape])
+
+    def _count_by_stretches(self) -> Counter[bytes]:
+        """Where whole stretches of lines repeat, only one of each is split."""
+        by_repeats = defaultdict(list)
+        for stretch, repeats in Counter(_STRETCH.findall(self.masked)).items():
+            by_repeats[repeats].append(stretch)
+        counts: Counter[bytes] = Counter()
+        for repeats, stretches in by_repeats.items():
+            for shape, lines in Counter(self._shapes_in(b"".join(stretches))).items():
+                counts[shape] += repeats * lines
+        return counts
+
+    def _shapes_in(self, masked: bytes) -> list[bytes]:
+        lines = masked.split(b"\n")
+        if not self._simplifiers:
+            return lines
+        return list(map(self._examples.setdefault, self._simplify(masked).split(b"\n"), lines))
 
     def _simplify(self, masked: bytes) -> bytes:
         for simplify in self._simplifiers:
@@ -86,17 +107,25 @@ class Shapes:
 
     def places(self, wanted: Collection[bytes]) -> list[int]:
         """Where each line of these shapes begins."""
-        places, place, done = [], 0, 0
-        for index in compress(count(), map(wanted.__contains__, self._shapes)) if wanted else ():
-            place += len(b"\n".join(self._lines[done:index])) + (index > done)
-            places.append(place)
-            done = index
-        return places
+        if not wanted or (len(wanted) <= _FEW_SEARCHES and not self._simplifiers):
+            text = b"\n" + self.masked if wanted else b""
+            return [place for shape in wanted for place in _occurrences(b"\n%s\n" % shape, text)]
+        return self._places_after(0, wanted)
 
     def last_of(self, wanted: Collection[bytes]) -> int:
-        """Where the last line of these shapes begins. The block must have one."""
-        line = next(compress(reversed(self._lines), map(wanted.__contains__, reversed(self._shapes))))
-        return self.masked.rfind(b"\n" + line + b"\n") + 1
+        """Where the last line of these shapes begins, or -1."""
+        window = _LAST_LINES_BYTES
+        while True:
+            start = self.masked.rfind(b"\n", 0, max(0, len(self.masked) - window)) + 1
+            if (places := self._places_after(start, wanted)) or not start:
+                return places[-1] if places else -1
+            window *= 8
+
+    def _places_after(self, start: int, wanted: Collection[bytes]) -> list[int]:
+        masked = self.masked[start:]
+        lengths = list(accumulate(map(len, masked.split(b"\n")), initial=start))
+        indices = compress(count(), map(wanted.__contains__, self._shapes_in(masked)))
+        return [lengths[index] + index for index in indices]
 
     def last_words(self, anchor: bytes, words: Iterable[bytes]) -> list[int]:
         """Where each word last stands, if any line with a number has it. All of them hold `anchor`."""
@@ -106,4 +135,10 @@ class Shapes:
 
     def counts_after(self, place: int) -> Counter[bytes]:
         """The shapes of the lines below the one at `place`."""
-        return Counter(self._shapes[-1 - self.masked.count(b"\n", place) :][1:])
+        return Counter(self._shapes_in(self.masked[place:])[1:])
+
+
+def _occurrences(line: bytes, text: bytes) -> Iterator[int]:
+    place = -1
+    while (place := text.find(line, place + 1)) >= 0:
+        yield place

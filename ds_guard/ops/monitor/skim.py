@@ -102,7 +102,8 @@ def skim(shapes: Shapes, notable_places: Iterable[int], bar_total: int | None) -
 def _last_reports(shapes: Shapes, last_loss: int) -> Iterator[int]:
     """What tells whether a metric is stuck: the last few reports with their bars, and what a 0 fell from."""
     block, masked = shapes.block, shapes.masked
-    if _ZERO_LOSS.match(block[last_loss : last_loss + 64].lower()):
+    zero = _ZERO_LOSS.match(block[last_loss : last_loss + 64].lower())
+    if zero and block.count(block[last_loss : last_loss + zero.end() + 1]) < masked.count(b"loss"):
         yield _last(_NONZERO_LOSS, block.lower(), 0, len(block))
         if _NEGATIVE_LOSS.search(shapes.distinct):  # a policy's, which may well be 0
             yield _last(_NEGATIVE_LOSS, masked, 0, len(masked))

@@ -2,10 +2,15 @@
 
 import contextlib
 import random
+from collections import Counter
+from itertools import accumulate
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ds_guard.ops.monitor.log_parser import LogParser
+from ds_guard.ops.monitor.shapes import Shapes
 from ds_guard.ops.monitor.text_log import TextLog
 from tests.support.logs import bar, parse
 
@@ -70,3 +75,19 @@ def test_a_flood_is_counted_without_being_parsed(name, tmp_path, monkeypatch):
     with contextlib.closing(TextLog(tmp_path / "log")) as log:
         assert log.status(stall_timeout=0).model_dump(include=fields) == expected
     assert len(parsed) < 0.6 * len(data.splitlines())
+
+
+LINES = st.sampled_from(["", "step {} loss nan", "step 1 loss {} {}", "loss: inf text {}", "x" * 700])
+
+
+@given(st.lists(LINES, min_size=1, max_size=4), st.integers(1, 900), st.randoms(use_true_random=True))
+def test_shapes_count_and_find_every_line(templates, length, chance):
+    numbers = ["7" * width for width in range(1, chance.choice([2, 3, 30]))]
+    lines = [chance.choice(templates).format(*chance.choices(numbers, k=2)).encode() for _ in range(length)]
+    shapes = Shapes(b"\n".join([*lines, b""]))
+    starts = accumulate((len(line) + 1 for line in lines), initial=0)
+    shape_at = {start: shapes.shape_of(line) for line, start in zip(lines, starts, strict=False) if line}
+    assert {shape: n for shape, n in shapes.counts.items() if shape} == Counter(shape_at.values())
+    wanted = {shape for shape in sorted(set(shape_at.values())) if chance.random() < 0.5}
+    places = [start for start, shape in shape_at.items() if shape in wanted]
+    assert (sorted(shapes.places(wanted)), shapes.last_of(wanted)) == (places, max(places, default=-1))
