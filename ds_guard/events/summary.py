@@ -233,7 +233,8 @@ class RunSummary:
         topic: str = event.topic
         self.topics[topic] += 1
         if topic == "hang":
-            self.hang = event
+            # The rank that recorded the finish may have had fewer batches than those that wait for it.
+            self.hang, self._finish = event, None
         elif topic == "slow-rank":
             self.slow_rank = event
         elif topic == "zero-loss":

@@ -38,7 +38,8 @@ class Status(Record):
     def explanation(self) -> list[str]:
         """Lines for a terminal: the state and the cause, and then the rest of the message."""
         cause, *rest = map(printable, (self.message or "").split("\n"))
-        return [f"{self.state:8}  {cause}", *(f"  {line}" for line in rest)]
+        label = "warning" if self.state == "running" else self.state
+        return [f"{label:8}  {cause}", *(f"  {line}" for line in rest)]
 
     def fill_in_eta(self) -> None:
         if self.state == "finished":

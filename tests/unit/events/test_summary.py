@@ -151,3 +151,12 @@ def test_a_stop_for_nan_names_the_rank_and_a_later_crash_does_not(tmp_path):
     status = monitor_status(record(tmp_path, *events, gave_up))
     assert status.message == "2 bad steps (NaN or inf on rank 1)\nadvice"
     assert monitor_status(record(tmp_path, *events, *retried(start(), gave_up))).message == gave_up.message
+
+
+def test_a_rank_that_finishes_early_does_not_hide_the_hang_of_the_others(tmp_path):
+    finish = StopEvent(step=4, reason="finished")
+    hang = NoticeEvent(step=4, topic="hang", message="rank 0 has left training")
+    status = monitor_status(record(tmp_path, start(), progress(4), finish, hang))
+    assert status.explanation() == ["warning   rank 0 has left training"]
+    status = monitor_status(record(tmp_path, start(), progress(4), hang, finish))
+    assert (status.state, status.message) == ("finished", None)
