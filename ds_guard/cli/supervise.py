@@ -12,7 +12,7 @@ from typing import Any
 
 from ds_guard.cli.values import at_least, seconds
 from ds_guard.errors import UsageError
-from ds_guard.events.models import RUN_DIR_VARIABLE
+from ds_guard.events.variables import RUN_DIR_VARIABLE
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.profiles import PROFILES
 from ds_guard.ops.supervisor.supervisor import supervise

@@ -9,16 +9,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ds_guard.events.incident import Incident, Record
+from ds_guard.events.variables import ATTEMPT_VARIABLE, read_variable
+from ds_guard.events.variables import RUN_DIR_VARIABLE as RUN_DIR_VARIABLE
 
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
-RUN_DIR_VARIABLE = "DS_GUARD_RUN_DIR"
-ATTEMPT_VARIABLE = "DS_GUARD_ATTEMPT"
 
 
 def current_attempt() -> int:
     """How many restarts, by the supervisor or else by torchrun, came before this process."""
-    text = os.environ.get(ATTEMPT_VARIABLE) or os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    text = read_variable(ATTEMPT_VARIABLE) or os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     return int(text) if text.isdecimal() else 0
 
 

@@ -9,8 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ds_guard.events.incident import Record
+from ds_guard.events.variables import PLAN_VARIABLE as PLAN_VARIABLE
 
-PLAN_VARIABLE = "DS_GUARD_PLAN"
+
+class ProcessId(Record):
+    """A pid alone may have been given to another process since."""
+
+    host: str
+    pid: int
+    created: float
 
 
 class Plan(Record):
@@ -24,6 +31,30 @@ class Plan(Record):
     overlay: dict[str, Any] = {}
     learning_rate_factor: float = 1.0
     reset_optimizer: bool = False
+    supervisor: ProcessId | None = None
+    slurm_job: str | None = None
+
+
+class RankError(Record):
+    """The uncaught exception that ended a rank."""
+
+    version: int = 1
+    rank: int | None
+    time: float
+    traceback: str
+
+
+def error_file(directory: Path, host: str, pid: int) -> Path:
+    return directory / f"{host}-{pid}.error"
+
+
+def signal_file(directory: Path, host: str, pid: int) -> Path:
+    """The names of the signals that a rank on another node is to send itself, one a line."""
+    return directory / f"{host}-{pid}.signals"
+
+
+def attempt_dir(run_dir: Path, attempt: int) -> Path:
+    return run_dir / "supervisor" / f"attempt-{attempt}"
 
 
 def verdict_dir(run_dir: Path) -> Path:

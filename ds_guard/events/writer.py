@@ -6,13 +6,14 @@ import logging
 import os
 from pathlib import Path
 
-from ds_guard.events.models import EVENTS_FILE, RUN_DIR_VARIABLE, BaseEvent
+from ds_guard.events.models import EVENTS_FILE, BaseEvent
+from ds_guard.events.variables import RUN_DIR_VARIABLE, read_variable
 
 logger = logging.getLogger("ds_guard")
 
 
 def resolve_run_dir(configured: Path | None = None) -> Path | None:
-    chosen = configured or os.environ.get(RUN_DIR_VARIABLE)
+    chosen = configured or read_variable(RUN_DIR_VARIABLE)
     return Path(chosen).absolute() if chosen else None
 
 

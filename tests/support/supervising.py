@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 
 from ds_guard.events.reader import read_events
 from tests.support import ROOT
+from tests.support.ranks import free_port
 
 BIN = Path(sys.executable).parent
 _STARTUP = Path(__file__).parent / "startup"
@@ -72,6 +74,26 @@ class Job:
         return found
 
 
-def supervise(directory, command, *flags, name="job"):
+def supervise(directory, command, *flags, name="job", under=()):
     words = [BIN / "ds-guard", "supervise", "--run-dir", "run", "--backoff", "0", *flags, "--", *command]
-    return Job(directory, words, name)
+    return Job(directory, [*under, *words], name)
+
+
+def torchrun(ranks):
+    return ["torchrun", "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", ranks]
+
+
+def first_lines(job):
+    """What the supervisor says of each failed attempt."""
+    return re.findall(r"ds_guard: attempt \d+ failed \(\w+\): (.*)", job.output)
+
+
+def documented_first_lines(heading):
+    """The table under a heading of docs/unattended.md, from what was planted to the first line."""
+    section = (ROOT / "docs/unattended.md").read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
+    return dict(re.findall(r"^\| ([^|]+) \| `(.+)` \|$", section, re.MULTILINE))
+
+
+def is_as_documented(line, documented):
+    """An ellipsis in the docs stands for what differs between runs, such as a pid."""
+    return bool(re.fullmatch(".*".join(map(re.escape, documented.split("…"))), line))

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import signal
 import time
+from collections.abc import Callable
+from pathlib import Path
 
-from ds_guard.events.models import ATTEMPT_VARIABLE, RUN_DIR_VARIABLE
-from ds_guard.events.supervision import PLAN_VARIABLE, Plan
+from ds_guard.events.supervision import Plan
+from ds_guard.ops.supervisor.crashes.blame import explain
+from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper
+from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
 from ds_guard.ops.supervisor.history import History
+from ds_guard.ops.supervisor.leftovers import ProcessRoll
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.output import CommandOutput
-from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests
+from ds_guard.ops.supervisor.preemption import Preemption
+from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, is_running
+from ds_guard.ops.supervisor.ranks import LocalRanks
 from ds_guard.ops.supervisor.stall_clock import StallClock
 
 # A hung launcher would spend the whole grace period waiting for its hung ranks.
 _GRACE_AFTER_FAILURE_SECONDS = 10.0
+_LOOK_SECONDS = 0.8
+_LOST_LAUNCHER = (
+    "the launcher ended before its ranks did\n"
+    "see what killed it; a script that starts it in the background must wait for it"
+)
 
 
 class Attempt:
-    def __init__(self, options: Options, plan: Plan, history: History, stops: StopRequests) -> None:
+    def __init__(
+        self, options: Options, plan: Plan, history: History, stops: StopRequests, say: Callable[[str], None]
+    ) -> None:
         self.survivors: list[int] = []
         self._options = options
         self._plan = plan
@@ -28,6 +42,12 @@ class Attempt:
         self._stops = stops
         self._output = CommandOutput(options, history)
         self._clock = StallClock(options, plan, history, self._output)
+        self._ranks = LocalRanks()
+        self._roll = ProcessRoll(options.run_dir)
+        self._preemption = Preemption(plan, options.grace, say)
+        self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks)
+        self._looked_at = 0.0
+        self._has_outlived_launcher = False
 
     @property
     def is_guarded(self) -> bool:
@@ -38,28 +58,35 @@ class Attempt:
         return self._clock.step
 
     def run(self) -> Outcome:
-        environment = {
-            "PYTHONUNBUFFERED": "1",  # or a pipe would hold steps back until they looked like a stall
-            **os.environ,
-            RUN_DIR_VARIABLE: str(self._options.run_dir),
-            ATTEMPT_VARIABLE: str(self._history.attempt),
-            PLAN_VARIABLE: self._plan.model_dump_json(),
-        }
-        tree = ProcessTree(self._options.command, environment, self._output.hear)
-        try:
-            outcome = self._watch(tree)
-        finally:
-            grace = min(self._options.grace, _GRACE_AFTER_FAILURE_SECONDS)
-            self.survivors = tree.end(grace, self._is_urgent)
+        remove_saved_plans([Path()])
+        with (
+            contextlib.closing(self._ranks),
+            command_environment(self._options, self._history.attempt, self._plan) as environment,
+        ):
+            tree = ProcessTree(self._options.command, environment, self._hear)
+            try:
+                outcome = self._watch(tree)
+                if outcome is None:
+                    self._see_off(tree)
+            finally:
+                grace = min(self._options.grace, _GRACE_AFTER_FAILURE_SECONDS)
+                self.survivors = tree.end(grace, self._is_urgent)
+                remove_saved_plans({Path(), *self._ranks.directories})
         self._output.end()
         self._catch_up(is_last=True)
         outcome = self._explain(outcome, tree.exit_code)
         outcome.exit_code = tree.exit_code
         return outcome
 
+    def _hear(self, stream: int, data: bytes) -> None:
+        self._output.hear(stream, data)
+        self._evidence.hear(stream, data)
+
     def _watch(self, tree: ProcessTree) -> Outcome | None:
         """Returns why the command must be ended, or None once it has exited."""
         while tree.exit_code is None:
+            if self._stops.warnings or time.monotonic() - self._looked_at >= _LOOK_SECONDS:
+                self._look(tree)
             tree.relay()
             if self._stops.received:
                 tree.pass_on(self._stops.received[0], self._options.grace, self._is_urgent)
@@ -70,11 +97,32 @@ class Attempt:
                     return outcome if tree.exit_code is None else None
         return None
 
+    def _look(self, tree: ProcessTree) -> None:
+        self._looked_at = time.monotonic()
+        members = tree.members()
+        self._ranks.refresh(members)
+        self._roll.update(members)
+        self._evidence.look(self.step)
+        while self._stops.warnings:
+            self._preemption.add(self._stops.warnings.pop(0), self.step)
+        lag = 2 * self._plan.pulse_seconds if self.is_guarded else 0.0
+        self._preemption.deliver(members, self._ranks.processes, self.step, lag)
+
+    def _see_off(self, tree: ProcessTree) -> None:
+        """The command has exited, but its ranks may not have."""
+        self._look(tree)
+        self._has_outlived_launcher = any(map(is_running, self._ranks.processes))
+        # A scheduler that signals every process kills the launcher, while the ranks are still saving.
+        deadline = time.monotonic() + self._options.grace
+        while self._preemption.is_being_handled() and time.monotonic() < deadline and not self._is_urgent():
+            tree.relay()
+
     def _is_urgent(self) -> bool:
         return len(self._stops.received) > 1
 
     def _catch_up(self, is_last: bool = False) -> None:
-        self._clock.tick(is_last)
+        with contextlib.suppress(OSError):  # training can go on while the run directory cannot be read
+            self._clock.tick(is_last)
         if not self.is_guarded:
             self._output.record(is_last)
 
@@ -86,22 +134,38 @@ class Attempt:
             return Outcome("signal")
         if outcome is None and exit_code == 0:
             # A diverged run that ran out of steps before we could end it has not succeeded.
-            return self._divergence() or Outcome("finished")
+            return self._divergence() or self._departure(has_failed=False) or self._unless_cut_short()
         stop = self._history.attempt_stop
         if stop and stop.reason in ("config", "nonfinite"):
             return Outcome(
                 stop.reason, stop.message.partition("\n")[0] if stop.reason != "config" else stop.message
             )
         if outcome:
+            # Ranks on other nodes can wait for a dead one until the stall timeout.
+            if outcome.ending == "stall" and (crash := explain(self._evidence.gather(None))).is_certain:
+                outcome.message = f"{crash.message}\n{outcome.message}"
             return outcome
         log = self._output.log
         if log.failure in ("config", "nonfinite"):
             return Outcome(log.failure, log.failure_message)
-        detail = log.killed_rank or (log.failure_message if log.failure else "")
-        return self._divergence() or Outcome("crash", _describe_exit(exit_code) + (detail and f" ({detail})"))
+        return self._divergence() or self._departure(has_failed=True) or self._crash(exit_code)
 
+    def _departure(self, has_failed: bool) -> Outcome | None:
+        total = self._history.total_steps or self._output.log.status(self._options.max_nonfinite).total_steps
+        number = self._preemption.reason_to_leave(self.step, bool(total and self.step >= total), has_failed)
+        if number is None:
+            return None
+        message = f"the job left after {signal.Signals(number).name}; the same command continues it"
+        return Outcome("signal", message, warning=number)
 
-def _describe_exit(code: int | None) -> str:
-    if code is not None and code < 0:
-        return f"the command was killed by signal {-code} ({signal.strsignal(-code)})"
-    return f"the command exited with status {code}"
+    def _unless_cut_short(self) -> Outcome:
+        """The command has exited with 0, as `deepspeed` also does after some failures."""
+        if self._has_outlived_launcher or (not self.step and self._evidence.has_lost_launcher()):
+            return Outcome("crash", _LOST_LAUNCHER)
+        if self._evidence.hides_exit_codes() and explain(self._evidence.gather(None)).is_certain:
+            return self._crash(None)
+        return Outcome("finished")
+
+    def _crash(self, exit_code: int | None) -> Outcome:
+        crash = explain(self._evidence.gather(exit_code))
+        return Outcome("crash", crash.message, mistake=crash.mistake)

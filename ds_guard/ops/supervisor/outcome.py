@@ -12,6 +12,11 @@ Ending = Literal["finished", "nonfinite", "crash", "stall", "config", "signal"]
 class Outcome:
     ending: Ending
     message: str = ""
+    """The rank and the cause in the first line, then advice and details."""
     exit_code: int | None = None
     stalled_rank: int | None = None
     stack: str | None = None
+    mistake: str | None = None
+    """An error in the script or its arguments, worded so that a repeat of it compares equal."""
+    warning: int | None = None
+    """The warning of pre-emption after which the command left."""

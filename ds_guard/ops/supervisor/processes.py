@@ -7,6 +7,7 @@ import ctypes
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,22 +16,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import psutil
 
 from ds_guard.errors import UsageError
+from ds_guard.events.supervision import ProcessId
+from ds_guard.ops.supervisor.launchers import launcher_of
 
 POLL_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0
-_KILL_SECONDS = 60.0
+KILL_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 Listener = Callable[[int, bytes], None]
 """Called with 1 or 2, for the stream, and what the command wrote to it."""
 
 
 class StopRequests:
-    """Records the signals that ask the supervisor to stop."""
+    """Records the signals that ask the supervisor to stop, and those that warn of pre-emption."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
+        self.warnings: list[int] = []
+        """Those that no attempt has taken up yet."""
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -38,6 +44,8 @@ class StopRequests:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             numbers.append(signal.SIGHUP)
         previous = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in numbers}
+        for warning in WARNINGS:
+            previous[warning] = signal.signal(warning, lambda number, _: self.warnings.append(number))
         try:
             yield
         finally:
@@ -71,8 +79,7 @@ class ProcessTree:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
-                # If the supervisor is killed outright, the launcher ends its ranks.
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+                preexec_fn=lambda: _prepare_child(command),
             )
         except OSError as error:
             self._release()
@@ -119,7 +126,7 @@ class ProcessTree:
         deadline = time.monotonic() + grace
         while self.members() and time.monotonic() < deadline and not is_urgent():
             self.relay()
-        deadline = time.monotonic() + _KILL_SECONDS
+        deadline = time.monotonic() + KILL_SECONDS
         while (survivors := self.members()) and time.monotonic() < deadline:
             send(survivors, signal.SIGKILL)
             self.relay()
@@ -170,6 +177,29 @@ class ProcessTree:
             self._close(key)
         self._selector.close()
         _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+def _prepare_child(command: Sequence[str]) -> None:
+    # If the supervisor is killed outright, the launcher ends its ranks.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    # A scheduler may warn every process, which would kill a launcher. No other command starts like this,
+    # because a shell cannot trap an ignored signal, and Lightning would set no handler for one.
+    for number in WARNINGS if launcher_of(command) else ():
+        signal.signal(number, signal.SIG_IGN)
+
+
+def identify(process: psutil.Process) -> ProcessId:
+    return ProcessId(host=socket.gethostname(), pid=process.pid, created=process.create_time())
+
+
+def is_running(process: psutil.Process) -> bool:
+    """A killed process shows as a zombie while its other threads still hold its files and devices."""
+    try:
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error:
+        return False
 
 
 def send(processes: Sequence[psutil.Process], *numbers: int) -> None:

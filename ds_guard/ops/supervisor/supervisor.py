@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -11,21 +12,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.resume import choose
 from ds_guard.errors import UsageError
 from ds_guard.escaping import printable
-from ds_guard.events.models import RUN_DIR_VARIABLE, RestartEvent, StopEvent
+from ds_guard.events.models import RestartEvent, StopEvent
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.supervision import Plan, lock_file, verdict_dir
+from ds_guard.events.supervision import Plan, attempt_dir, lock_file, verdict_dir
+from ds_guard.events.variables import RUN_DIR_VARIABLE
 from ds_guard.files import replace_file
 from ds_guard.ops.manifest import write_manifest
 from ds_guard.ops.report.page import REPORT_FILE, render_report
 from ds_guard.ops.supervisor.attempt import Attempt
 from ds_guard.ops.supervisor.history import History
+from ds_guard.ops.supervisor.leftovers import end_leftovers
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
-from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, write_all
+from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, identify, write_all
 from ds_guard.ops.supervisor.profiles import Linter, Recovery
 from ds_guard.ops.supervisor.resume_point import repair, save_directories
 
@@ -41,8 +46,11 @@ def supervise(options: Options, lint: Linter) -> int:
     if shutil.which(options.command[0]) is None:
         raise UsageError(f"cannot run {options.command[0]!r}: no such executable")
     stops = StopRequests()
-    with _locked(options.run_dir), stops.listening(), contextlib.closing(History(options.run_dir)) as history:
-        return Supervisor(options, history, Recovery(list(options.recover), lint), stops).run()
+    with stops.listening(), _locked(options.run_dir):
+        # First, because they may still be writing events and checkpoints.
+        end_leftovers(options, stops, say)
+        with contextlib.closing(History(options.run_dir)) as history:
+            return Supervisor(options, history, Recovery(list(options.recover), lint), stops).run()
 
 
 class Supervisor:
@@ -59,6 +67,8 @@ class Supervisor:
         self._resume_points: set[tuple[Path, int | None]] = set()
         self._resume_from: Checkpoint | None = None
         self._profile_on_trial: str | None = None
+        self._last_mistake: str | None = None
+        self._warning: int | None = None
 
     def run(self) -> int:
         history = self._history
@@ -69,12 +79,12 @@ class Supervisor:
         stop = None
         while stop is None and not self._stops.received:
             stop = self._attempt()
-        if self._stops.received:
+        if self._stops.received and not self._warning:
             stop = StopEvent(reason="signal", message=signal.Signals(self._stops.received[0]).name)
         assert stop is not None
         self._finish(stop)
         if stop.reason == "signal":
-            return 128 + self._stops.received[0]
+            return 128 + (self._warning or self._stops.received[0])
         return self._follow_up() if stop.reason == "finished" else 1
 
     def _attempt(self) -> StopEvent | None:
@@ -83,19 +93,16 @@ class Supervisor:
         history.begin_attempt()
         known_checkpoints = len(history.checkpoints) + len(self._resume_points)
         plan = self._plan()
-        attempt = Attempt(self._options, plan, history, self._stops)
-        try:
-            outcome = attempt.run()
-        finally:
-            shutil.rmtree(plan.heartbeat_dir, ignore_errors=True)
-        self._step = attempt.step or self._step
-        if attempt.survivors:
-            message = f"processes {attempt.survivors} cannot be killed and may still hold their devices"
-            if outcome.ending != "finished":
-                return StopEvent(reason="gave-up", message=message)
-            say(message)
+        attempt = Attempt(self._options, plan, history, self._stops, say)
+        outcome = attempt.run()
+        self._step, self._warning = attempt.step or self._step, outcome.warning
+        problem = self._clear_up(attempt, plan, outcome)
         if outcome.ending in ("finished", "signal"):
-            return StopEvent(reason=outcome.ending)
+            if problem:
+                say(problem)
+            return StopEvent(reason=outcome.ending, message=outcome.message)
+        if problem:
+            return _gave_up(problem, outcome)
         notes = self._withdraw_broken_profile(outcome, attempt.step)
         if outcome.ending == "config" and not notes:
             return StopEvent(reason="config", message=f"a restart cannot fix the config: {outcome.message}")
@@ -104,16 +111,38 @@ class Supervisor:
         has_new_checkpoint = len(history.checkpoints) + len(self._resume_points) > known_checkpoints
         self._fruitless = 0 if has_new_checkpoint or attempt.step > self._best_step else self._fruitless + 1
         self._best_step = max(self._best_step, attempt.step)
+        # A withdrawn profile may have been the cause, and a quiet command trains without showing a step.
+        mistake = None if attempt.step or has_new_checkpoint or notes else outcome.mistake
+        if mistake and mistake == self._last_mistake:
+            return _gave_up(
+                "the same error came twice before the first step, so no restart can help", outcome
+            )
+        self._last_mistake = mistake
         return None if self._stops.received else self._restart(outcome, notes)
+
+    def _clear_up(self, attempt: Attempt, plan: Plan, outcome: Outcome) -> str | None:
+        """Returns why no other attempt may start."""
+        if attempt.survivors:
+            return f"processes {attempt.survivors} cannot be killed and may still hold their devices"
+        if outcome.ending == "finished":
+            shutil.rmtree(plan.heartbeat_dir, ignore_errors=True)
+        elif outcome.ending != "signal":  # ranks on other nodes may be saving; the next supervisor looks
+            try:
+                end_leftovers(self._options, self._stops, say)
+            except UsageError as error:
+                return str(error)
+        return None
 
     def _plan(self) -> Plan:
         history = self._history
-        heartbeat_dir = self._options.run_dir / "supervisor" / f"attempt-{history.attempt}"
+        heartbeat_dir = attempt_dir(self._options.run_dir, history.attempt)
         shutil.rmtree(heartbeat_dir, ignore_errors=True)
         plan = Plan(
             heartbeat_dir=heartbeat_dir,
             pulse_seconds=min(max((self._options.stall_timeout or 600) / 20, 0.1), 2.0),
             run_began=history.began if history.is_restart or self._restarts else None,
+            supervisor=identify(psutil.Process()),
+            slurm_job=os.environ.get("SLURM_JOB_ID"),
         )
         return self._recovery.applied_to(plan)
 
@@ -149,7 +178,7 @@ class Supervisor:
             RestartEvent(
                 step=self._step,
                 cause=outcome.ending if outcome.ending in ("nonfinite", "stall") else "crash",
-                message=redact_text("; ".join([outcome.message, *notes])),
+                message=redact_text("\n".join([outcome.message, *notes])),
                 exit_code=outcome.exit_code,
                 profiles=list(recovery.in_force),
                 overlay=recovery.overlay,
@@ -158,7 +187,8 @@ class Supervisor:
                 stack=outcome.stack and redact_text(outcome.stack),
             )
         )
-        history.catch_up()
+        with contextlib.suppress(OSError):
+            history.catch_up()
         delay = min(
             options.backoff * 2 ** min(fruitless_restarts, 30), max(MAX_BACKOFF_SECONDS, options.backoff)
         )
@@ -229,10 +259,8 @@ def say(headline: str, *details: str) -> None:
 
 
 def _gave_up(reason: str, outcome: Outcome) -> StopEvent:
-    stack = f"\n{outcome.stack}" if outcome.stack else ""
-    return StopEvent(
-        reason="gave-up", message=f"{reason}; last failure ({outcome.ending}): {outcome.message}{stack}"
-    )
+    lines = [outcome.message, reason, outcome.stack]
+    return StopEvent(reason="gave-up", message="\n".join(filter(None, lines)))
 
 
 def _write_accounts(run_dir: Path, hashes: bool) -> list[Path]:
@@ -248,7 +276,11 @@ def _locked(run_dir: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
     except OSError as error:
-        raise UsageError(f"cannot use {run_dir} as the run directory: {error.strerror}") from None
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise UsageError(f"cannot use {run_dir} as the run directory: {error.strerror}") from None
+        say(f"cannot write to {run_dir} ({error.strerror}); training goes on")
+        yield
+        return
     with file:
         for _ in range(10):  # a monitor holds the lock for an instant when it looks
             try:

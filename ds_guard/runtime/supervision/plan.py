@@ -8,21 +8,29 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ds_guard.events.supervision import PLAN_VARIABLE, Plan, verdict_dir, with_overlay
+from ds_guard.events.supervision import Plan, verdict_dir, with_overlay
+from ds_guard.events.variables import PLAN_VARIABLE, read_variable
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.supervision.last_error import record_uncaught_errors
+from ds_guard.runtime.supervision.remote_signals import listen_for_signals
 
 
 def current_plan() -> Plan | None:
-    text = os.environ.get(PLAN_VARIABLE)
-    return _parse_plan(text) if text else None
+    text = read_variable(PLAN_VARIABLE)
+    return _adopt_plan(text) if text else None
 
 
 @functools.cache
-def _parse_plan(text: str) -> Plan | None:
-    with never_failing("reading the supervisor's plan"):
-        return Plan.model_validate_json(text)
-    return None
+def _adopt_plan(text: str) -> Plan | None:
+    """Every way into the guard asks for the plan before it builds an engine, which may itself fail."""
+    plan = None
+    with never_failing("following the supervisor's plan"):
+        plan = Plan.model_validate_json(text)
+        if plan.supervisor:
+            record_uncaught_errors(plan)
+            listen_for_signals(plan)
+    return plan
 
 
 def may_be_restarted() -> bool:

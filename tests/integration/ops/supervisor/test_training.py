@@ -6,17 +6,13 @@ import pytest
 
 from ds_guard.cli.main import main
 from tests.support.ranks import free_port
-from tests.support.supervising import Job, supervise
+from tests.support.supervising import Job, supervise, torchrun
 
 pytestmark = pytest.mark.long
 
 TIMEOUT = 600
 LOOP = ["-m", "tests.support.faulty_loop", "--out", ".", "--config", "ds.json"]
 TRAINER = ["-m", "tests.support.faulty_trainer", "--out", "."]
-
-
-def torchrun(ranks):
-    return ["torchrun", "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", ranks]
 
 
 def write_config(directory, **blocks):

@@ -1,0 +1,1 @@
+"""Names the rank that failed first, its cause, and what to do about it."""

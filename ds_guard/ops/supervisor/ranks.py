@@ -1,0 +1,69 @@
+"""Which processes on this node are ranks, and in what order they ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+# torchrun and DeepSpeed's launcher each set one. RANK proves nothing, as scripts set it for themselves.
+_LAUNCHER_VARIABLES = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
+# The first look can fall between a fork and its exec.
+_LOOKS_AT_A_PROCESS = 2
+
+
+class Death(NamedTuple):
+    rank: int
+    pid: int
+    time: float
+
+
+class LocalRanks:
+    """A rank is a process to which a launcher gave a rank's variables, so this needs no guard in it."""
+
+    def __init__(self) -> None:
+        self.processes: dict[psutil.Process, int] = {}
+        self.deaths: list[Death] = []
+        self.directories: set[Path] = set()
+        """Where the command's processes were started."""
+        self._looks: Counter[psutil.Process] = Counter()
+        # epoll lists descriptors in the order in which they became ready, however late it is asked.
+        self._selector = selectors.DefaultSelector()
+
+    def refresh(self, members: Iterable[psutil.Process]) -> None:
+        for key, _ in self._selector.select(0):
+            self.deaths.append(Death(self.processes[key.data], key.data.pid, time.time()))
+            self._selector.unregister(key.fd)
+            os.close(key.fd)
+        self._looks = Counter({process: self._looks[process] + 1 for process in members})
+        for process, looks in self._looks.items():
+            if looks <= _LOOKS_AT_A_PROCESS and process not in self.processes:
+                with contextlib.suppress(psutil.Error):
+                    self._look_at(process)
+
+    def close(self) -> None:
+        for key in self._selector.get_map().values():
+            os.close(key.fd)
+        self._selector.close()
+
+    def _look_at(self, process: psutil.Process) -> None:
+        self.directories.add(Path(process.cwd()))
+        own, parent = process.environ(), process.parent()
+        if parent is None or not own.get("RANK", "").isdecimal():
+            return
+        rank, inherited = int(own["RANK"]), parent.environ()
+        # An orphan's parent is the supervisor, and an exiting or retitled one shows no variables.
+        may_be_a_helper = parent.pid == os.getpid() or not inherited
+        if parent in self.processes or (may_be_a_helper and rank in self.processes.values()):
+            return
+        if any(name in own and own[name] != inherited.get(name) for name in _LAUNCHER_VARIABLES):
+            self.processes[process] = rank
+            with contextlib.suppress(AttributeError, OSError):  # before Linux 5.3, the order stays unknown
+                self._selector.register(os.pidfd_open(process.pid), selectors.EVENT_READ, process)
