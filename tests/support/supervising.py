@@ -83,6 +83,10 @@ def torchrun(ranks):
     return ["torchrun", "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", ranks]
 
 
+def deepspeed_launcher(ranks):
+    return ["deepspeed", "--master_port", free_port(), "--num_accelerators", ranks]
+
+
 def first_lines(job):
     """What the supervisor says of each failed attempt."""
     return re.findall(r"ds_guard: attempt \d+ failed \(\w+\): (.*)", job.output)

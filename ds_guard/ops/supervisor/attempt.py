@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds_guard.events.supervision import Plan
 from ds_guard.ops.supervisor.crashes.blame import explain
+from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
 from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper
 from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
 from ds_guard.ops.supervisor.history import History
@@ -46,6 +47,7 @@ class Attempt:
         self._roll = ProcessRoll(options.run_dir)
         self._preemption = Preemption(plan, options.grace, say)
         self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks)
+        self._runner = RunnerLog()
         self._looked_at = 0.0
         self._has_outlived_launcher = False
 
@@ -81,6 +83,8 @@ class Attempt:
     def _hear(self, stream: int, data: bytes) -> None:
         self._output.hear(stream, data)
         self._evidence.hear(stream, data)
+        if stream == 1:
+            self._runner.hear(data)
 
     def _watch(self, tree: ProcessTree) -> Outcome | None:
         """Returns why the command must be ended, or None once it has exited."""
@@ -160,9 +164,9 @@ class Attempt:
 
     def _unless_cut_short(self) -> Outcome:
         """The command has exited with 0, as `deepspeed` also does after some failures."""
-        if self._has_outlived_launcher or (not self.step and self._evidence.has_lost_launcher()):
+        if self._has_outlived_launcher or self._runner.has_open_launch:
             return Outcome("crash", _LOST_LAUNCHER)
-        if self._evidence.hides_exit_codes() and explain(self._evidence.gather(None)).is_certain:
+        if self._runner.hides_exit_codes and explain(self._evidence.gather(None)).is_certain:
             return self._crash(None)
         return Outcome("finished")
 

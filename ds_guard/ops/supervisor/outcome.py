@@ -17,6 +17,6 @@ class Outcome:
     stalled_rank: int | None = None
     stack: str | None = None
     mistake: str | None = None
-    """An error in the script or its arguments, worded so that a repeat of it compares equal."""
+    """An error in the script or its arguments, without what differs between attempts."""
     warning: int | None = None
     """The warning of pre-emption after which the command left."""

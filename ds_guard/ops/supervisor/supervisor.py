@@ -26,6 +26,7 @@ from ds_guard.files import replace_file
 from ds_guard.ops.manifest import write_manifest
 from ds_guard.ops.report.page import REPORT_FILE, render_report
 from ds_guard.ops.supervisor.attempt import Attempt
+from ds_guard.ops.supervisor.crashes.blame import is_same_mistake
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.leftovers import end_leftovers
 from ds_guard.ops.supervisor.options import Options
@@ -113,7 +114,7 @@ class Supervisor:
         self._best_step = max(self._best_step, attempt.step)
         # A withdrawn profile may have been the cause, and a quiet command trains without showing a step.
         mistake = None if attempt.step or has_new_checkpoint or notes else outcome.mistake
-        if mistake and mistake == self._last_mistake:
+        if is_same_mistake(mistake, self._last_mistake):
             return _gave_up(
                 "the same error came twice before the first step, so no restart can help", outcome
             )

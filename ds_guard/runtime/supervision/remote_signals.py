@@ -22,6 +22,10 @@ def listen_for_signals(plan: Plan) -> None:
 
 def _listen(plan: Plan) -> None:
     path = signal_file(plan.heartbeat_dir, socket.gethostname(), os.getpid())
+    # NFS remembers for a minute that a file is missing, but looks afresh at one that exists.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
     taken = 0
     while True:
         time.sleep(plan.pulse_seconds)

@@ -44,6 +44,11 @@ def explain(evidence: Evidence) -> Crash:
     return _Blame(evidence).crash()
 
 
+def is_same_mistake(one: str | None, other: str | None) -> bool:
+    """Either may be known only by its exception's name."""
+    return bool(one and other and (one.startswith(other) or other.startswith(one)))
+
+
 def _signal_of(code: int) -> int | None:
     """Shells report signal N as 128 + N, and DeepSpeed's launcher as 256 - N."""
     if code == 255:  # ssh's own failure, or exit(-1)
@@ -108,9 +113,11 @@ class _Blame:
         who = self._first_to_end() if error.rank is None else f"rank {error.rank}"
         silent = self._only_silent_rank() if cause is causes.TIMEOUT else None
         message = causes.describe(who, cause, raised, "" if silent is None else f"rank {silent}")
+        if cause is not causes.MISTAKE:
+            return Crash(message)
         # Ranks, pids and addresses differ from one attempt to the next.
-        mistake = re.sub(r"0x[0-9a-f]+|\d+", "", causes.quote(raised)) if cause is causes.MISTAKE else None
-        return Crash(message, mistake)
+        wording = raised.name if raised.is_tangled else re.sub(r"0x[0-9a-f]+|\d+", "", causes.quote(raised))
+        return Crash(message, wording)
 
     def _of_exit(self, one: Exit) -> Crash:
         known = [one.rank, *(death.rank for death in self._deaths if death.pid == one.pid)]

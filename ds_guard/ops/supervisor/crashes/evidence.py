@@ -15,7 +15,7 @@ from ds_guard.ops.supervisor.distant import read_heartbeats
 from ds_guard.ops.supervisor.ranks import LocalRanks
 
 _MAX_KEPT_BYTES = 8 * 2**20
-_FIRST_BYTES = 2**16
+_BYTES_TO_KEEP_A_PIECE = 150
 # A step is seen some seconds after it was taken. An error from longer before it did not end the run.
 _STEP_LAG_SECONDS = 10.0
 # The kernel counts the whole machine's kills, so only a recent one can be this crash's.
@@ -33,31 +33,18 @@ class EvidenceKeeper:
         self._since = 0.0
         self._oom_kills = _count_oom_kills()
         self._oom_kill_at = 0.0
-        self._first_output = b""
 
     def hear(self, stream: int, data: bytes) -> None:
-        self._first_output += data[: _FIRST_BYTES - len(self._first_output)]
-        self._output.append((time.time(), stream, data))
-        self._kept_bytes += len(data)
-        while self._kept_bytes > _MAX_KEPT_BYTES or self._output[0][0] < min(
-            self._since, self._output[-1][0]
-        ):
-            self._kept_bytes -= len(self._output.popleft()[2])
+        output, now = self._output, time.time()
+        output.append((now, stream, data))
+        self._kept_bytes += len(data) + _BYTES_TO_KEEP_A_PIECE
+        while self._kept_bytes > _MAX_KEPT_BYTES or output[0][0] < min(self._since, now):
+            self._kept_bytes -= len(output.popleft()[2]) + _BYTES_TO_KEEP_A_PIECE
 
     def look(self, step: int) -> None:
         if step != self._step:
             self._step, self._since = step, time.time() - _STEP_LAG_SECONDS
         self._look_for_oom_kills()
-
-    def has_lost_launcher(self) -> bool:
-        """Whether `deepspeed` began a launch that never ended. It exits with 0 if its child is killed."""
-        text = self._text()
-        has_begun = re.search(r"cmd = .* -m deepspeed\.launcher\.launch ", text)
-        return bool(has_begun) and "exits successfully" not in text
-
-    def hides_exit_codes(self) -> bool:
-        """Whether `deepspeed` put its MPICH helper around the ranks, which exits with 0 whatever they do."""
-        return bool(re.search(rb"cmd = mpirun .*/launcher_helper\.py ", self._first_output))
 
     def gather(self, exit_code: int | None) -> Evidence:
         self._look_for_oom_kills()

@@ -54,6 +54,8 @@ class Raised:
     lines: list[str]
     frames: list[tuple[str, str, str]] = field(default_factory=list)
     """File, line and function, outermost first."""
+    is_tangled: bool = False
+    """Several ranks printed it at once, so only its name is sure."""
 
     @property
     def text(self) -> str:
@@ -146,7 +148,7 @@ def _untangle(line: str, frames: list[tuple[str, str, str]]) -> Raised | None:
         return None
     message = line[match.end() :].replace(match[1], "").strip(": ")
     repeated = re.fullmatch(r"(.{4,}?)(?:(?:: )*\1)+", message)
-    return Raised(match[1], [repeated[1] if repeated else message], frames)
+    return Raised(match[1], [repeated[1] if repeated else message], frames, is_tangled=True)
 
 
 def _is_the_launchers(error: Error) -> bool:
@@ -182,7 +184,7 @@ class _Tracebacks:
         # A syntax error in the script itself has a frame, but no heading.
         elif _HEADING.search(line) or (frame and not frame[3] and not self.is_open):
             # Until they have labels, ranks that fail together print into each other's lines.
-            self._is_tangled = self.is_open
+            self._is_tangled |= self.is_open
             self._frames, self._message = self._frames or [], None
             if not self._is_chained:
                 self._is_ignored = self._previous.startswith(("Exception ignored", "Exception in thread"))
@@ -193,6 +195,8 @@ class _Tracebacks:
                 self._close(raised)
             elif self._frames and not self._is_tangled and (match := _EXCEPTION.fullmatch(line.rstrip())):
                 self._close(Raised(match[1], [match[2] or ""], self._frames))
+                if ":" not in line:  # it has no message, so the next line is not part of one
+                    self._message = None
         elif self._message is not None and len(self._message) < _MAX_MESSAGE_LINES:
             self._continue(line)
         self._previous = line
@@ -217,7 +221,8 @@ class _Tracebacks:
             self._error = Error(rank, [raised], is_fatal=rank is not None)
             if not self._is_ignored:
                 self._errors.append(self._error)
-        self._frames, self._message, self._is_chained = None, raised.lines, False
+        self._frames, self._is_chained = None, False
+        self._message = None if raised.is_tangled else raised.lines
 
 
 class _Reports:

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from tests.support import ROOT
-from tests.support.ranks import free_port
 from tests.support.supervising import (
+    deepspeed_launcher,
     documented_first_lines,
     first_lines,
     is_as_documented,
@@ -50,8 +50,7 @@ def test_the_table_of_crashes_is_true_and_a_repeated_mistake_ends_the_run(tmp_pa
 
 
 def test_deepspeeds_launcher_names_no_rank_and_hides_its_own_death(tmp_path):
-    launcher = ["deepspeed", "--master_port", free_port(), "--num_accelerators", 2]
-    job = supervise(tmp_path, [*launcher, PLANTED, "kill", "kill_launcher"], "--max-restarts", 1)
+    job = supervise(tmp_path, [*deepspeed_launcher(2), PLANTED, "kill", "kill_launcher"], "--max-restarts", 1)
     killed, orphaned = first_lines(job.finish(expected=1, timeout=TIMEOUT))
     assert killed.startswith("rank 1 was killed by signal 9")
     assert orphaned == "the launcher ended before its ranks did"

@@ -98,7 +98,7 @@ def test_accelerate_through_pdsh_leaves_no_plan_behind(tmp_path):
     (tmp_path / ".deepspeed_env").write_text("USERS_OWN=kept\n")
     command = ["accelerate", "launch", "--use_deepspeed", "--num_machines", 2, "--num_processes", 2]
     command += ["--deepspeed_hostfile", "hosts", "--deepspeed_multinode_launcher", "pdsh"]
-    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--machine_rank", 0]
     launch(tmp_path, command, "run(1)").finish(timeout=TIMEOUT)
     next(tmp_path.glob("seen-*.json")).unlink()
     assert arrived(tmp_path, "run(1)")["own"] == "kept"

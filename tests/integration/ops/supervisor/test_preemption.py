@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.supervising import first_lines, supervise, torchrun
+from tests.support.ranks import free_port
+from tests.support.supervising import deepspeed_launcher, first_lines, supervise, torchrun
 
 # It counts its warnings, and leaves with the status in sys.argv once the file "leave" exists.
 JOB = """
@@ -27,7 +28,7 @@ while not os.path.exists("leave"):
     time.sleep(0.02)
 os.write(1, f"{name} saved after {warnings}\\n".encode())
 os.kill(worker, signal.SIGKILL)
-sys.exit(int(sys.argv[1]))
+sys.exit(int(sys.argv[-1]))
 """
 # It takes steps until the file "leave" exists, and then runs sys.argv[2].
 TRAINS_ON = """
@@ -75,10 +76,23 @@ def test_a_job_under_a_script_gets_the_warning_once_and_is_not_finished(tmp_path
     assert not (tmp_path / "worker-warned").exists()
 
 
-def test_torchrun_survives_a_warning_to_the_supervisor_and_one_to_every_process(tmp_path):
-    job = start(tmp_path, *torchrun(2), "job.py", 0)
+def accelerate(ranks):
+    return [
+        "accelerate",
+        "launch",
+        "--use_deepspeed",
+        "--num_processes",
+        ranks,
+        "--main_process_port",
+        free_port(),
+    ]
+
+
+@pytest.mark.parametrize("launcher", [torchrun, deepspeed_launcher, accelerate])
+def test_a_launcher_survives_a_warning_to_the_supervisor_and_one_to_every_process(tmp_path, launcher):
+    job = start(tmp_path, *launcher(2), "job.py", 0)
     for text in ("0 is ready", "1 is ready"):
-        job.wait_for(text)
+        job.wait_for(text, timeout=300)
     job.process.send_signal(signal.SIGUSR1)
     for text in ("0 is saving", "1 is saving"):
         job.wait_for(text)

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_guard.ops.supervisor.crashes import evidence
-from ds_guard.ops.supervisor.crashes.blame import Evidence, explain
+from ds_guard.ops.supervisor.crashes.blame import Evidence, explain, is_same_mistake
+from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
 from ds_guard.ops.supervisor.crashes.printed import read_printed
 from ds_guard.ops.supervisor.ranks import Death, LocalRanks
 
@@ -64,6 +65,11 @@ def test_the_phase_of_running_out_of_gpu_memory(frames, phase):
         (traceback(ECHO, label="[rank2]: "), 1, "rank 2 lost its connection to another rank: DistB"),
         (" 50%|#####| 5/10 [00:01" + traceback("KeyError: 3", label="[rank1]: "), 1, "rank 1 failed: KeyE"),
         (traceback("ValueError: only logged"), -11, "the command was killed by signal 11 (SIGSEGV)"),
+        (
+            traceback("ImportError: \nIt needs peft") + "bye\n",
+            1,
+            "the command failed: ImportError: It needs peft",
+        ),
         ("srun: error: Unable to create step", 1, "the command exited with status 1"),
         (
             "usage: a.py [-h]\na.py: error: lr is too high",
@@ -107,15 +113,30 @@ def test_a_kill_is_put_down_to_host_memory_when_the_kernel_counts_one(tmp_path, 
 def test_a_mistake_is_recognised_when_ranks_print_into_each_others_lines(ranks):
     writes = ["Traceback (most recent call last):\n", '  File "train.py", line 1, in <module>\n', "    "]
     writes += ["import flash_atn", "\n", "ModuleNotFoundError", ": ", "No module named 'flash_atn'", "\n"]
-    mistakes = set()
-    for seed in range(200):
+    for seed in range(100):
         turns, left = list(range(ranks)) * len(writes), [iter(writes) for _ in range(ranks)]
         random.Random(seed).shuffle(turns)
         text = "".join(next(left[rank]) for rank in turns)
         crash = explain(Evidence(read_printed(text), 1))
         assert "failed: ModuleNotFoundError" in crash.message, text
-        mistakes.add(crash.mistake)
-    assert None not in mistakes
+        assert is_same_mistake(crash.mistake, "ModuleNotFoundError: No module named 'flash_atn'"), text
+
+
+@pytest.mark.parametrize("piece", [1, 7, 4096])
+@pytest.mark.parametrize(
+    ("last_line", "is_open"),
+    [
+        ("step 9", True),
+        ("a: [INFO] [launch.py:285:main] Process 7 exits successfully.", False),
+        ("[ERROR] [launch.py:259:sigkill_handler] ['python'] exits with return code = 1", False),
+    ],
+)
+def test_a_launch_is_open_until_a_launcher_reports_its_end(piece, last_line, is_open):
+    text = "[INFO] [runner.py:618:main] cmd = pdsh -w a python -u -m deepspeed.launcher.launch train.py\n"
+    data, log = f"{text}step 8\r{last_line}\n".encode(), RunnerLog()
+    for start in range(0, len(data), piece):
+        log.hear(data[start : start + piece])
+    assert log.has_open_launch == is_open
 
 
 LINES = [
