@@ -85,6 +85,8 @@ class Attempt:
         self._evidence.hear(stream, data)
         if stream == 1:
             self._runner.hear(data)
+            if b" spawned with command" in data:  # DeepSpeed's launcher will not say which rank has failed
+                self._looked_at = 0.0
 
     def _watch(self, tree: ProcessTree) -> Outcome | None:
         """Returns why the command must be ended, or None once it has exited."""
@@ -92,6 +94,7 @@ class Attempt:
             if self._stops.warnings or time.monotonic() - self._looked_at >= _LOOK_SECONDS:
                 self._look(tree)
             tree.relay()
+            self._ranks.note_deaths()
             if self._stops.received:
                 tree.pass_on(self._stops.received[0], self._options.grace, self._is_urgent)
                 return Outcome("signal")
@@ -114,6 +117,7 @@ class Attempt:
 
     def _see_off(self, tree: ProcessTree) -> None:
         """The command has exited, but its ranks may not have."""
+        self._ranks.note_deaths()
         self._look(tree)
         self._has_outlived_launcher = any(map(is_running, self._ranks.processes))
         # A scheduler that signals every process kills the launcher, while the ranks are still saving.

@@ -7,7 +7,7 @@ import os
 import selectors
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +16,17 @@ import psutil
 # torchrun and DeepSpeed's launcher each set one. RANK proves nothing, as scripts set it for themselves.
 _LAUNCHER_VARIABLES = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
 # The first look can fall between a fork and its exec.
-_LOOKS_AT_A_PROCESS = 2
+_LOOKS_AT_A_PROCESS = 4
+# In /proc/PID/stat, counted from the field after the process's name.
+_EXIT_CODE_FIELD = 49
 
 
 class Death(NamedTuple):
     rank: int
-    pid: int
+    pid: int | None
     time: float
+    code: int | None = None
+    """Known if the launcher had not collected it yet. DeepSpeed's may report a peer's instead."""
 
 
 class LocalRanks:
@@ -33,15 +37,20 @@ class LocalRanks:
         self.deaths: list[Death] = []
         self.directories: set[Path] = set()
         """Where the command's processes were started."""
+        self.expected: set[int] = set()
+        """The ranks that were seen, and those that their variables say were started beside them."""
         self._looks: Counter[psutil.Process] = Counter()
         # epoll lists descriptors in the order in which they became ready, however late it is asked.
         self._selector = selectors.DefaultSelector()
 
-    def refresh(self, members: Iterable[psutil.Process]) -> None:
+    def note_deaths(self) -> None:
         for key, _ in self._selector.select(0):
-            self.deaths.append(Death(self.processes[key.data], key.data.pid, time.time()))
+            pid = key.data.pid
+            self.deaths.append(Death(self.processes[key.data], pid, time.time(), _exit_code_of_zombie(pid)))
             self._selector.unregister(key.fd)
             os.close(key.fd)
+
+    def refresh(self, members: Iterable[psutil.Process]) -> None:
         self._looks = Counter({process: self._looks[process] + 1 for process in members})
         for process, looks in self._looks.items():
             if looks <= _LOOKS_AT_A_PROCESS and process not in self.processes:
@@ -65,5 +74,21 @@ class LocalRanks:
             return
         if any(name in own and own[name] != inherited.get(name) for name in _LAUNCHER_VARIABLES):
             self.processes[process] = rank
+            self.expected |= {rank, *_ranks_of_the_node(own)}
             with contextlib.suppress(AttributeError, OSError):  # before Linux 5.3, the order stays unknown
                 self._selector.register(os.pidfd_open(process.pid), selectors.EVENT_READ, process)
+
+
+def _ranks_of_the_node(variables: Mapping[str, str]) -> range:
+    with contextlib.suppress(KeyError, ValueError):
+        first = int(variables["RANK"]) - int(variables["LOCAL_RANK"])
+        return range(first, first + int(variables.get("LOCAL_WORLD_SIZE") or variables["LOCAL_SIZE"]))
+    return range(0)
+
+
+def _exit_code_of_zombie(pid: int) -> int | None:
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] == b"Z":
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD]))
+    return None

@@ -14,6 +14,7 @@ from ds_guard.ops.supervisor.ranks import Death
 # A launcher ends the other ranks with SIGTERM, and an abort follows an error that was printed.
 _SECONDARY_SIGNALS = (signal.SIGTERM, signal.SIGABRT)
 _SILENT_ADVICE = "read the last lines that it printed"
+_EARLY_ADVICE = "give every rank the same number of batches, and let none leave the loop alone"
 _SENT_ADVICE = "look in the scheduler's and the system's logs for what sent the signal"
 _NATIVE_ADVICE = "native code failed; set PYTHONFAULTHANDLER=1 to see under which Python line"
 _SIGNAL_ADVICE: dict[int, str] = {
@@ -61,10 +62,15 @@ class _Blame:
         self._evidence = evidence
         self._errors = [(error, *causes.recognise(error)) for error in evidence.printed.errors]
         self._spoke = {error.rank for error in evidence.printed.errors if error.is_fatal}
-        self._exits = [
-            one for one in evidence.printed.exits if one.rank is None or one.rank not in self._spoke
-        ]
         self._deaths = [one for one in evidence.deaths if one.pid not in evidence.printed.blameless_pids]
+        seen = [
+            Exit(first.code, first.rank, first.pid)
+            for first in self._deaths[:1]
+            if first.code and _signal_of(first.code) not in _SECONDARY_SIGNALS
+        ]
+        self._exits = [
+            one for one in (*seen, *evidence.printed.exits) if one.rank is None or one.rank not in self._spoke
+        ]
 
     def crash(self) -> Crash:
         evidence = self._evidence
@@ -105,7 +111,8 @@ class _Blame:
 
     def _has_died_first(self, one: Exit) -> bool:
         return any(
-            one.pid in (None, first.pid) and first.rank not in self._spoke for first in self._deaths[:1]
+            (first.pid is None or one.pid in (None, first.pid)) and first.rank not in self._spoke
+            for first in self._deaths[:1]
         )
 
     def _of_error(self, error: Error) -> Crash:
@@ -133,6 +140,11 @@ class _Blame:
             is_an_echo = one.rank is None and one.code == 1 and self._spoke  # Python's status after one
             if not is_an_echo:
                 return self._of_exit(one)
+        for first in self._evidence.deaths[:1]:
+            if first.code == 0 and self._spoke:
+                return Crash(
+                    f"rank {first.rank} exited with status 0 while others waited for it\n{_EARLY_ADVICE}"
+                )
         if self._deaths and self._deaths[0].rank not in self._spoke:
             who = f"rank {self._deaths[0].rank}"
             if self._evidence.printed.has_oom_kill:

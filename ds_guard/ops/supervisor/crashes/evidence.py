@@ -12,7 +12,7 @@ from ds_guard.events.supervision import RankError
 from ds_guard.ops.supervisor.crashes.blame import Evidence
 from ds_guard.ops.supervisor.crashes.printed import read_printed, read_traceback
 from ds_guard.ops.supervisor.distant import read_heartbeats
-from ds_guard.ops.supervisor.ranks import LocalRanks
+from ds_guard.ops.supervisor.ranks import Death, LocalRanks
 
 _MAX_KEPT_BYTES = 8 * 2**20
 _BYTES_TO_KEEP_A_PIECE = 150
@@ -52,9 +52,16 @@ class EvidenceKeeper:
         printed.has_oom_kill |= self._oom_kill_at > max(self._since, time.time() - _OOM_KILL_SECONDS)
         recorded = [error for one in self._recorded() for error in read_traceback(one.traceback, one.rank)]
         printed.errors[:0] = recorded
-        ranks = {*self._ranks.processes.values(), *(beat.rank for beat in read_heartbeats(self._directory))}
+        ranks = {*self._ranks.expected, *(beat.rank for beat in read_heartbeats(self._directory))}
+        return Evidence(printed, exit_code, ranks, self._deaths(), has_launcher=bool(self._ranks.processes))
+
+    def _deaths(self) -> list[Death]:
         deaths = [death for death in self._ranks.deaths if death.time >= self._since]
-        return Evidence(printed, exit_code, ranks, deaths, has_launcher=bool(self._ranks.processes))
+        unseen = self._ranks.expected - set(self._ranks.processes.values())
+        if self._step or not unseen:
+            return deaths
+        # They ended before the first look, in an order that is unknown.
+        return [Death(min(unseen), None, 0.0), *deaths] if len(unseen) == 1 else []
 
     def _text(self) -> str:
         recent = [(stream, data) for heard, stream, data in self._output if heard >= self._since]

@@ -50,9 +50,12 @@ def test_the_table_of_crashes_is_true_and_a_repeated_mistake_ends_the_run(tmp_pa
 
 
 def test_deepspeeds_launcher_names_no_rank_and_hides_its_own_death(tmp_path):
-    job = supervise(tmp_path, [*deepspeed_launcher(2), PLANTED, "kill", "kill_launcher"], "--max-restarts", 1)
-    killed, orphaned = first_lines(job.finish(expected=1, timeout=TIMEOUT))
+    job = supervise(
+        tmp_path, [*deepspeed_launcher(2), PLANTED, "kill", "lost_gpu", "kill_launcher"], "--max-restarts", 2
+    )
+    killed, at_once, orphaned = first_lines(job.finish(expected=1, timeout=TIMEOUT))
     assert killed.startswith("rank 1 was killed by signal 9")
+    assert at_once.startswith("rank 1 lost its GPU")
     assert orphaned == "the launcher ended before its ranks did"
 
 

@@ -1,7 +1,11 @@
 """Crashes that need a GPU, Slurm or many nodes, in the words that those print."""
 
+import contextlib
+import os
 import random
+import subprocess
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,6 +101,27 @@ def test_a_killed_rank_comes_before_the_errors_of_those_that_outlived_it():
     deaths = [Death(2, 102, 0), Death(0, 100, 0)]
     assert first_line(text, 247, deaths=deaths).startswith("rank 2 was killed by signal 9")
     assert first_line(text, 247, deaths=deaths[::-1]).startswith("rank 0 lost a data-loader worker")
+
+
+def test_a_kill_is_known_when_the_launcher_reports_only_the_peers_status():
+    variables = {"RANK": "1", "CROSS_RANK": "0", "PATH": os.environ["PATH"]}
+    rank = subprocess.Popen(
+        ["sh", "-c", "echo; read x"], env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    with rank, contextlib.closing(LocalRanks()) as ranks:
+        rank.stdout.readline()
+        ranks.refresh([psutil.Process(rank.pid)])
+        rank.kill()
+        os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOWAIT)
+        ranks.note_deaths()
+    text = traceback(ECHO, label="[rank0]: ") + "['python'] exits with return code = 1"
+    assert first_line(text, deaths=ranks.deaths).startswith("rank 1 was killed by signal 9")
+
+
+def test_a_rank_that_leaves_early_with_success_is_the_cause():
+    text = "Process 101 exits successfully.\n" + traceback(ECHO, label="[rank0]: ")
+    line = first_line(text, deaths=[Death(1, 101, 0, code=0), Death(0, 100, 0, code=1)])
+    assert line == "rank 1 exited with status 0 while others waited for it"
 
 
 def test_a_kill_is_put_down_to_host_memory_when_the_kernel_counts_one(tmp_path, monkeypatch):
