@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ds_guard.ops.supervisor.crashes import causes
 from ds_guard.ops.supervisor.crashes.printed import Error, Exit, Printed
+from ds_guard.ops.supervisor.processes import WARNINGS
 from ds_guard.ops.supervisor.ranks import Death
 
 # A launcher ends the other ranks with SIGTERM, and an abort follows an error that was printed.
@@ -19,6 +20,7 @@ _SENT_ADVICE = "look in the scheduler's and the system's logs for what sent the 
 _NATIVE_ADVICE = "native code failed; set PYTHONFAULTHANDLER=1 to see under which Python line"
 _SIGNAL_ADVICE: dict[int, str] = {
     **dict.fromkeys((signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL), _NATIVE_ADVICE),
+    **dict.fromkeys(WARNINGS, "have the scheduler warn only the supervisor, as Slurm's --signal=B:USR1 does"),
     signal.SIGBUS: "check that /dev/shm is not full, and that no memory-mapped file was cut short",
 }
 

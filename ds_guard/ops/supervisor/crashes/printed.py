@@ -40,9 +40,14 @@ _SPAWN_EXIT = re.compile(r"process (\d{1,7}) terminated with (?:signal (SIG\w+)|
 _SPAWN_ERROR = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
 _SRUN = re.compile(
     r"srun: error: (\S+): tasks? (\d{1,7})\S*: (Killed|Out Of Memory|Segmentation fault|Bus error"
-    r"|Exited with exit code (\d{1,3}))"
+    r"|User defined signal [12]|Exited with exit code (\d{1,3}))"
 )
-_SRUN_SIGNALS = {"Segmentation fault": signal.SIGSEGV, "Bus error": signal.SIGBUS}
+_SRUN_SIGNALS = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Bus error": signal.SIGBUS,
+    "User defined signal 1": signal.SIGUSR1,
+    "User defined signal 2": signal.SIGUSR2,
+}
 _OOM_KILL = re.compile(r"Detected \d+ oom[_-]kill event|: Out Of Memory$")
 
 

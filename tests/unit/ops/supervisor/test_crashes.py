@@ -74,6 +74,7 @@ def test_the_phase_of_running_out_of_gpu_memory(frames, phase):
             1,
             "the command failed: ImportError: It needs peft",
         ),
+        ("srun: error: n1: task 0: User defined signal 1", 138, "task 0 on n1 was killed by signal 10"),
         ("srun: error: Unable to create step", 1, "the command exited with status 1"),
         (
             "usage: a.py [-h]\na.py: error: lr is too high",
