@@ -13,7 +13,7 @@ TWO_RANKS = OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/torchr
 # Packages are installed without bytecode, so Python must be free to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install setup demo test test-fast test-long test-gpu lint test-releases benchmark
+.PHONY: install setup demo test test-fast test-long test-chaos test-gpu lint test-releases benchmark
 
 install: $(INSTALLED)
 
@@ -47,6 +47,10 @@ test-fast: $(READY)
 test-long: $(READY)
 	DS_GUARD_PRETRAINED=distilbert/distilgpt2 DS_GUARD_TWINS=1000 $(PYTEST) \
 		tests/integration/integrations/test_pretrained.py tests/integration/runtime/test_random_twins.py
+
+test-chaos: WORKERS = 2
+test-chaos: $(READY)
+	DS_GUARD_CHAOS_ROUNDS=100 $(PYTEST) --dist load -rP tests/integration/ops/supervisor/test_chaos.py
 
 test-gpu: $(READY)
 	DS_GUARD_TEST_DEVICE=cuda $(PYTEST) $(addprefix tests/integration/,runtime integrations checkpoints)
