@@ -19,6 +19,7 @@ class Plan(Record):
     version: int = 1
     heartbeat_dir: Path
     pulse_seconds: float = 1.0
+    stall_timeout: float = 0.0
     run_began: float | None = None
     """Set on a restart. Checkpoints saved since then are this run's own."""
     overlay: dict[str, Any] = {}

@@ -11,11 +11,12 @@ from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.output import CommandOutput
-from ds_guard.ops.supervisor.processes import ProcessTree
+from ds_guard.ops.supervisor.processes import ProcessTree, write_all
 from ds_guard.ops.supervisor.resume_point import save_directories
 from ds_guard.ops.supervisor.stalls import Heartbeats
 
 _LONGEST_TICK_SECONDS = 2.0
+_MAX_STACK_CHARACTERS = 16_000
 
 
 class StallClock:
@@ -30,6 +31,7 @@ class StallClock:
         self._bytes_heard = 0
         self._advances = 0
         self._idle = 0.0
+        self._has_warned = False
 
     @property
     def is_guarded(self) -> bool:
@@ -44,10 +46,9 @@ class StallClock:
     def tick(self, is_last: bool) -> None:
         output = self._output
         has_moved = self._heartbeats.refresh()
-        has_moved |= self._history.catch_up() and not self._heartbeats.beats
-        if not self._heartbeats.beats:
-            has_moved |= output.log.advances != self._advances
-            self._advances = output.log.advances
+        has_other_signs = self._history.catch_up() or output.log.advances != self._advances
+        has_moved |= has_other_signs and self._heartbeats.all_are_silent()
+        self._advances = output.log.advances
         # Steps cannot be counted outside training, or in a format that we do not know.
         has_moved |= output.bytes_heard != self._bytes_heard and self._phase() in ("start-up", "finishing")
         self._bytes_heard = output.bytes_heard
@@ -61,6 +62,9 @@ class StallClock:
     def stall(self, tree: ProcessTree) -> Outcome | None:
         phase = self._phase()
         limit = self._options.stall_timeout if phase == "training" else self._options.slow_phase_timeout
+        # From half the limit on, so that ranks have time to be heard again once the disk has room.
+        if limit and self._idle >= limit / 2 and self._is_blind():
+            self._idle = 0.0
         if not limit or self._idle < limit:
             return None
         if not self._heartbeats.beats and self._is_saving(limit):
@@ -71,9 +75,22 @@ class StallClock:
         )
         if not self._heartbeats.beats:
             return Outcome("stall", message)
-        rank, stack = self._heartbeats.culprit(tree)
-        message += "; the ranks stopped at the same place" if rank is None else f"; rank {rank} stopped first"
-        return Outcome("stall", message, stalled_rank=rank, stack=stack)
+        diagnosis = self._heartbeats.explain(tree)
+        message = "\n".join([f"{diagnosis.cause}; {message}", *diagnosis.details])
+        stack = diagnosis.stacks.get(diagnosis.witnesses[0], "")[-_MAX_STACK_CHARACTERS:]
+        return Outcome("stall", message, stalled_rank=diagnosis.rank, stack=stack or None)
+
+    def _is_blind(self) -> bool:
+        """A command that prints its steps and does not use ds_guard needs no run directory to be heard."""
+        is_heard_in_output = not self.is_guarded and self._output.log.advances > 0
+        if is_heard_in_output or not self._heartbeats.may_be_unwritten():
+            return False
+        if not self._has_warned:
+            self._has_warned = True
+            write_all(
+                2, b"ds_guard: the run directory is full or unwritable; stalls go unnoticed meanwhile\n"
+            )
+        return True
 
     def _phase(self) -> str:
         if not self._heartbeats.beats:

@@ -1,56 +1,59 @@
-"""Reads the ranks' heartbeats: whether the run gets on, and if not, which rank stopped first."""
+"""Reads the ranks' heartbeats: whether the run gets on, and if not, who waits for whom."""
 
 from __future__ import annotations
 
 import contextlib
-import re
+import os
 import signal
 import socket
+import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-from ds_guard.events.heartbeats import STACK_SIGNAL, Heartbeat, Phase, stack_file, step_file
+from ds_guard.events.hangs import Diagnosis, diagnose
+from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, Phase, Silence, step_file
+from ds_guard.events.silence import SilentRank
 from ds_guard.ops.supervisor.processes import ProcessTree, send
 
-_MISSED_PULSES = 4
 _STACK_WAIT_SECONDS = 3.0
-_MAX_STACK_CHARACTERS = 16_000
-_IN_COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/")
-_IN_LIBRARY = re.compile(r"/(?:torch|deepspeed|ds_guard)/")
-
-
-class Culprit(NamedTuple):
-    rank: int | None
-    """None when the ranks cannot be told apart."""
-    stack: str | None
+_PROBE_BYTES = 2**16
 
 
 class Heartbeats:
+    """Those of one attempt."""
+
     def __init__(self, directory: Path, pulse_seconds: float) -> None:
-        self.beats: dict[int, Heartbeat] = {}
+        self._reader = HeartbeatReader(directory, pulse_seconds)
+        self.beats = self._reader.beats
         self.highest_step = 0
         self._directory = directory
-        self._pulse_seconds = pulse_seconds
-        self._heard_at: dict[int, float] = {}
         self._host = socket.gethostname()
         self._seen_running: set[int] = set()
 
     def refresh(self) -> bool:
         """Whether any rank has got on since the last call."""
-        moved = False
-        for path in self._directory.glob("rank-*.json"):
-            with contextlib.suppress(OSError, ValueError):
-                beat = Heartbeat.model_validate_json(path.read_bytes())
-                before = self.beats.get(beat.rank)
-                if before is None or (before.pid, before.pulse) != (beat.pid, beat.pulse):
-                    self._heard_at[beat.rank] = time.monotonic()
-                moved |= before is None or _position(before) != _position(beat)
-                self.beats[beat.rank] = beat
-                self.highest_step = max(self.highest_step, beat.step)
-        return moved
+        before = list(map(_position, self.beats.values()))
+        self._reader.read_all()
+        self.highest_step = max([self.highest_step, *(beat.step for beat in self.beats.values())])
+        return before != list(map(_position, self.beats.values()))
+
+    def all_are_silent(self) -> bool:
+        """Also where there are none."""
+        return len(self._reader.silent_ranks()) == len(self.beats)
+
+    def may_be_unwritten(self) -> bool:
+        """Whether a full or unwritable directory explains the heartbeats that are missing."""
+        if self.beats and not self._reader.silent_ranks():
+            return False
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._directory) as file:
+                file.write(os.urandom(_PROBE_BYTES))
+        except OSError:
+            return True
+        return False
 
     def read_last_steps(self) -> None:
         for rank in self.beats:
@@ -64,22 +67,14 @@ class Heartbeats:
         # With no rank left, torchrun is starting new ones or the command has other work to do.
         return next((phase for phase in phases if phase != "training"), "training" if phases else "start-up")
 
-    def culprit(self, tree: ProcessTree) -> Culprit:
-        ranked = sorted(self.beats.values(), key=lambda beat: (self._suspicion(beat), beat.rank))
-        first = ranked[0]
-        is_tied = len(ranked) > 1 and self._suspicion(ranked[1]) == self._suspicion(first)
-        stack = self._ask_for_stack(first, tree) if self._is_silent(first) else first.stack
-        return Culprit(None if is_tied else first.rank, stack[-_MAX_STACK_CHARACTERS:] if stack else None)
-
-    def _suspicion(self, beat: Heartbeat) -> tuple[int, ...]:
-        """Lowest for the rank that the others are waiting for."""
-        innermost = re.findall(r'File "([^"]*)"', beat.stack or "")[-1:] or [""]
-        is_waiting = bool(_IN_COLLECTIVE.search(innermost[0]))
-        in_library = bool(_IN_LIBRARY.search(innermost[0]))
-        return not self._is_silent(beat), is_waiting, beat.step, beat.marks_in_step, in_library
-
-    def _is_silent(self, beat: Heartbeat) -> bool:
-        return time.monotonic() - self._heard_at[beat.rank] > _MISSED_PULSES * self._pulse_seconds + 0.5
+    def explain(self, tree: ProcessTree) -> Diagnosis:
+        """Why the run stands still. The attempt is about to be ended, so a stopped rank may be continued."""
+        silent = self._reader.silent_ranks()
+        diagnosis = diagnose(self.beats, silent)
+        if (first := diagnosis.witnesses[0]) in silent and first not in diagnosis.stacks:
+            answer = self._ask_for_stack(self.beats[first], tree)
+            diagnosis = diagnose(self.beats, silent, [answer] if answer else [])
+        return diagnosis
 
     def _has_exited(self, beat: Heartbeat) -> bool:
         if beat.host != self._host:
@@ -89,26 +84,18 @@ class Heartbeats:
             return False
         return beat.pid in self._seen_running  # a container's pids are never seen at all
 
-    def _ask_for_stack(self, beat: Heartbeat, tree: ProcessTree) -> str | None:
-        """A silent rank is stopped or holds the GIL, and only a signal handler can answer for it."""
-        ours = [process for process in tree.members() if (process.pid, self._host) == (beat.pid, beat.host)]
-        path = stack_file(self._directory, beat.rank)
-        send(ours, STACK_SIGNAL, signal.SIGCONT)
-        deadline = time.monotonic() + _STACK_WAIT_SECONDS
-        with contextlib.suppress(OSError):
-            while ours and time.monotonic() < deadline:
-                has_begun = path.stat().st_size > 0
-                tree.relay()
-                if has_begun:
-                    return stack_of(beat.training_thread, path.read_text(errors="replace")) or beat.stack
-        return beat.stack
+    def _ask_for_stack(self, beat: Heartbeat, tree: ProcessTree) -> Silence | None:
+        rank = SilentRank(beat, self._directory)
+        if rank.process is None:
+            return None
+        rank.ask_for_stack(even_if_stopped=True)
+        send([rank.process], signal.SIGCONT)
+        deadline, has_begun = time.monotonic() + _STACK_WAIT_SECONDS, False
+        while not has_begun and time.monotonic() < deadline:
+            has_begun = bool((answer := rank.answer()) and answer.stack)
+            tree.relay()
+        return rank.answer()
 
 
 def _position(beat: Heartbeat) -> tuple[object, ...]:
     return beat.pid, beat.marks, beat.phase
-
-
-def stack_of(thread: int, dump: str) -> str:
-    """One thread's part of faulthandler's dump, oldest call first."""
-    frames = re.search(rf"[Tt]hread 0x0*{thread:x} .*\n((?:  .*\n)*)", dump)
-    return "".join(reversed(frames.group(1).splitlines(keepends=True))) if frames else ""

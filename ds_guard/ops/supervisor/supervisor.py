@@ -112,6 +112,7 @@ class Supervisor:
         shutil.rmtree(heartbeat_dir, ignore_errors=True)
         plan = Plan(
             heartbeat_dir=heartbeat_dir,
+            stall_timeout=self._options.stall_timeout,
             pulse_seconds=min(max((self._options.stall_timeout or 600) / 20, 0.1), 2.0),
             run_began=history.began if history.is_restart or self._restarts else None,
         )

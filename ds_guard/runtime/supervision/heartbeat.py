@@ -1,4 +1,4 @@
-"""Tells the supervisor where this rank is. A step costs a few counts; a thread writes the heartbeats."""
+"""Tells the supervisor and the other ranks where this rank is. A step costs a few counts; a thread writes."""
 
 from __future__ import annotations
 
@@ -7,138 +7,142 @@ import contextlib
 import faulthandler
 import os
 import socket
-import sys
 import threading
-import time
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch
+from collections.abc import Iterator
+from typing import IO, Any
 
 from ds_guard.events.heartbeats import (
     STACK_SIGNAL,
     Heartbeat,
+    HeartbeatFile,
+    ModuleCalls,
     Phase,
-    heartbeat_file,
     stack_file,
     step_file,
 )
-from ds_guard.events.supervision import Plan
-from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall
+from ds_guard.runtime.adapters.module_order import ModuleOrder
+from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall, Step
+from ds_guard.runtime.collectives import group_size, own_rank
+from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.supervision.patience import WatchSettings
+from ds_guard.runtime.supervision.position import Position
+from ds_guard.runtime.supervision.watch import Watch
 
-_STACK_FRAMES = 40
+_JOIN_SECONDS = 2.0
 
 
 class HeartbeatWriter:
-    """One for the process, shared by its engines."""
+    """One for the process, shared by its engines. Its thread runs while any of them is open."""
 
-    def __init__(self, plan: Plan, rank: int) -> None:
-        self._plan = plan
-        self._beat = Heartbeat(rank=rank, host=socket.gethostname(), pid=os.getpid())
+    def __init__(self, settings: WatchSettings) -> None:
+        self.settings = settings
+        self.position = Position()
+        self._identity = Heartbeat(
+            rank=own_rank(), host=socket.gethostname(), pid=os.getpid(), world_size=group_size()
+        )
+        self._file = HeartbeatFile(settings.directory, own_rank())
+        self._has_files = False
+        self._step_file: IO[bytes] | None = None
         self._lock = threading.RLock()
-        self._training_thread = threading.get_ident()
-        self._marks = 0
-        self._marks_in_step = 0
-        self._step = 0
-        self._declared: Phase | None = None
-        self._until_next_step: Phase | None = "start-up"
-        self._trained_module: Callable[[], Any] = lambda: None
-        self._trains_in_train_mode = True
-        self._forward_without_grad = False
+        self._engines: weakref.WeakSet[EngineHeartbeat] = weakref.WeakSet()
+        self._watch = Watch(settings, own_rank(), self.position, self._module_calls)
+        self._thread: threading.Thread | None = None
+        self._stopped = threading.Event()
 
-    def start(self) -> None:
-        self._plan.heartbeat_dir.mkdir(parents=True, exist_ok=True)
-        # For a rank that is frozen or holds the GIL, so that the thread cannot report its stack.
-        self._stack_file = stack_file(self._plan.heartbeat_dir, self._beat.rank).open("w")
-        # All threads, because the kernel hands the signal to whichever it likes.
-        faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=True)
-        self._step_file = step_file(self._plan.heartbeat_dir, self._beat.rank).open("wb", buffering=0)
+    def attach(self, engine: EngineHeartbeat) -> None:
+        self._engines.add(engine)
+        self.position.until_next_step = "start-up"
+        if self._thread is None:
+            self._stopped = threading.Event()
+            self._thread = threading.Thread(
+                target=self._run, args=(self._stopped,), name="ds_guard-heartbeat", daemon=True
+            )
+            self._thread.start()
+            # A thread that is inside torch when the interpreter ends would abort the process.
+            atexit.register(self.stop)
         self._write()
-        threading.Thread(target=self._run, name="ds_guard-heartbeat", daemon=True).start()
-        atexit.register(self.pause, "finishing")
+
+    def detach(self, engine: EngineHeartbeat) -> None:
+        self._engines.discard(engine)
+        if not self._engines:
+            self.stop()
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is None or self._identity.pid != os.getpid():
+            return
+        atexit.unregister(self.stop)
+        self._stopped.set()
+        if thread is not threading.current_thread():  # the collector may close an engine from any thread
+            thread.join(_JOIN_SECONDS)
+        self.pause("finishing")
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        outer, self._declared = self._declared, phase
-        self.mark()
-        self._write()  # at once: the work that follows may starve the thread
+        """Both ends are written at once, since the work that follows either may starve the thread."""
+        position = self.position
+        outer, position.declared = position.declared, phase
+        position.mark()
+        self._write()
         try:
             yield
         finally:
-            self._declared = outer
-            self.mark()
+            position.declared = outer
+            position.mark()
+            self._write()
 
     def pause(self, phase: Phase) -> None:
         """Stop the stall clock until another step is taken."""
-        self._until_next_step = phase
+        self.position.until_next_step = phase
         self._write()
 
-    def expect_start_up(self) -> None:
-        self._until_next_step = "start-up"
-
-    def mark(self) -> None:
-        """Count an entry to the engine, or a return from it."""
-        self._marks += 1
-        self._marks_in_step += not self._forward_without_grad
-
-    def mark_forward(self, module: torch.nn.Module) -> None:
-        # In eval mode the module itself tells when evaluation is over.
-        in_training_mode = module.training == self._trains_in_train_mode
-        self._forward_without_grad = in_training_mode and not torch.is_grad_enabled()
-        self.mark()
-
-    def mark_training(self) -> None:
-        self._forward_without_grad = False
-        self.mark()
-
     def note_step(self, engine: Any) -> None:
-        self._step = engine.global_steps
-        self._marks_in_step = 0
-        with contextlib.suppress(OSError):
-            os.pwrite(self._step_file.fileno(), int(self._step).to_bytes(8, "little"), 0)
-        self._training_thread = threading.get_ident()
-        self._trained_module = weakref.ref(engine.module)
-        self._trains_in_train_mode = engine.module.training
-        if self._until_next_step:
-            self._until_next_step = None
+        was_paused = self.position.until_next_step
+        self.position.note_step(engine)
+        if self._step_file is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._step_file.fileno(), int(engine.global_steps).to_bytes(8, "little"), 0)
+        if was_paused:
             self._write()  # a rank that freezes soon after must not be taken for one still starting
 
-    def _phase(self) -> Phase:
-        if phase := self._declared or self._until_next_step:
-            return phase
-        module = self._trained_module()
-        if module is None:
-            return "finishing"
-        if self._forward_without_grad or (self._trains_in_train_mode and not module.training):
-            return "evaluation"
-        return "training"
+    def _open_files(self) -> None:
+        directory, rank = self.settings.directory, self._identity.rank
+        directory.mkdir(parents=True, exist_ok=True)
+        if self.settings.is_supervised or self._identity.world_size > 1:
+            # For a rank that holds the GIL. The handler keeps the file open, and uses all threads because
+            # the kernel hands the signal to whichever it likes.
+            faulthandler.register(STACK_SIGNAL, stack_file(directory, rank).open("w"), all_threads=True)
+        if self.settings.is_supervised:
+            self._step_file = step_file(directory, rank).open("wb", buffering=0)
+        self._has_files = True
 
-    def _run(self) -> None:
-        while True:
-            marks = self._marks
-            time.sleep(self._plan.pulse_seconds)
-            self._write(stack=self._stack() if marks == self._marks else None)
+    def _module_calls(self, is_fetching: bool) -> ModuleCalls | None:
+        """Of the engine that was called last."""
+        latest = max(self._engines, key=lambda engine: engine.called_at, default=None)
+        return latest.module_order.read(is_fetching) if latest and latest.module_order else None
 
-    def _stack(self) -> str | None:
-        frame = sys._current_frames().get(self._training_thread)  # noqa: SLF001
-        return "".join(traceback.format_stack(frame, _STACK_FRAMES)) if frame else None
+    def _run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(self.settings.pulse_seconds):
+            with never_failing("watching for hangs"):
+                self._watch.pulse(self._write)
 
-    def _write(self, stack: str | None = None) -> None:
-        beat = self._beat
-        if beat.pid != os.getpid():  # a forked data loader worker
-            return
+    def _write(self, **findings: Any) -> Heartbeat | None:
+        """Returns what was written, or None. A disk that is full may have room again later."""
+        identity, position = self._identity, self.position
+        if identity.pid != os.getpid():  # a forked data loader worker
+            return None
         with self._lock, contextlib.suppress(OSError, ValueError):
-            beat.pulse += 1
-            beat.phase, beat.step, beat.stack = self._phase(), self._step, stack
-            beat.training_thread = self._training_thread
-            beat.marks, beat.marks_in_step = self._marks, self._marks_in_step
-            # No fsync: it could wait behind a whole checkpoint, and a heartbeat need not survive a crash.
-            path = heartbeat_file(self._plan.heartbeat_dir, beat.rank)
-            temporary = path.with_suffix(".tmp")
-            temporary.write_text(beat.model_dump_json(), encoding="utf-8")
-            temporary.replace(path)
+            if not self._has_files:
+                self._open_files()
+            identity.pulse += 1
+            beat = identity.model_copy(update=findings)
+            beat.phase, beat.step, beat.training_thread = position.phase(), position.step, position.thread
+            beat.marks, beat.marks_in_step = position.marks, position.marks_in_step
+            beat.is_closed, beat.pace = self._thread is None, self._watch.pace
+            self._file.write(beat)
+            return beat
+        return None
 
 
 _writer: HeartbeatWriter | None = None
@@ -148,48 +152,45 @@ def current_heartbeat() -> HeartbeatWriter | None:
     return _writer
 
 
-def start_heartbeat(plan: Plan, rank: int) -> HeartbeatWriter:
-    """The process's writer, which the first engine starts."""
+def heartbeat_for(settings: WatchSettings) -> HeartbeatWriter:
+    """The process's writer. An engine with another run directory begins another run."""
     global _writer
-    if _writer is None:
-        writer = HeartbeatWriter(plan, rank)
-        writer.start()
-        _writer = writer
+    if _writer is None or _writer.settings != settings:
+        if _writer is not None:
+            _writer.stop()
+        _writer = HeartbeatWriter(settings)
     return _writer
 
 
 class EngineHeartbeat(Callback):
-    """Tells the writer of one engine's calls, which all ranks make in the same order."""
+    """Tells the writer of one engine's calls."""
 
-    def __init__(self, engine: Any, writer: HeartbeatWriter) -> None:
+    def __init__(self, engine: Any, writer: HeartbeatWriter, module_order: ModuleOrder | None) -> None:
         self._engine = engine
         self._writer = writer
-        writer.expect_start_up()
+        self._position = writer.position
+        self.module_order = module_order
+        self.called_at = 0
+        writer.attach(self)
 
     def before_forward(self, call: ForwardCall) -> None:
-        if call.through_engine:
-            self._writer.mark_forward(self._engine.module)
+        self._position.mark_forward(self._engine.module, call.through_engine)
+        self.called_at = self._position.marks
 
     def after_forward(self, call: ForwardCall) -> None:
-        if call.through_engine:
-            self._writer.mark()
+        self._position.mark(call.through_engine)
 
     def before_backward(self, backward: BackwardPass) -> None:
-        if backward.through_engine:
-            self._writer.mark_training()
+        self._position.mark_training(backward.through_engine)
 
     def after_backward(self, backward: BackwardPass) -> None:
-        if backward.through_engine:
-            self._writer.mark()
+        self._position.mark(backward.through_engine)
 
-    @contextlib.contextmanager
-    def around_step(self) -> Iterator[None]:
-        steps_before = self._engine.global_steps
-        self._writer.mark_training()
-        yield
-        self._writer.mark()
-        if self._engine.global_steps != steps_before:
-            self._writer.note_step(self._engine)
+    def before_update(self, step: Step) -> None:
+        self._position.mark_training()
+
+    def after_update(self, step: Step) -> None:
+        self._writer.note_step(self._engine)
 
     def around_pipeline_evaluation(self) -> contextlib.AbstractContextManager[None]:
         return self._writer.during("evaluation")
@@ -199,3 +200,8 @@ class EngineHeartbeat(Callback):
 
     def around_load(self, call: CheckpointCall) -> contextlib.AbstractContextManager[None]:
         return self._writer.during("start-up")
+
+    def close(self) -> None:
+        if self.module_order:
+            self.module_order.close()
+        self._writer.detach(self)
