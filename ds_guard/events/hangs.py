@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from ds_guard.events.heartbeats import Collective, Group, Heartbeat, ModuleCalls, Silence
-from ds_guard.events.stacks import collective_in, ends_in_own_code, place_of, shows_slow_work
+from ds_guard.events.stacks import collective_in, ends_in_own_code, place_of, shows_engine, shows_slow_work
 
 Beats = Mapping[int, Heartbeat]
 Sides = Mapping[str, list[int]]
@@ -32,11 +32,11 @@ class Diagnosis:
     """One line that names the ranks."""
     rank: int | None
     """None when no rank stands out."""
-    witnesses: list[int]
+    shown_ranks: list[int]
     """The ranks whose stacks tell most, the most telling first."""
     details: list[str] = field(default_factory=list)
     stacks: dict[int, str] = field(default_factory=dict)
-    """Those of the witnesses, where they are known."""
+    """Those of the shown ranks, where they are known."""
     has_waits: bool = False
     has_slow_work: bool = False
     """Whether some rank is at work that takes long in a healthy run too."""
@@ -56,18 +56,19 @@ def diagnose(beats: Beats, silent: Collection[int] = (), known: Iterable[Silence
     reported = [one for beat in heard.values() for one in beat.silent_neighbours]
     silences = {one.rank: one for one in (*reported, *known) if one.rank in gone}
     waits = _waits(heard)
+    waits |= dict.fromkeys(_held_up_with_the_gil(heard, silences, waits), _Wait("a call that holds the GIL"))
     diagnosis = (
-        _not_answering(beats, gone, silences, waits)
+        _not_answering(beats, gone - waits.keys(), silences, waits)
         or _parted_at_module(heard, waits)
-        or _different_collectives(heard, waits)
+        or _with_lone_save(_different_collectives(heard, waits), heard)
         or _not_arrived(heard, waits)
         or _out_of_sight(beats, waits)
-        or _all_waiting(heard, waits)
+        or _with_lone_save(_all_waiting(heard, waits), heard)
         or _furthest_behind(heard or beats)
     )
     stacks = {rank: beat.stack for rank, beat in heard.items()}
     stacks |= {rank: one.stack for rank, one in silences.items()}
-    diagnosis.stacks = {rank: stack for rank in diagnosis.witnesses if (stack := stacks.get(rank))}
+    diagnosis.stacks = {rank: stack for rank in diagnosis.shown_ranks if (stack := stacks.get(rank))}
     diagnosis.has_waits = bool(waits)
     diagnosis.has_slow_work = any(shows_slow_work(one.stack) for one in silences.values()) or any(
         beat.has_slow_work or beat.phase in ("evaluation", "saving", "finishing")
@@ -88,20 +89,34 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def _waits(beats: Beats) -> dict[int, _Wait]:
-    """Under NCCL a waiting rank has left its collective and stands at a later `.item()`."""
+    """Under NCCL a waiting rank has left its collective, queued others, and stands at a later `.item()`."""
     lowest = {name: min(group.issued for group in view.values()) for name, view in _views(beats).items()}
     waits: dict[int, _Wait] = {}
     for rank, beat in beats.items():
         is_recorded = any(group.recent or group.pending for group in beat.groups.values())
         called = collective_in(beat.stack)
-        for name, group in beat.groups.items():
-            if group.pending:
-                waits.setdefault(rank, _Wait(_describe(group.pending), name))
-            elif not is_recorded and group.issued > lowest[name]:
-                waits.setdefault(rank, _Wait(called or f"collective #{lowest[name] + 1}", name))
-        if called:  # gloo records no sends and receives
-            waits.setdefault(rank, _Wait(called))
+        pending = {name: group.pending for name, group in beat.groups.items() if group.pending}
+        ahead = [name for name, group in beat.groups.items() if group.issued > lowest[name]]
+        if pending:
+            name, oldest = min(pending.items(), key=lambda pair: pair[1].called_at)
+            waits[rank] = _Wait(_describe(oldest), name)
+        elif ahead and not is_recorded:
+            waits[rank] = _Wait(called or f"collective #{lowest[ahead[0]] + 1}", ahead[0])
+        elif called:  # gloo records no sends and receives, and NCCL blocks while it connects
+            waits[rank] = _Wait(called)
     return waits
+
+
+def _held_up_with_the_gil(
+    beats: Beats, silences: Mapping[int, Silence], waits: Mapping[int, _Wait]
+) -> list[int]:
+    """A GPU that waits for another rank soon blocks each launch, and extensions launch with the GIL held.
+
+    So a rank that holds it within the engine is not the cause while another has not even got there.
+    """
+    if all(rank in waits or not beat.stack or shows_engine(beat.stack) for rank, beat in beats.items()):
+        return []
+    return [rank for rank, one in silences.items() if not one.is_stopped and shows_engine(one.stack)]
 
 
 def _views(beats: Beats) -> dict[str, dict[int, Group]]:
@@ -119,6 +134,7 @@ def _not_answering(
         rank = None if len(ranks) == len(beats) > 1 else min(ranks)
         return Diagnosis(kind, cause + _while_waiting(waits), rank, [min(ranks), *list(waits)[:1]])
 
+    silences = {rank: one for rank, one in silences.items() if rank in gone}
     if stopped := [rank for rank, one in silences.items() if one.is_stopped]:
         return blaming(
             stopped, "stuck", f"{_subject(stopped, 'is', 'are')} stopped by a signal or a debugger"
@@ -221,10 +237,11 @@ def _out_of_sight(beats: Beats, waits: Mapping[int, _Wait]) -> Diagnosis | None:
 
 
 def _all_waiting(beats: Beats, waits: Mapping[int, _Wait]) -> Diagnosis | None:
-    for view in _views(beats).values():
+    for name, view in _views(beats).items():
         first = view[min(view)]
-        numbers = {one.pending.number if one.pending else None for one in view.values()}
-        if first.pending and not first.pending.is_p2p and len(view) == first.size and len(numbers) == 1:
+        if not first.pending or first.pending.is_p2p or len(view) < first.size:
+            continue
+        if all(waits.get(rank) == _Wait(_describe(first.pending), name) for rank in view):
             cause = f"{name_ranks(view)} have all called {_describe(first.pending)}, and it does not finish"
             return Diagnosis("unclear", cause, None, [min(view)], ["check the network and the devices"])
     if len(set(waits.values())) < 2:
@@ -250,6 +267,16 @@ def _furthest_behind(beats: Beats) -> Diagnosis:
         cause = f"all ranks stand still{place if is_shared else ''}, and none is known to wait for another"
         return Diagnosis("unclear", cause, None, [first])
     return Diagnosis("unclear", f"{_subject(level, 'stands', 'stand')} still{place}", first, [first])
+
+
+def _with_lone_save(diagnosis: Diagnosis | None, beats: Beats) -> Diagnosis | None:
+    savers = [rank for rank, beat in beats.items() if beat.phase == "saving"]
+    if diagnosis and diagnosis.kind == "stuck" and 0 < len(savers) < len(beats):
+        diagnosis.cause = f"only {_subject(savers, 'is', 'are')} saving; {diagnosis.cause}"
+        diagnosis.details.insert(0, "every rank must call the save, even if only one of them writes")
+        diagnosis.rank = savers[0]
+        diagnosis.shown_ranks = [savers[0], min(beats.keys() - savers)]
+    return diagnosis
 
 
 def _disagreement(

@@ -29,6 +29,8 @@ class Collective(Record):
     name: str
     values: int = 0
     is_p2p: bool = False
+    called_at: int = 0
+    """In nanoseconds, by this rank's clock."""
 
 
 class Group(Record):
@@ -72,7 +74,7 @@ class Pace(Record):
 
 
 class Silence(Record):
-    """Why a rank has no pulse. One that is not stopped, and gave its stack, holds the GIL."""
+    """Why a rank writes no heartbeat. One that is not stopped, and gave its stack, holds the GIL."""
 
     rank: int
     is_stopped: bool = False
@@ -98,7 +100,7 @@ class Heartbeat(Record):
     """The training thread's stack, once it has stood still for a while."""
     world_size: int = 0
     is_closed: bool = False
-    """Its engines are gone, and with them the pulse."""
+    """Its engines are gone, so this is its last heartbeat."""
     is_overdue: bool = False
     """It has stood still for many times the length of a step."""
     has_slow_work: bool = False

@@ -1,4 +1,4 @@
-"""Finds out, from the same node, why a rank has no pulse."""
+"""Finds out, from the same node, why a rank writes no heartbeat."""
 
 from __future__ import annotations
 

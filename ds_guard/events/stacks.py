@@ -9,6 +9,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
 _COLLECTIVES = re.compile(r"torch/distributed/(?:distributed_c10d|c10d_logger)|deepspeed/comm/")
 _LIBRARIES = re.compile(r"/(?:torch|deepspeed)/|/ds_guard/(?:runtime|integrations)/")
 _PYTHON = re.compile(r"/lib(?:64)?/python[\d.]+/(?!site-packages|dist-packages)|^<frozen")
+_ENGINE = re.compile(r"/deepspeed/runtime/(?:pipe/)?engine|/torch/autograd/")
 _TRAINING = re.compile(r"/deepspeed/|/torch/(?:autograd|distributed|utils/data)/")
 # Compiled code also runs through these packages, so only the files that do the compiling count.
 _SLOW_FILES = re.compile(
@@ -50,9 +51,21 @@ def ends_in_own_code(stack: str | None) -> bool:
 def place_of(stack: str | None) -> str:
     """As " (in load, train.py:12)": the innermost frame outside torch, DeepSpeed, the guard and Python."""
     for path, line, function in reversed(frames_of(stack)):
-        if not (_PYTHON.search(path) or _LIBRARIES.search(path)):
+        if _is_own(path):
             return f" (in {function}, {path.rpartition('/')[2]}:{line})"
     return ""
+
+
+def outline_of(stack: str) -> str:
+    """Only the script's own frames, and the innermost."""
+    entries = re.split(r'(?m)^(?=  File ")', stack)
+    kept = [entry for entry in entries[:-1] if any(_is_own(frame.path) for frame in frames_of(entry))]
+    return "".join([*kept, entries[-1]])
+
+
+def shows_engine(stack: str | None) -> bool:
+    """Whether it is inside a forward pass, a backward pass or a step."""
+    return any(_ENGINE.search(frame.path) for frame in frames_of(stack))
 
 
 def shows_training(stack: str | None) -> bool:
@@ -64,3 +77,7 @@ def shows_slow_work(stack: str | None) -> bool:
     """Whether it is compiling, or saving or evaluating in a way that the engine may not hear of."""
     frames = frames_of(stack)
     return any(_SLOW_FILES.search(one.path) or _SLOW_FUNCTIONS.match(one.function) for one in frames)
+
+
+def _is_own(path: str) -> bool:
+    return not (_PYTHON.search(path) or _LIBRARIES.search(path))

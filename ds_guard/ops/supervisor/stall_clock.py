@@ -46,7 +46,9 @@ class StallClock:
     def tick(self, is_last: bool) -> None:
         output = self._output
         has_moved = self._heartbeats.refresh()
-        has_other_signs = self._history.catch_up() or output.log.advances != self._advances
+        has_other_signs = output.log.advances != self._advances
+        with contextlib.suppress(OSError):  # a network file system may be away for a while
+            has_other_signs |= self._history.catch_up()
         has_moved |= has_other_signs and self._heartbeats.all_are_silent()
         self._advances = output.log.advances
         # Steps cannot be counted outside training, or in a format that we do not know.
@@ -77,7 +79,7 @@ class StallClock:
             return Outcome("stall", message)
         diagnosis = self._heartbeats.explain(tree)
         message = "\n".join([f"{diagnosis.cause}; {message}", *diagnosis.details])
-        stack = diagnosis.stacks.get(diagnosis.witnesses[0], "")[-_MAX_STACK_CHARACTERS:]
+        stack = diagnosis.stacks.get(diagnosis.shown_ranks[0], "")[-_MAX_STACK_CHARACTERS:]
         return Outcome("stall", message, stalled_rank=diagnosis.rank, stack=stack or None)
 
     def _is_blind(self) -> bool:

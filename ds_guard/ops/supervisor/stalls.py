@@ -44,8 +44,8 @@ class Heartbeats:
         return len(self._reader.silent_ranks()) == len(self.beats)
 
     def may_be_unwritten(self) -> bool:
-        """Whether a full or unwritable directory explains the heartbeats that are missing."""
-        if self.beats and not self._reader.silent_ranks():
+        """Whether the directory is full or unwritable, and that explains the silence."""
+        if not self.all_are_silent():
             return False
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,7 @@ class Heartbeats:
         """Why the run stands still. The attempt is about to be ended, so a stopped rank may be continued."""
         silent = self._reader.silent_ranks()
         diagnosis = diagnose(self.beats, silent)
-        if (first := diagnosis.witnesses[0]) in silent and first not in diagnosis.stacks:
+        if (first := diagnosis.shown_ranks[0]) in silent and first not in diagnosis.stacks:
             answer = self._ask_for_stack(self.beats[first], tree)
             diagnosis = diagnose(self.beats, silent, [answer] if answer else [])
         return diagnosis

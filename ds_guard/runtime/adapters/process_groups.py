@@ -57,4 +57,5 @@ def _collective(entry: dict[str, Any]) -> Collective:
         name=entry["profiling_name"].split(":", 1)[-1].lstrip("_"),
         values=sum(map(math.prod, entry["input_sizes"])),
         is_p2p=entry["is_p2p"],
+        called_at=entry["time_created_ns"],
     )

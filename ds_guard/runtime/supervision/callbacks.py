@@ -13,10 +13,10 @@ from ds_guard.runtime.collectives import group_size
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.heartbeat import EngineHeartbeat, heartbeat_for
 from ds_guard.runtime.supervision.pace import PaceTimer
-from ds_guard.runtime.supervision.patience import watch_settings
 from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, scan_cache
 from ds_guard.runtime.supervision.profiles import profile_callbacks
 from ds_guard.runtime.supervision.resume import CleanResume
+from ds_guard.runtime.supervision.watch_settings import watch_settings
 
 logger = logging.getLogger("ds_guard")
 

@@ -25,9 +25,9 @@ from ds_guard.runtime.adapters.module_order import ModuleOrder
 from ds_guard.runtime.callbacks import BackwardPass, Callback, CheckpointCall, ForwardCall, Step
 from ds_guard.runtime.collectives import group_size, own_rank
 from ds_guard.runtime.failures import never_failing
-from ds_guard.runtime.supervision.patience import WatchSettings
 from ds_guard.runtime.supervision.position import Position
 from ds_guard.runtime.supervision.watch import Watch
+from ds_guard.runtime.supervision.watch_settings import WatchSettings
 
 _JOIN_SECONDS = 2.0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import textwrap
 from typing import Literal
 
 from ds_guard.escaping import printable
@@ -11,11 +10,11 @@ from ds_guard.events.hangs import Beats, Diagnosis, diagnose, name_ranks
 from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, heartbeat_file
 from ds_guard.events.models import NoticeEvent
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.stacks import shows_training
+from ds_guard.events.stacks import outline_of, shows_training
 from ds_guard.events.writer import EventWriter
 from ds_guard.runtime.supervision.pace import slow_ranks
-from ds_guard.runtime.supervision.patience import WatchSettings
 from ds_guard.runtime.supervision.standstill import Standstill
+from ds_guard.runtime.supervision.watch_settings import WatchSettings
 
 logger = logging.getLogger("ds_guard")
 
@@ -24,7 +23,7 @@ _MAX_SLOW_RANKS = 8
 
 
 class HangReporter:
-    """The lowest rank that still has a pulse speaks for all, once in each standstill."""
+    """The lowest rank that still has a heartbeat speaks for all, once in each standstill."""
 
     def __init__(self, settings: WatchSettings) -> None:
         self._settings = settings
@@ -45,7 +44,7 @@ class HangReporter:
             return
         diagnosis = diagnose(beats, silent)
         # The ranks add to their heartbeats at different moments, so a first look may see only a part.
-        earlier, self._suspicion = self._suspicion, (diagnosis.kind, diagnosis.witnesses)
+        earlier, self._suspicion = self._suspicion, (diagnosis.kind, diagnosis.shown_ranks)
         if earlier != self._suspicion:
             return
         if diagnosis.has_slow_work and diagnosis.kind != "stuck":
@@ -58,7 +57,9 @@ class HangReporter:
             lines = [f"{diagnosis.cause}; no progress for {seconds:.0f} s in step {step + 1}{length}"]
             lines += diagnosis.details
             for rank, stack in diagnosis.stacks.items():
-                lines += [f"rank {rank}:", textwrap.indent(textwrap.dedent(stack), "  ").rstrip()]
+                # A waiting rank stands deep inside DeepSpeed, which says nothing of the cause.
+                is_cause = rank == diagnosis.shown_ranks[0] and diagnosis.kind != "stuck"
+                lines += [f"rank {rank}:", (stack if is_cause else outline_of(stack)).rstrip()]
             _report(self._settings, "hang", lines, step, [] if diagnosis.rank is None else [diagnosis.rank])
 
     def end_standstill(self, seconds: float) -> None:

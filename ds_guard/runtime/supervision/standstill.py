@@ -9,8 +9,8 @@ from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, ModuleCalls, 
 from ds_guard.events.silence import SilentRank
 from ds_guard.runtime.adapters.process_groups import read_groups
 from ds_guard.runtime.failures import never_failing
-from ds_guard.runtime.supervision.patience import WatchSettings
 from ds_guard.runtime.supervision.stacks import StackSampler
+from ds_guard.runtime.supervision.watch_settings import WatchSettings
 
 ReadModules = Callable[[bool], ModuleCalls | None]
 

@@ -10,10 +10,10 @@ from ds_guard.events.heartbeats import Heartbeat, Pace
 from ds_guard.runtime.adapters.process_groups import read_groups
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.pace import MIN_SAMPLES, take_pace
-from ds_guard.runtime.supervision.patience import WatchSettings
 from ds_guard.runtime.supervision.peers import HangReporter, SlowRankReporter
 from ds_guard.runtime.supervision.position import Position
 from ds_guard.runtime.supervision.standstill import ReadModules, Standstill
+from ds_guard.runtime.supervision.watch_settings import WatchSettings
 
 _PULSES_BETWEEN_PACES = 30
 # The other ranks' paces may come a little later than this rank's.

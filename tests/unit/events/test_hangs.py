@@ -93,6 +93,28 @@ def test_a_silent_rank_on_another_node_is_explained_by_its_neighbour():
     assert diagnose(by_rank(beats[0], beats[2]), {2}).cause.startswith("rank 2 does not answer")
 
 
+def test_a_rank_whose_launch_blocks_with_the_gil_is_not_blamed_for_a_late_one():
+    engine = '  File "/env/deepspeed/runtime/engine.py", line 9 in backward\n'
+    loader = '  File "/job/data.py", line 8, in load\n'
+    neighbour = {"silent_neighbours": [Silence(rank=0, stack=engine)]}
+    for stack, blamed in [(loader, 1), (engine, 0)]:
+        beats = by_rank(beat(0, is_overdue=False), beat(1, stack=stack, **neighbour))
+        assert diagnose(beats, {0}).rank == blamed
+
+
+def test_a_collective_that_is_queued_behind_another_is_not_blamed_on_the_network():
+    queued = waiting(9)
+    queued.pending.called_at = 2
+    diagnosis = diagnose(
+        by_rank(beat(0, groups={"0": queued, "1": done(4)}), beat(1, groups={"0": queued, "1": waiting(5)}))
+    )
+    assert (diagnosis.kind, diagnosis.cause) == (
+        "stuck",
+        "the ranks wait for each other: "
+        "rank 1 in all_reduce #5 of group 1, rank 0 in all_reduce #9 of group 0",
+    )
+
+
 @pytest.mark.parametrize(("pass_id", "blamed_module"), [((6, 0), True), ((4, 0), False)])
 def test_a_departure_counts_only_against_ranks_that_have_passed_it(pass_id, blamed_module):
     departure = Departure(pass_id=(5, 0), place=900, expected="moe.1", called="moe.2")
@@ -125,6 +147,9 @@ MODULES = st.builds(
     follows_recorded_order=st.booleans(),
     departure=st.none() | st.builds(Departure, pass_id=PASSES, place=SMALL, expected=NAMES, called=NAMES),
 )
+STACKS = st.none() | st.sampled_from(["/job/a", "/torch/autograd/graph"]).map(
+    '  File "{}.py", line 1 in f\n'.format
+)
 BEATS = st.builds(
     beat,
     SMALL,
@@ -132,9 +157,13 @@ BEATS = st.builds(
     step=SMALL,
     is_closed=st.booleans(),
     is_overdue=st.booleans(),
+    phase=st.sampled_from(["training", "saving"]),
+    stack=STACKS,
     groups=st.dictionaries(NAMES, GROUPS, max_size=2),
     modules=st.none() | MODULES,
-    silent_neighbours=st.lists(st.builds(Silence, rank=SMALL, is_stopped=st.booleans()), max_size=1),
+    silent_neighbours=st.lists(
+        st.builds(Silence, rank=SMALL, is_stopped=st.booleans(), stack=STACKS), max_size=1
+    ),
 )
 
 
@@ -143,7 +172,7 @@ def test_any_heartbeats_get_a_diagnosis_of_one_line(beats, silent):
     beats = by_rank(*beats)
     diagnosis = diagnose(beats, silent & beats.keys())
     assert "rank" in diagnosis.cause and "\n" not in diagnosis.cause
-    assert diagnosis.witnesses and beats.keys() >= {*diagnosis.witnesses, diagnosis.rank} - {None}
+    assert diagnosis.shown_ranks and beats.keys() >= {*diagnosis.shown_ranks, diagnosis.rank} - {None}
 
 
 @given(st.sets(st.integers(0, 14), min_size=1))
