@@ -21,12 +21,12 @@ _KEPT_ON_EACH_SIDE = 8
 def read_groups(with_flight_recorder: bool) -> dict[str, Group]:
     """The groups that this rank shares with others. The recorder takes some milliseconds to read."""
     entries = _recorded_entries() if with_flight_recorder else {}
-    groups = {}
+    groups: dict[str, Group] = {}
     for process_group, name in list(_world.pg_names.items()):
         if process_group.size() > 1:
             group = groups[name] = Group(size=process_group.size())
             with contextlib.suppress(RuntimeError):  # some backends do not count
-                group.issued = process_group._get_sequence_number_for_group()
+                group.issued = process_group._get_sequence_number_for_group()  # type: ignore[attr-defined]
             _add_entries(group, entries.get(name, []))
     return groups
 

@@ -28,8 +28,9 @@ class HangReporter:
     def __init__(self, settings: WatchSettings) -> None:
         self._settings = settings
         self._tolerated = 0.0
-        self._has_reported = False
-        self.end_standstill(0.0)
+        self._has_reported = self._has_mentioned = False
+        self._next_look = 0.0
+        self._suspicion: tuple[str, list[int]] | None = None
 
     def look(self, own: Heartbeat, standstill: Standstill, usual_step: float | None) -> None:
         seconds, reader = standstill.seconds, standstill.reader
@@ -68,8 +69,7 @@ class HangReporter:
             logger.warning("ds_guard: the run went on after %.0f s", seconds)
             self._tolerated = min(2 * seconds, _LONGEST_TOLERATED_SECONDS, self._settings.stall_timeout / 2)
         self._has_reported = self._has_mentioned = False
-        self._next_look = 0.0
-        self._suspicion: tuple[str, list[int]] | None = None
+        self._next_look, self._suspicion = 0.0, None
 
     def _is_hang(self, diagnosis: Diagnosis, beats: Beats, seconds: float, usual_step: float | None) -> bool:
         if diagnosis.kind == "stuck":
