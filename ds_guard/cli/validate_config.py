@@ -16,8 +16,8 @@ from ds_guard.lint.api import release_note, target_release
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.options import FRONTENDS
 from ds_guard.lint.output.reporter import FORMATS, Totals, fails, open_reporter
-from ds_guard.lint.settings import SettingsFinder
-from ds_guard.lint.sources import STDIN, Source, Sources
+from ds_guard.lint.project.settings import SettingsFinder
+from ds_guard.lint.project.sources import STDIN, Source, Sources
 
 _SETTING_FLAGS = ("strict", "advice", "world_size", "frontend", "deepspeed_version", "select", "ignore")
 

@@ -32,7 +32,7 @@ from ds_guard.events.redaction import redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.lint.api import release_for
 from ds_guard.lint.engine import collect_reports, place
-from ds_guard.lint.frontends import PLAIN
+from ds_guard.lint.knowledge.frontends import PLAIN
 from ds_guard.lint.rule import Report, error
 from ds_guard.lint.run import Caller, Run
 from ds_guard.lint.suppression import suppressed_rules

@@ -11,10 +11,10 @@ from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.config.reading import YAML_SUFFIXES, parse_document, read_document
 from ds_guard.errors import UsageError
 from ds_guard.lint.api import lint_document, referenced_config
-from ds_guard.lint.discovery import looks_like_config, walk
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.options import LintOptions
-from ds_guard.lint.settings import Settings, SettingsFinder
+from ds_guard.lint.project.discovery import looks_like_config, walk
+from ds_guard.lint.project.settings import Settings, SettingsFinder
 
 STDIN = "-"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.schema import top_level_keys
-from ds_guard.lint.gitignore import IgnoreRules
+from ds_guard.lint.project.gitignore import IgnoreRules
 
 HEAD_BYTES = 64 * 2**10
 SUFFIXES = frozenset({".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", ".cfg", "", *YAML_SUFFIXES})

@@ -12,8 +12,8 @@ from typing import Any
 
 from ds_guard.errors import UsageError
 from ds_guard.lint.api import check_options
-from ds_guard.lint.gitignore import Patterns
 from ds_guard.lint.options import LintOptions
+from ds_guard.lint.project.gitignore import Patterns
 
 
 def _is_strings(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""What front ends, launchers, optimizers and releases do."""
