@@ -15,7 +15,7 @@ from ds_guard.config.schema import Release, installed_version, known_releases, l
 from ds_guard.errors import UsageError
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.knowledge.frontends import EVERY, HUGGING_FACE
+from ds_guard.lint.knowledge.frontends import possible_frontends
 from ds_guard.lint.options import FRONTENDS, Frontend, LintOptions
 from ds_guard.lint.project import accelerate
 from ds_guard.lint.rule import RULES, Rule
@@ -78,7 +78,7 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 
 def lint_document(document: Document, options: LintOptions) -> list[Finding]:
     """The findings in this one document, in the order of their positions."""
-    run = Run(document, check_options(options), _frontends(options), options.world_size)
+    run = Run(document, check_options(options), possible_frontends(options), options.world_size)
     hidden = suppressed_rules(document).union(options.ignore)
     findings = [
         place(report, document)
@@ -88,12 +88,6 @@ def lint_document(document: Document, options: LintOptions) -> list[Finding]:
         and (report.severity != "advice" or options.advice or options.select)
     ]
     return sorted(findings, key=lambda finding: (finding.line or 0, finding.column or 0))
-
-
-def _frontends(options: LintOptions) -> frozenset[str]:
-    if options.launched_by_accelerate and options.frontend not in HUGGING_FACE:
-        return HUGGING_FACE  # `accelerate launch` also starts Trainer scripts
-    return EVERY if options.frontend == "auto" else frozenset({options.frontend})
 
 
 def referenced_config(document: Document, options: LintOptions) -> Reference | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ds_guard.config.document import KeyPath, Span
+from ds_guard.config.document import Document, KeyPath, Span
 
 Severity = Literal["error", "warning", "advice"]
 
@@ -48,6 +48,8 @@ class Note:
 
     span: Span
     label: str
+    document: Document | None = field(default=None, compare=False, repr=False)
+    """The file that it points into. None stands for the finding's own."""
 
 
 @dataclass(frozen=True)

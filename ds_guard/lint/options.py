@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Frontend = Literal["auto", "deepspeed", "transformers", "accelerate"]
-FRONTENDS: tuple[Frontend, ...] = ("auto", "deepspeed", "transformers", "accelerate")
+Frontend = Literal["auto", "deepspeed", "transformers", "accelerate", "lightning"]
+FRONTENDS: tuple[Frontend, ...] = ("auto", "deepspeed", "transformers", "accelerate", "lightning")
 
 
 @dataclass(frozen=True)

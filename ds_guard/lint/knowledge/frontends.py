@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ds_guard.lint.options import LintOptions
+
 PLAIN = frozenset({"deepspeed"})
 TRANSFORMERS = frozenset({"transformers"})
 ACCELERATE = frozenset({"accelerate"})
 HUGGING_FACE = TRANSFORMERS | ACCELERATE
-EVERY = PLAIN | HUGGING_FACE
+LIGHTNING = frozenset({"lightning"})
+AUTO = PLAIN | HUGGING_FACE
+"""What `--frontend auto` stands for."""
+EVERY = AUTO | LIGHTNING
 NONE: frozenset[str] = frozenset()
 
-_TITLES = {"deepspeed": "plain DeepSpeed", "transformers": "Transformers", "accelerate": "Accelerate"}
+_TITLES = {
+    "deepspeed": "plain DeepSpeed",
+    "transformers": "Transformers",
+    "accelerate": "Accelerate",
+    "lightning": "Lightning",
+}
 
 # The Trainer fills these, and refuses any other value than its argument's.
 TRAINER_ARGUMENTS = {
@@ -45,6 +55,13 @@ FILLED = {
     "zero_optimization.offload_param.device",
     "zero_optimization.offload_param.nvme_path",
 }
+
+
+def possible_frontends(options: LintOptions) -> frozenset[str]:
+    """The front ends that may hand the config to DeepSpeed."""
+    if options.launched_by_accelerate and options.frontend not in HUGGING_FACE:
+        return HUGGING_FACE  # `accelerate launch` also starts Trainer scripts
+    return AUTO if options.frontend == "auto" else frozenset({options.frontend})
 
 
 def fillers(dotted: str, config: Mapping[str, Any]) -> frozenset[str]:

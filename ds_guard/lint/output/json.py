@@ -4,33 +4,60 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from ds_guard.config.document import Document
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.output.reporter import Reporter, Totals
+from ds_guard.lint.output.reporter import Reporter, Totals, related_places
+
+if TYPE_CHECKING:
+    from ds_guard.lint.launch.launch import Launch
 
 FORMAT_VERSION = 1
 _FIELDS = ("file", "line", "column", "key", "rule", "severity", "message", "help")
 
 
 class JsonReporter(Reporter):
-    """`files` comes after `findings`, so that findings need not be held."""
+    """`files` and `launches` come after `findings`, so that findings need not be held."""
 
     def __init__(self, stream: TextIO, release: str) -> None:
         super().__init__(stream, release)
         self._files: list[str] = []
+        self._launches: list[dict[str, Any]] = []
         self._separator = ""
         stream.write(f'{{"version": {FORMAT_VERSION}, "deepspeed": {json.dumps(release)}, "findings": [')
 
     def add_file(self, document: Document, findings: Sequence[Finding], strict: bool) -> None:
         self._files.append(document.name)
         for finding in findings:
-            record = json.dumps({name: getattr(finding, name) for name in _FIELDS})
-            self.stream.write(f"{self._separator}\n  {record}")
+            record = {name: getattr(finding, name) for name in _FIELDS}
+            record["related"] = [
+                {
+                    "file": place.document.name,
+                    "line": place.line,
+                    "column": place.column,
+                    "label": place.label,
+                }
+                for place in related_places(document, finding)
+            ]
+            self.stream.write(f"{self._separator}\n  {json.dumps(record)}")
             self._separator = ","
+
+    def add_launch(self, launch: Launch) -> None:
+        document = launch.place.document
+        self._launches.append(
+            {
+                "file": document.name,
+                "line": document.position(launch.place.span.start)[0],
+                "launcher": launch.launcher,
+                "world_size": launch.world_size,
+                "config": launch.config.name if launch.config else None,
+            }
+        )
 
     def finish(self, totals: Totals) -> None:
         self.stream.write('\n], "files": ')
         json.dump(self._files, self.stream)
+        self.stream.write(', "launches": ')
+        json.dump(self._launches, self.stream)
         self.stream.write("}\n")

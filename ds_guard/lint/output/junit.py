@@ -11,7 +11,7 @@ from typing import TextIO
 from ds_guard.config.document import Document
 from ds_guard.escaping import printable
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.output.reporter import Reporter, Totals, describe, fails
+from ds_guard.lint.output.reporter import Reporter, Totals, describe, fails, related_places
 
 
 class JunitReporter(Reporter):
@@ -24,7 +24,7 @@ class JunitReporter(Reporter):
 
     def add_file(self, document: Document, findings: Sequence[Finding], strict: bool) -> None:
         name = _escape(document.name)
-        cases = [_case(finding, strict) for finding in findings]
+        cases = [_case(document, finding, strict) for finding in findings]
         cases = cases or [f'    <testcase classname="{name}" name="validate-config" time="0"/>\n']
         failures = sum(fails(finding, strict) for finding in findings)
         self._tests += len(cases)
@@ -45,10 +45,12 @@ def _counts(tests: int, failures: int) -> str:
     return f'tests="{tests}" failures="{failures}" errors="0" time="0"'
 
 
-def _case(finding: Finding, strict: bool) -> str:
+def _case(document: Document, finding: Finding, strict: bool) -> str:
     place = f"{finding.line}:{finding.column}"
     heading = f"{finding.file}:{place}: {finding.severity}[{finding.rule}]"
-    details = "\n".join(_escape(line) for line in (heading, *describe(finding)))
+    details = "\n".join(
+        _escape(line) for line in (heading, *describe(finding, related_places(document, finding)))
+    )
     if fails(finding, strict):
         body = f'<failure type="{finding.severity}" message="{_escape(finding.message)}">{details}</failure>'
     else:

@@ -8,11 +8,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from ds_guard.config.document import Document
+from ds_guard.config.document import Document, Span
 from ds_guard.escaping import printable
 from ds_guard.lint.finding import Finding
+
+if TYPE_CHECKING:
+    from ds_guard.lint.launch.launch import Launch
 
 FORMATS = ("text", "json", "sarif", "github", "junit")
 
@@ -26,13 +29,31 @@ class Totals:
     fixable_unsafely: int = 0
 
 
+class RelatedPlace(NamedTuple):
+    """A finding's note, placed in its file."""
+
+    document: Document
+    span: Span
+    line: int
+    column: int
+    label: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.document.name}:{self.line}:{self.column}"
+
+
 class Reporter(ABC):
     def __init__(self, stream: TextIO, release: str) -> None:
         self.stream = stream
         self.release = release
 
     @abstractmethod
-    def add_file(self, document: Document, findings: Sequence[Finding], strict: bool) -> None: ...
+    def add_file(self, document: Document, findings: Sequence[Finding], strict: bool) -> None:
+        """Writes the findings that point into `document`. Their notes may point anywhere."""
+
+    def add_launch(self, launch: Launch) -> None:  # noqa: B027
+        """Records a launch, in the formats that list them."""
 
     @abstractmethod
     def finish(self, totals: Totals) -> None: ...
@@ -48,18 +69,26 @@ def fails(finding: Finding, strict: bool) -> bool:
     return finding.severity == "error" or (strict and finding.severity == "warning")
 
 
-def describe(finding: Finding) -> list[str]:
+def related_places(document: Document, finding: Finding) -> list[RelatedPlace]:
+    homes = [(note.document or document, note) for note in finding.notes]
+    return [
+        RelatedPlace(home, note.span, *home.position(note.span.start), note.label) for home, note in homes
+    ]
+
+
+def describe(finding: Finding, related: Sequence[RelatedPlace] = ()) -> list[str]:
     """The lines of a finding for a format that shows no source."""
-    lines = [finding.message, finding.label, finding.help and f"help: {finding.help}"]
+    notes = [f"note: {place.where}: {place.label}" for place in related]
+    lines = [finding.message, finding.label, *notes, finding.help and f"help: {finding.help}"]
     return [printable(line) for line in lines if line]
 
 
-def end_position(document: Document, finding: Finding) -> tuple[int, int] | None:
-    """The line and column just past what a finding marks."""
-    if finding.span is None or finding.span.end <= finding.span.start:
+def end_position(document: Document, span: Span | None) -> tuple[int, int] | None:
+    """The line and column just past a span that is not empty."""
+    if span is None:
         return None
-    end = document.position(min(finding.span.end, len(document.text)))
-    return end if end > (finding.line or 1, finding.column or 1) else None
+    end = document.position(min(span.end, len(document.text)))
+    return end if end > document.position(span.start) else None
 
 
 def project_path(name: str) -> str:

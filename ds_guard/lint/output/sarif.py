@@ -14,7 +14,14 @@ from ds_guard.config.document import Document
 from ds_guard.escaping import printable
 from ds_guard.lint.api import all_rules
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.output.reporter import Reporter, Totals, describe, end_position, project_path
+from ds_guard.lint.output.reporter import (
+    Reporter,
+    Totals,
+    describe,
+    end_position,
+    project_path,
+    related_places,
+)
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {"error": "error", "warning": "warning", "advice": "note"}
@@ -46,7 +53,7 @@ class SarifReporter(Reporter):
 
     def _result(self, document: Document, finding: Finding) -> dict[str, Any]:
         start = (finding.line or 1, finding.column or 1)
-        location = _location(finding.file, start, end_position(document, finding))
+        location = _location(finding.file, start, end_position(document, finding.span))
         if finding.key:
             location["logicalLocations"] = [{"fullyQualifiedName": finding.key, "kind": "property"}]
         result = {
@@ -58,9 +65,11 @@ class SarifReporter(Reporter):
         }
         if finding.notes:
             result["relatedLocations"] = [
-                _location(finding.file, document.position(note.span.start), document.position(note.span.end))
-                | {"id": index, "message": _message(printable(note.label))}
-                for index, note in enumerate(finding.notes)
+                _location(
+                    place.document.name, (place.line, place.column), end_position(place.document, place.span)
+                )
+                | {"id": index, "message": _message(printable(place.label))}
+                for index, place in enumerate(related_places(document, finding))
             ]
         return result
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections.abc import Sequence
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from ds_guard.config.document import Document, Span
 from ds_guard.escaping import printable
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.output.reporter import Reporter, Totals, summary
+from ds_guard.lint.output.reporter import Reporter, Totals, related_places, summary
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "advice": "1;36", "frame": "1;34", "message": "1"}
 # A minified config is one long line, of which only this much is shown around the mark.
 _CONTEXT = 60
+
+
+class _Mark(NamedTuple):
+    span: Span
+    symbol: str
+    label: str
+    colour: str
 
 
 class TextReporter(Reporter):
@@ -31,33 +38,42 @@ class TextReporter(Reporter):
         print(summary(totals, self.release), file=self.stream)
 
     def _lines(self, document: Document, finding: Finding) -> list[str]:
-        marks = [(note.span, "-", note.label, "frame") for note in finding.notes]
-        has_frame = bool(finding.span and document.text)
-        if finding.span:
-            marks.append((finding.span, "^", finding.label, finding.severity))
-        numbers = [finding.line or 1, *(document.position(span.start)[0] for span, *_ in marks)]
-        margin = " " * len(str(max(numbers)))
-        place = finding.file if finding.line is None else f"{finding.file}:{finding.line}:{finding.column}"
+        related = related_places(document, finding)
+        margin = " " * len(str(max([finding.line or 1, *(place.line for place in related)])))
+        marks: dict[str, list[_Mark]] = {document.name: []}
+        for place in related:
+            marks.setdefault(place.document.name, []).append(_Mark(place.span, "-", place.label, "frame"))
+        own = marks.pop(document.name)
+        where = finding.file if finding.line is None else f"{finding.file}:{finding.line}:{finding.column}"
         heading = self._paint(f"{finding.severity}[{finding.rule}]", finding.severity)
         lines = [
             f"{heading}: {self._paint(printable(finding.message), 'message')}",
-            f"{margin}{self._paint('-->', 'frame')} {printable(place)}",
+            f"{margin}{self._paint('-->', 'frame')} {printable(where)}",
         ]
-        if has_frame:
-            bar = self._paint("|", "frame")
-            lines.append(f"{margin} {bar}")
-            shown = None
-            for span, symbol, label, colour in sorted(marks):
-                number, source, indent, width = _excerpt(document, span)
-                if shown != (number, source):
-                    lines.append(f"{self._paint(str(number).rjust(len(margin)), 'frame')} {bar} {source}")
-                shown = (number, source)
-                mark = f"{symbol * width} {printable(label)}".rstrip()
-                lines.append(f"{margin} {bar} {' ' * indent}{self._paint(mark, colour)}")
+        if finding.span and document.text:
+            own.append(_Mark(finding.span, "^", finding.label, finding.severity))
+            lines += self._frame(document, own, margin)
         elif finding.label:
             lines.append(f"{margin} = note: {printable(finding.label)}")
+        for place in related:
+            if others := marks.pop(place.document.name, None):
+                lines.append(f"{margin}{self._paint(':::', 'frame')} {printable(place.where)}")
+                lines += self._frame(place.document, others, margin)
         if finding.help:
             lines.append(f"{margin} {self._paint('=', 'frame')} help: {printable(finding.help)}")
+        return lines
+
+    def _frame(self, document: Document, marks: list[_Mark], margin: str) -> list[str]:
+        """The marked lines of one file."""
+        bar = self._paint("|", "frame")
+        lines, shown = [f"{margin} {bar}"], None
+        for span, symbol, label, colour in sorted(marks):
+            number, source, indent, width = _excerpt(document, span)
+            if shown != (number, source):
+                lines.append(f"{self._paint(str(number).rjust(len(margin)), 'frame')} {bar} {source}")
+            shown = (number, source)
+            mark = f"{symbol * width} {printable(label)}".rstrip()
+            lines.append(f"{margin} {bar} {' ' * indent}{self._paint(mark, colour)}")
         return lines
 
     def _paint(self, text: str, colour: str) -> str:

@@ -7,7 +7,7 @@ from ds_guard.config.document import KeyPath
 from ds_guard.config.values import ABSENT, INVALID, is_number, show, unquoted
 from ds_guard.lint.knowledge.frontends import (
     ACCELERATE,
-    EVERY,
+    AUTO,
     HUGGING_FACE,
     PLAIN,
     TRAINER_ARGUMENTS,
@@ -32,7 +32,7 @@ def auto_value(run: Run) -> Reports:
     """
     autos = [(path, fillers(dotted(path), run.data)) for path, text in run.texts if text == "auto"]
     fillable = [path for path, filling in autos if filling]
-    if fillable and run.frontends == EVERY and "zero_optimization" not in run.data:
+    if fillable and run.frontends == AUTO and "zero_optimization" not in run.data:
         help = "write the values, or add the zero_optimization block that the other front ends need"
         yield warning(fillable[0], 'nothing fills "auto"', help, only=PLAIN)
     for path, filling in autos:

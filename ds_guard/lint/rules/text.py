@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ds_guard.config.values import INVALID, show, unquoted
-from ds_guard.lint.knowledge.frontends import EVERY, HUGGING_FACE, PLAIN
+from ds_guard.lint.knowledge.frontends import AUTO, EVERY, HUGGING_FACE, PLAIN
 from ds_guard.lint.rule import Reports, error, rule, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config
 from ds_guard.lint.run import Run, dotted
@@ -61,7 +61,7 @@ def duplicate_key(run: Run) -> Reports:
     """
     document = run.document
     only_deepspeed_reads = document.not_strict_json or "zero_optimization" not in run.data
-    refusing = EVERY if only_deepspeed_reads and run.frontends == EVERY else PLAIN
+    refusing = EVERY if only_deepspeed_reads and run.frontends == AUTO else PLAIN
     for path, first, again in document.duplicates:
         message, help = f"{show(path[-1])} is given twice", "delete one of the two"
         if document.syntax != "yaml":

@@ -73,8 +73,18 @@ def test_no_format_passes_on_a_control_character(format, monkeypatch):
 def test_json_has_the_documented_shape_and_exact_keys():
     report = json.loads(awkward("json"))
     (finding,) = report.pop("findings")
-    assert report == {"version": 1, "deepspeed": "0.20.3", "files": [AWKWARD_NAME]}
-    assert list(finding) == ["file", "line", "column", "key", "rule", "severity", "message", "help"]
+    assert report == {"version": 1, "deepspeed": "0.20.3", "files": [AWKWARD_NAME], "launches": []}
+    assert list(finding) == [
+        "file",
+        "line",
+        "column",
+        "key",
+        "rule",
+        "severity",
+        "message",
+        "help",
+        "related",
+    ]
     assert finding["key"] == AWKWARD_KEY
 
 
