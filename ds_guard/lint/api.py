@@ -18,7 +18,7 @@ from ds_guard.lint.finding import Finding
 from ds_guard.lint.knowledge.frontends import possible_frontends
 from ds_guard.lint.options import FRONTENDS, Frontend, LintOptions
 from ds_guard.lint.project import accelerate
-from ds_guard.lint.rule import RULES, Rule
+from ds_guard.lint.rule import RULES, Rule, every_rule, is_rule
 from ds_guard.lint.run import Run
 from ds_guard.lint.spelling import nearest
 from ds_guard.lint.suppression import suppressed_rules
@@ -138,11 +138,11 @@ def release_note(options: LintOptions) -> str | None:
 
 
 def all_rules() -> Mapping[str, Rule]:
-    return RULES
+    return every_rule()
 
 
 def find_rule(name: str) -> Rule:
-    if name not in RULES:
+    if not is_rule(name):
         close = nearest(str(name), RULES)
         hint = f"did you mean {close[0]}?" if close else "`ds-guard rule` lists them"
         raise UsageError(f"unknown rule {name!r}: {hint}")

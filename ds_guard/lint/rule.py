@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ds_guard.config.document import KeyPath, Span
 from ds_guard.lint.finding import Fix, MoveKey, RemoveKey, SetValue, Severity
@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from ds_guard.lint.run import Run
 
 Phase = Literal["config", "initialize", "training"]
-Subject = Literal["text", "config", "accelerate"]
+Subject = Literal["text", "config", "accelerate", "launch"]
 Example = dict[str, Any] | str
+"""A config, or its text. For a launch, the texts of its files by name, with the one to lint first."""
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Report:
 
 Reports = Iterable[Report]
 Check = Callable[["Run"], Reports]
+_AnyCheck = TypeVar("_AnyCheck", bound=Callable[[Any], Iterable[Any]])
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class Rule:
     """The worst that it reports."""
     summary: str
     explanation: str
-    check: Check
+    check: Callable[[Any], Iterable[Any]]
+    """A `Check`, or for a launch a `LaunchCheck`."""
     subject: Subject
     failing: Example
     passing: Example
@@ -67,6 +70,17 @@ RULES: dict[str, Rule] = {}
 _PLAIN_OPTIONS = LintOptions(frontend="deepspeed")
 
 
+def every_rule() -> dict[str, Rule]:
+    """With the rules about launches, which linting a config alone does not load."""
+    from ds_guard.lint.rules import launch  # noqa: F401  (registers them)
+
+    return RULES
+
+
+def is_rule(name: str) -> bool:
+    return name in RULES or name in every_rule()
+
+
 def rule(
     severity: Severity,
     failing: Example,
@@ -75,10 +89,10 @@ def rule(
     subject: Subject = "config",
     options: LintOptions = _PLAIN_OPTIONS,
     needs: str = "",
-) -> Callable[[Check], Check]:
+) -> Callable[[_AnyCheck], _AnyCheck]:
     """Registers a check. Its name names the rule, and its docstring is the summary and the explanation."""
 
-    def register(check: Check) -> Check:
+    def register(check: _AnyCheck) -> _AnyCheck:
         name = check.__name__.replace("_", "-")
         summary, *paragraphs = [" ".join(part.split()) for part in (check.__doc__ or "").split("\n\n")]
         explanation = "\n\n".join(paragraphs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
+from pathlib import PurePath
 from typing import Any
 
 from ds_guard.config.document import Document
@@ -12,6 +13,7 @@ from ds_guard.lint.api import all_rules
 from ds_guard.lint.rule import Example, Rule
 
 _WIDTH = 100
+_LANGUAGES = {".sh": "bash", ".slurm": "bash", ".json": "json", ".yaml": "yaml", ".py": "python"}
 _INTRODUCTION = """\
 # Lint rules
 
@@ -41,6 +43,8 @@ def example_document(rule: Rule, example: Example) -> Document:
 
 
 def _conditions(rule: Rule) -> str:
+    if rule.subject == "launch":
+        return "In each example, lint the first file. The passing one shows only the files that differ."
     options = rule.options
     flags = [f"--frontend {options.frontend}"]
     flags += [f"--world-size {options.world_size}"] if options.world_size else []
@@ -56,9 +60,27 @@ def _paragraphs(rule: Rule) -> list[str]:
     ]
 
 
+def _listings(rule: Rule) -> list[tuple[str, str, str]]:
+    """The title, the language and the text of each file in the examples."""
+    failing, passing = rule.failing, rule.passing
+    if rule.subject != "launch":
+        language = "yaml" if rule.subject == "accelerate" else "json"
+        return [("Failing", language, example_text(failing)), ("Passing", language, example_text(passing))]
+    assert isinstance(failing, dict) and isinstance(passing, dict)
+    changed = {name: text for name, text in passing.items() if failing.get(name) != text}
+    listings = []
+    for title, files in (("Failing", failing), ("Passing", changed)):
+        for name, text in files.items():
+            if text:
+                language = _LANGUAGES.get(PurePath(name).suffix, "text")
+                listings.append((f"{title}, `{name}`", language, example_text(text)))
+        if only_named := [name for name, text in files.items() if not text]:
+            listings.append((f"{title}, files whose names alone count", "text", "\n".join(only_named)))
+    return listings
+
+
 def explain(rule: Rule) -> str:
-    examples = (("Failing", rule.failing), ("Passing", rule.passing))
-    blocks = [f"{title}:\n{textwrap.indent(example_text(example), '    ')}" for title, example in examples]
+    blocks = [f"{title}:\n{textwrap.indent(text, '    ')}" for title, _, text in _listings(rule)]
     return "\n\n".join([f"{rule.name} ({rule.severity})", *_paragraphs(rule), *blocks])
 
 
@@ -77,8 +99,6 @@ def markdown() -> str:
     table += [f"| [{rule.name}](#{rule.name}) | {rule.severity} | {rule.summary} |" for rule in rules]
     sections = []
     for rule in rules:
-        language = "yaml" if rule.subject == "accelerate" else "json"
         sections += [f"## {rule.name}", *_paragraphs(rule)]
-        for title, example in (("Failing", rule.failing), ("Passing", rule.passing)):
-            sections.append(f"{title}:\n\n```{language}\n{example_text(example)}\n```")
+        sections += [f"{title}:\n\n```{language}\n{text}\n```" for title, language, text in _listings(rule)]
     return "\n\n".join([_INTRODUCTION.rstrip(), "\n".join(table), *sections])

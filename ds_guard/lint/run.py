@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -60,13 +60,16 @@ class Run:
         frontends: frozenset[str],
         world_size: int | None = None,
         caller: Caller | None = None,
+        filled: Mapping[str, Any] | None = None,
     ) -> None:
+        """`filled` holds what a launch makes the front end write into the config, by dotted key."""
         self.document = document
         self.data: dict[Any, Any] = document.data if isinstance(document.data, dict) else {}
         self.release = release
         self.frontends = frontends
         self.world_size = world_size
         self.caller = caller
+        self.filled = filled or {}
         self.written_settings: list[Setting] = []
         self.settings: dict[str, Setting] = {}
         """By the path that the release's schema uses, whichever alias was written."""
@@ -74,6 +77,7 @@ class Run:
         self._values = dict(release.defaults)
         self._params: dict[str, dict[str, Any]] = {}
         self._read_block((), release.root, self.data)
+        self._values.update(self.filled)
 
     def _read_block(self, path: KeyPath, parent: Key, block: dict[Any, Any]) -> None:
         for name, written in block.items():
@@ -142,7 +146,9 @@ class Run:
             path = (block, "params")
             written = self.written(path)
             self._params[block] = {
-                name: UNKNOWN if self.is_filled((*path, name), value) or kind_of(value) is None else value
+                name: self.filled.get(f"{block}.params.{name}", UNKNOWN)
+                if self.is_filled((*path, name), value) or kind_of(value) is None
+                else value
                 for name, value in (written.items() if isinstance(written, dict) else ())
                 if isinstance(name, str)
             }

@@ -10,7 +10,7 @@ from ds_guard.config.schema import history, lifetime
 from ds_guard.config.values import ABSENT, INVALID, show
 from ds_guard.lint.finding import Fix, MoveKey, RemoveKey, SetValue
 from ds_guard.lint.key_search import guess, homes
-from ds_guard.lint.rule import RULES, Report, Reports, error, move, remove, rule, warning
+from ds_guard.lint.rule import RULES, Report, Reports, error, is_rule, move, remove, rule, warning
 from ds_guard.lint.rules.examples import BF16, SAVES, config, on_release, zero
 from ds_guard.lint.run import Run, Setting, Stray, dotted, is_auto
 from ds_guard.lint.spelling import nearest
@@ -238,7 +238,7 @@ def guard_settings(run: Run) -> Reports:
             yield error("initialize", path, message, help, on_key=unknown, fix=fix, label=label)
         return
     for index, name in enumerate(ignored):
-        if name not in RULES:
+        if not is_rule(name):
             close = nearest(name, RULES)
             help = f"did you mean {show(close[0])}?" if close else "`ds-guard rule` lists the rules"
             yield warning(("ds_guard", "ignore", index), f"there is no rule {show(name)}", help)

@@ -1,0 +1,11 @@
+"""The rules about launches, one topic a file. Importing a file registers its rules."""
+
+from ds_guard.lint.rules.launch import (  # noqa: F401
+    filled,
+    frameworks,
+    launchers,
+    paths,
+    resume,
+    script,
+    trainer,
+)

@@ -1,0 +1,39 @@
+"""Files and directories that a launch names."""
+
+from __future__ import annotations
+
+from ds_guard.config.values import show
+from ds_guard.lint.job import Job
+from ds_guard.lint.rules.launch.examples import trainer_config, trainer_script
+from ds_guard.lint.rules.launch.report import LaunchReports, error, launch_rule, warning
+
+_WHAT = {"config": "DeepSpeed config", "accelerate": "Accelerate file", "script": "training script"}
+
+
+@launch_rule(
+    "error",
+    {"launch.sh": trainer_script()["launch.sh"].replace("ds.json", "sd.json")} | trainer_config(),
+    trainer_script(),
+)
+def missing_path(job: Job) -> LaunchReports:
+    """A config, recipe, script, model, dataset, checkpoint or hostfile is not in the project.
+
+    It is an error for a DeepSpeed config when a file with a near name shows a typo. Otherwise it is a
+    warning, since the file may be fetched or written before the launch. Names on a hub and paths on another
+    machine are not reported.
+    """
+    for named in job.launch.paths:
+        if not named.is_missing:
+            continue
+        message = f"cannot find the {_WHAT.get(named.role, named.role)} {show(named.given.value)}"
+        help = (
+            f"did you mean {show(named.near)}?"
+            if named.near
+            else "correct the path, or create it before the launch"
+        )
+        if named.role == "config" and named.near:
+            yield error(named.given, message, help, "the run fails at its start")
+        elif named.role == "hostfile":
+            yield warning(named.given, message, help, "without it, DeepSpeed uses this node alone")
+        else:
+            yield warning(named.given, message, help, "the launch fails unless it is there by then")

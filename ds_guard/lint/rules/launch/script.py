@@ -1,0 +1,171 @@
+"""What the shell, or the training script's parser, makes of a launch."""
+
+from __future__ import annotations
+
+import re
+
+from ds_guard.config.values import show
+from ds_guard.lint.job import Job
+from ds_guard.lint.launch.command import Place, Script
+from ds_guard.lint.launch.launch import Given
+from ds_guard.lint.rules.launch.examples import argparse_script, plain_config, plain_script
+from ds_guard.lint.rules.launch.report import LaunchReports, error, launch_rule, warning
+from ds_guard.lint.spelling import nearest
+
+_EXITS = "the script exits on it"
+_READ_BY_FRAMEWORKS = (
+    "NPROC_PER_NODE",
+    "NNODES",
+    "NODE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "FORCE_TORCHRUN",
+)
+_READ_BY_LIBRARIES = ("CUDA_", "NCCL_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_", "TORCH_NCCL_")
+_GENERIC_NAMES = re.compile(
+    r"CUDA_(?!VISIBLE_DEVICES|LAUNCH_BLOCKING|DEVICE_)|.*_(HOME|DIR|PATH|ROOT|VERSION)$"
+)
+
+
+def script_reports(script: Script) -> list[tuple[str, LaunchReports]]:
+    """The reports on a script as a whole, by rule."""
+    problems = [
+        (warning if problem.over_limit else error)(
+            Place(document, problem.span), problem.message, problem.help, ""
+        )
+        for document, problem in script.problems
+    ]
+    cut = [
+        warning(
+            Given(word.text.partition("=")[0], True, word.place),
+            f"{word.text} starts a command of its own",
+            "end the line before it with a backslash, with nothing after that and no line between",
+            "the launch does not get this, nor what follows it",
+        )
+        for command in script.commands
+        for word in command.words[:1]
+        if re.match(r"--\w", word.text)
+    ]
+    return [("script-syntax", problems), ("cut-command", cut)]
+
+
+@launch_rule(
+    "error",
+    {"launch.sh": 'deepspeed train.py --deepspeed_config "ds.json\n'} | plain_config(),
+    plain_script("deepspeed"),
+)
+def script_syntax(job: Job) -> LaunchReports:
+    """The shell cannot read the script as it is meant, as with an open quote or Windows line ends.
+
+    A script that passes one of ds_guard's own limits is a warning.
+    """
+    return ()  # see script_reports
+
+
+@launch_rule(
+    "warning",
+    {"launch.sh": "deepspeed train.py --deepspeed_config ds.json \\\n  # --seed 1 \\\n  --epochs 3\n"}
+    | plain_config(),
+    {"launch.sh": "deepspeed train.py --deepspeed_config ds.json \\\n  --epochs 3\n"},
+)
+def cut_command(job: Job) -> LaunchReports:
+    """A line of flags is cut off from its command, by a comment, a blank line or a space after a backslash.
+
+    The job runs without those flags, and the shell complains only when it has ended.
+    """
+    return ()  # see script_reports
+
+
+@launch_rule(
+    "warning",
+    plain_script("CUDA_VISIBLE_DEVICES=2,3\ndeepspeed") | plain_config(),
+    plain_script("export CUDA_VISIBLE_DEVICES=2,3\ndeepspeed"),
+)
+def unexported_variable(job: Job) -> LaunchReports:
+    """A variable that CUDA, NCCL or the launcher reads is set, and does not reach the launch.
+
+    An assignment on a line of its own needs `export`. One before a command is lost to a blank line or a
+    comment after its backslash. A variable that the script itself uses is not reported.
+    """
+    command = job.launch.command
+    starts_torchrun = (job.launch.launcher or "").startswith(("swift", "llamafactory"))
+    for name, word in command.unexported.items() if command else ():
+        is_read = name.startswith(_READ_BY_LIBRARIES) and not _GENERIC_NAMES.match(name)
+        is_used = re.search(
+            rf"\$\{{?[#!]?{name}\b", word.place.document.text + job.launch.place.document.text
+        )
+        if (is_read or (starts_torchrun and name in _READ_BY_FRAMEWORKS)) and not is_used:
+            help = "export it, or join it to the command with a backslash and no blank line"
+            yield warning(
+                Given(name, word.text, word.place),
+                f"{name} is set, and not exported",
+                help,
+                "the launch does not get it",
+            )
+
+
+def _is_accepted(flag: str, accepted: frozenset[str]) -> bool:
+    return any(known.startswith(flag) for known in accepted)  # argparse takes abbreviations
+
+
+@launch_rule(
+    "error",
+    plain_script("deepspeed --num_gpus 1") | argparse_script("--deepspeed_config") | plain_config(),
+    argparse_script("--deepspeed_config", "--local_rank"),
+)
+def local_rank_flag(job: Job) -> LaunchReports:
+    """The launcher adds the local rank as a flag, which the training script's parser does not accept.
+
+    `deepspeed` adds `--local_rank` unless it is given `--no_local_rank`. `python -m torch.distributed.launch`
+    adds `--local-rank`, with a hyphen since torch 2.0, unless it is given `--use_env`.
+    """
+    launch = job.launch
+    adding = {
+        "deepspeed": ("--local_rank", "no_local_rank"),
+        "torch.distributed.launch": ("--local-rank", "use_env"),
+    }
+    if launch.launcher not in adding or launch.script is None or launch.script.flags is None:
+        return
+    flag, switch = adding[launch.launcher]
+    flag = "--local_rank" if job.pins_before("torch", "2") else flag
+    options = launch.launcher_flags
+    is_left_out = (
+        switch in options.given
+        or not options.is_complete
+        or job.option("launcher", str, "pdsh").value != "pdsh"
+    )
+    if not is_left_out and not _is_accepted(flag, launch.script.flags):
+        message = f"{launch.launcher} adds {flag}, which {launch.script.document.name} does not accept"
+        help = f"add {flag} to the script's parser, or pass --{switch} to the launcher"
+        may_be_older = "--local_rank" in launch.script.flags and "torch" not in launch.pinned
+        yield (warning if may_be_older else error)(Given(flag, True, launch.place), message, help, _EXITS)
+
+
+_FLAGS = ("--deepspeed_config", "--local_rank", "--epochs")
+
+
+@launch_rule(
+    "error",
+    {"launch.sh": "deepspeed train.py --deepspeed_config ds.json --epocs 3\n"}
+    | argparse_script(*_FLAGS)
+    | plain_config(),
+    {"launch.sh": "deepspeed train.py --deepspeed_config ds.json --epochs 3\n"},
+)
+def unknown_flag(job: Job) -> LaunchReports:
+    """A flag that the training script's parser does not accept.
+
+    It is reported only where the script's source shows all of its flags. A flag of the launcher that stands
+    after the script's name goes to the script.
+    """
+    script = job.launch.script
+    if script is None or script.flags is None:
+        return
+    for given in job.launch.arguments.given.values():
+        if given.name.startswith("--") and not _is_accepted(given.name, script.flags):
+            close = nearest(given.name, sorted(script.flags))
+            help = (
+                f"did you mean {show(close[0])}?"
+                if close
+                else "delete it, or if it is the launcher's, move it before the script"
+            )
+            yield error(given, f"{script.document.name} does not accept {given.name}", help, _EXITS)
