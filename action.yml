@@ -1,5 +1,5 @@
-name: Validate DeepSpeed configs
-description: Finds the mistakes in DeepSpeed and Accelerate configs, and annotates their lines.
+name: Validate DeepSpeed configs and launches
+description: Finds the mistakes in DeepSpeed configs, launch scripts and recipes, and annotates their lines.
 branding:
   icon: shield
   color: blue
@@ -30,17 +30,21 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
+      # Outside the hosted runners' tool cache, this Python finds its own library only through the variable.
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -m venv "$RUNNER_TEMP/ds_guard"
         "$RUNNER_TEMP/ds_guard/bin/python" -m pip install --quiet "$GITHUB_ACTION_PATH"
     - name: Validate
       shell: bash
       # Inputs arrive as variables, so that the shell never reads them as code.
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         INPUT_PATHS: ${{ inputs.paths }}
         INPUT_ARGS: ${{ inputs.args }}
         INPUT_SARIF_FILE: ${{ inputs.sarif-file }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         read -r -a words <<< "--format=github ${INPUT_ARGS//$'\n'/ }"
         paths=(--)
         while IFS= read -r path; do

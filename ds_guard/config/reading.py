@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from typing import Any, Literal
@@ -17,17 +17,19 @@ YAML_SUFFIXES = (".yaml", ".yml")
 _ACCELERATE_KEY = re.compile(
     r"^\ufeff?(?:compute_environment|distributed_type|deepspeed_config)[ \t]*:", re.MULTILINE
 )
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
+_OPENS_WITH_BRACE = re.compile(r"\ufeff?(?:\s|(?:#|//)[^\r\n]*[\r\n])*(?:\{|/\*)")
+# Keys of Accelerate files, recipes and GPT-NeoX files, which are read as YAML even when they are in braces.
+_KEY_OF_YAML_FILE = re.compile(
+    r"""\b(?:compute_environment|distributed_type|deepspeed(?:_config)?|strategy|num[-_]layers)["']?[ \t]*:"""
+)
 _SAVE_AS_UTF8 = "save the file as UTF-8"
 
+Syntax = Literal["hjson", "yaml"]
 
-def read_document(path: str | os.PathLike[str], name: str | None = None) -> Document:
+
+def read_document(
+    path: str | os.PathLike[str], name: str | None = None, syntax: Syntax | None = None
+) -> Document:
     """Reads a config file. `name` is how findings spell its path."""
     name = os.fspath(path) if name is None else name
     try:
@@ -39,29 +41,33 @@ def read_document(path: str | os.PathLike[str], name: str | None = None) -> Docu
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         problem = Problem(f"the file cannot be read: {reason}", "check its path and permissions", Span(0, 0))
-        return Document(name, None, syntax=_syntax(name, ""), unreadable=problem)
-    return parse_document(data, name)
+        return Document(name, None, syntax=syntax or _syntax(name, ""), unreadable=problem)
+    return parse_document(data, name, syntax)
 
 
-def parse_document(data: bytes | str, name: str) -> Document:
-    """Parses Hjson, or YAML where the name or the keys show an Accelerate file."""
+def parse_document(data: bytes | str, name: str, syntax: Syntax | None = None) -> Document:
+    """Parses Hjson or YAML. Without `syntax`, the name and the text decide which."""
     text = data if isinstance(data, str) else data[:MAX_BYTES].decode("utf-8", "replace")
-    syntax = _syntax(name, text)
+    document = _read(data, text, name, syntax or _syntax(name, text))
+    if syntax is None and document.unreadable and document.syntax == "hjson" and _has_yaml_name(name):
+        as_yaml = _read(data, text, name, "yaml")  # such as {type: AdamW}, for a script that loads it itself
+        return document if as_yaml.unreadable else as_yaml
+    return document
+
+
+def _read(data: bytes | str, text: str, name: str, syntax: Syntax) -> Document:
     limit = MAX_YAML_BYTES if syntax == "yaml" else MAX_BYTES
     try:
         if len(data) > limit:
             text = ""
             size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
             raise UnreadableError.past_limit(f"is larger than {size}", 0)
-        if isinstance(data, bytes):
-            _require_utf8(data)
-        document = _parse(text, name, syntax)
+        if isinstance(data, bytes) and (problem := _encoding_problem(data)):
+            return Document(name, None, text if problem.span.end else "", syntax, unreadable=problem)
+        return _parse(text, name, syntax)
     except UnreadableError as error:
         mark = None if error.problem.over_limit else paste_mark(text, error.problem.span.start)
-        document = Document(name, None, text, syntax, unreadable=mark or error.problem)
-    if not isinstance(document.data, dict) and (problem := _not_text(data)):
-        return Document(name, None, "", syntax, unreadable=problem)
-    return document
+        return Document(name, None, text, syntax, unreadable=mark or error.problem)
 
 
 def dict_document(data: Any, name: str) -> Document:
@@ -69,11 +75,19 @@ def dict_document(data: Any, name: str) -> Document:
     return Document(name, data)
 
 
-def _syntax(name: str, text: str) -> Literal["hjson", "yaml"]:
-    lowered = name.lower()
-    if lowered.endswith(YAML_SUFFIXES):
-        return "yaml"
-    return "yaml" if not lowered.endswith("json") and _ACCELERATE_KEY.search(text) else "hjson"
+def _has_yaml_name(name: str) -> bool:
+    return name.lower().endswith(YAML_SUFFIXES)
+
+
+def _syntax(name: str, text: str) -> Syntax:
+    if _has_yaml_name(name):
+        # DeepSpeed and its front ends pay no heed to a config's suffix, and to YAML 2e8 would be text.
+        return (
+            "hjson"
+            if _OPENS_WITH_BRACE.match(text, 0, MAX_YAML_BYTES) and not _KEY_OF_YAML_FILE.search(text)
+            else "yaml"
+        )
+    return "yaml" if not name.lower().endswith("json") and _ACCELERATE_KEY.search(text) else "hjson"
 
 
 def _parse(text: str, name: str, syntax: str) -> Document:
@@ -86,25 +100,15 @@ def _parse(text: str, name: str, syntax: str) -> Document:
     return document
 
 
-def _require_utf8(data: bytes) -> None:
+def _encoding_problem(data: bytes) -> Problem | None:
+    encoding = json.detect_encoding(data).upper()
+    if not encoding.startswith("UTF-8"):
+        help = f"{_SAVE_AS_UTF8} (in Windows PowerShell, > writes UTF-16)"
+        return Problem(f"the file looks like {encoding}, and configs are read as UTF-8", help, Span(0, 0))
     try:
         data.decode("utf-8")
     except UnicodeDecodeError as error:
         offset = len(data[: error.start].decode("utf-8"))
-        message = f"the file is not UTF-8: byte 0x{data[error.start]:02x} cannot be decoded"
-        raise UnreadableError(message, _SAVE_AS_UTF8, offset, offset + 1) from None
-
-
-def _not_text(data: bytes | str) -> Problem | None:
-    """Names the real cause where a parser has only stumbled over a wide encoding or binary data."""
-    head = data[:1024] if isinstance(data, bytes) else data[:1024].encode("utf-8", "replace")
-    encoding = next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
-    if encoding is None and b"\0" not in head:
-        return None
-    zeros = sorted((head[0::2].count(0), head[1::2].count(0)))
-    if encoding is None and zeros[0] == 0 and zeros[1] >= max(2, len(head) // 3):
-        encoding = "UTF-16"
-    if encoding:
-        help = f"{_SAVE_AS_UTF8} (in Windows PowerShell, > writes UTF-16)"
-        return Problem(f"the file is {encoding}, and configs are read as UTF-8", help, Span(0, 0))
-    return Problem("the file is binary data, not text", "check that this is the right file", Span(0, 0))
+        message = f"the file is not UTF-8 text: byte 0x{data[error.start]:02x} cannot be decoded"
+        return Problem(message, _SAVE_AS_UTF8, Span(offset, offset + 1))
+    return None

@@ -11,6 +11,7 @@ from ds_guard.lint.finding import Finding, Note
 from ds_guard.lint.knowledge.frontends import EVERY, titles
 from ds_guard.lint.project.accelerate import is_accelerate_file
 from ds_guard.lint.rule import RULES, Report, Rule, Subject
+from ds_guard.lint.rules.releases import bugs_in_accelerate_file
 from ds_guard.lint.run import Run, dotted
 
 _CONSEQUENCES = {
@@ -27,6 +28,12 @@ def _rules_for(subject: Subject) -> list[Rule]:
 
 def collect_reports(run: Run) -> list[Report]:
     """What the rules say, under the run's front ends, with one report for one cause."""
+    reports = _unweighed_reports(run)
+    causes = _failure_under_each(run, reports)
+    return _one_per_cause([_weigh(report, run.frontends, causes) for report in reports])
+
+
+def _unweighed_reports(run: Run) -> list[Report]:
     subject: Subject = "text"
     if isinstance(run.document.data, dict):
         subject = "accelerate" if run.caller is None and is_accelerate_file(run.document) else "config"
@@ -36,8 +43,9 @@ def collect_reports(run: Run) -> list[Report]:
             if not report.only.isdisjoint(run.frontends):
                 report.rule = rule.name
                 reports.append(report)
-    reports = _fold_placeholders(_fold_autos(reports, run))
-    return _one_per_cause([_weigh(report, run.frontends) for report in reports])
+    if subject == "accelerate":
+        reports += bugs_in_accelerate_file(run)
+    return _fold_placeholders(_fold_autos(reports, run))
 
 
 def _fold_autos(reports: list[Report], run: Run) -> list[Report]:
@@ -72,15 +80,44 @@ def _fold_placeholders(reports: list[Report]) -> list[Report]:
     return [first, *(report for report in reports if not is_caused(report))]
 
 
-def _weigh(report: Report, frontends: frozenset[str]) -> Report:
-    """A fault that only some of the possible front ends hit is a warning that names them."""
+def _failure_under_each(run: Run, reports: list[Report]) -> dict[str, Report]:
+    """An error for each front end, if each has one but none is common to them all. Otherwise empty."""
+    errors = [report for report in reports if report.severity == "error"]
+    if not errors or any(report.only >= run.frontends for report in errors) or _is_autotuning_input(run):
+        return {}
+    causes = {}
+    for name in sorted(run.frontends):
+        own = [report for report in errors if name in report.only]
+        if not own:
+            # An "auto" passes while any possible front end fills it, so this one is asked alone.
+            alone = Run(run.document, run.release, frozenset({name}), run.world_size, run.caller)
+            own = [report for report in _unweighed_reports(alone) if report.severity == "error"]
+        if not own:
+            return {}
+        causes[name] = own[0]
+    return causes
+
+
+def _is_autotuning_input(run: Run) -> bool:
+    """The autotuner rewrites such a config before any front end reads it."""
+    block = run.data.get("autotuning")
+    return isinstance(block, dict) and block.get("enabled") is not False
+
+
+def _weigh(report: Report, frontends: frozenset[str], causes: dict[str, Report]) -> Report:
+    """A fault that only some front ends hit names them. It is an error only if the others fail too."""
     if report.only >= frontends:
         return report
+    message = f"under {titles(report.only & frontends)}, {report.message}"
+    if causes and report.severity == "error":
+        other = min(frontends - report.only)
+        label = f"{titles(frozenset({other}))} fails too: {causes[other].message}"
+        return replace(report, message=message, label=label)
     return replace(
         report,
         severity="warning" if report.severity == "error" else report.severity,
         phase=None,
-        message=f"under {titles(report.only & frontends)}, {report.message}",
+        message=message,
         label=report.label or ("the run fails there" if report.phase else ""),
     )
 

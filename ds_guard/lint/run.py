@@ -11,7 +11,7 @@ from ds_guard.config.conversion import broken_bound, convert
 from ds_guard.config.document import Document, KeyPath
 from ds_guard.config.schema import Key, Release
 from ds_guard.config.values import ABSENT, INVALID, UNKNOWN, kind_of
-from ds_guard.lint.knowledge.frontends import HUGGING_FACE, PLAIN, fillers
+from ds_guard.lint.knowledge.frontends import HUGGING_FACE, LIGHTNING, LIGHTNING_ADDS, fillers
 
 # Deeper than any key that DeepSpeed reads; it also ends the walk of a dict that holds itself.
 _MAX_DEPTH = 8
@@ -72,6 +72,8 @@ class Run:
         """By the path that the release's schema uses, whichever alias was written."""
         self.strays: list[Stray] = []
         self._values = dict(release.defaults)
+        if frontends == LIGHTNING:
+            self._values.update(dict.fromkeys(LIGHTNING_ADDS, UNKNOWN))
         self._params: dict[str, dict[str, Any]] = {}
         self._read_block((), release.root, self.data)
 
@@ -155,8 +157,8 @@ class Run:
 
     @cached_property
     def is_for_hugging_face(self) -> bool:
-        """Plain DeepSpeed is ruled out, or the file counts on a front end to fill it."""
-        if self.frontends.isdisjoint(PLAIN):
+        """The other front ends are ruled out, or the file counts on a front end to fill it."""
+        if self.frontends <= HUGGING_FACE:
             return True
         return self.frontends >= HUGGING_FACE and any(self.is_filled(*text) for text in self.texts)
 
@@ -173,7 +175,8 @@ class Run:
         switches = {name: self.value(f"{name}.enabled") for name in ("fp16", "bf16")}
         chosen = [name for name, value in switches.items() if value]
         if not chosen and UNKNOWN not in switches.values():
-            return "fp32"
+            is_open = self.frontends == LIGHTNING and not self.data.keys() >= switches.keys()
+            return UNKNOWN if is_open else "fp32"
         return chosen[0] if len(chosen) == 1 else UNKNOWN
 
     def offload(self, what: str) -> Any:

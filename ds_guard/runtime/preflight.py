@@ -26,6 +26,7 @@ from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.reading import dict_document, parse_document, read_document
 from ds_guard.config.schema import Release, known_releases, parse_version
 from ds_guard.config.signatures import signatures_in
+from ds_guard.config.values import is_finite
 from ds_guard.errors import ConfigError, UsageError
 from ds_guard.events.models import StopEvent
 from ds_guard.events.redaction import redact_text
@@ -142,15 +143,15 @@ def _document(arguments: Mapping[str, Any]) -> Document | None:
         text = base64.urlsafe_b64decode(os.fspath(source)).decode("utf-8")
     except ValueError:
         return read_document(source)
-    document = parse_document(text, "config.json")
+    document = parse_document(text, "<base64>", "hjson")
     if not isinstance(document.data, dict) and not text.lstrip().startswith("{"):
         return read_document(source)  # a missing path that happens to decode
-    return replace(document, name="<base64>", duplicates=[])
+    return replace(document, duplicates=[])
 
 
 def _file_document(path: str) -> Document:
-    # DeepSpeed reads Hjson whatever the file is called, and the reader goes by the name.
-    document = replace(read_document(path, "config.json"), name=path)
+    # DeepSpeed reads Hjson whatever the file is called.
+    document = read_document(path, syntax="hjson")
     if document.unreadable:
         # DeepSpeed has no size limits, and reads in the locale's encoding.
         with contextlib.suppress(Exception), open(path) as file:
@@ -223,7 +224,7 @@ def _deepspeed_accepts(config: dict[str, Any]) -> bool:
 
 
 def _with_fp16_verdict(run: Run, reports: list[Report]) -> list[Report]:
-    """Validates the fp16 block through GuardedFP16Config, whose refusals hold on every release."""
+    """Validates the fp16 block through GuardedFP16Config, but refuses no value that the release trains with."""
     block = run.data.get("fp16")
     if not isinstance(block, dict):
         return reports
@@ -244,8 +245,17 @@ def _with_fp16_verdict(run: Run, reports: list[Report]) -> list[Report]:
             named = [field for field in fp16.DEFAULTS if f"fp16.{field} " in problem["msg"]]
             if named or not is_raw:
                 for field in named or problem["loc"][:1]:
-                    _refuse_field(str(field), problem["msg"], reports)
+                    if not _trains_despite_warning(run, str(field), reports):
+                        _refuse_field(str(field), problem["msg"], reports)
     return reports
+
+
+def _trains_despite_warning(run: Run, field: str, reports: list[Report]) -> bool:
+    """Older releases train with some values that later ones refuse, such as a min_loss_scale of 0."""
+    if field == "loss_scale" and not is_finite(run.value("fp16.loss_scale")):
+        return False  # no step would ever be taken
+    is_warned_of = any(report.path == ("fp16", field) and report.severity == "warning" for report in reports)
+    return is_warned_of and _deepspeed_accepts({"fp16": run.data["fp16"]})
 
 
 def _is_fraction(value: Any) -> bool:

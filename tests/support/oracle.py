@@ -159,3 +159,16 @@ def survives_nan(config):
         if "assert all_groups_norm > 0" not in traceback.format_exc():
             raise
         return False
+
+
+def resumes_with_its_weights(config, directory):
+    """Whether a fresh engine that loads a checkpoint gives the output of the engine that saved it."""
+    try:
+        saved, fresh = _linear_engine(config), _linear_engine(config)
+        output = _output_after(saved, [1])
+        assert output != 0
+        saved.save_checkpoint(directory)
+        fresh.load_checkpoint(directory)
+        return _output_after(fresh, []) == output
+    finally:
+        _forget_groups(prepare_deepspeed())

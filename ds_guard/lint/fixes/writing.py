@@ -27,7 +27,8 @@ def write_fixed(path: Path, before: str, after: str) -> None:
 
 def unified_diff(name: str, before: str, after: str) -> Iterator[str]:
     """The lines of a patch that `git apply` and `patch -p1` take."""
-    name = Path(os.path.relpath(name)).as_posix()
+    # Neither tool follows a symbolic link, so the patch names the file behind it.
+    name = Path(os.path.relpath(os.path.realpath(name))).as_posix()
     ending = "\t" if " " in name else ""
     old, new = f"a/{name}{ending}", f"b/{name}{ending}"
     for line in difflib.unified_diff(_LINE.findall(before), _LINE.findall(after), old, new):

@@ -1,4 +1,4 @@
-"""What Transformers and Accelerate do to a config before DeepSpeed sees it."""
+"""What Transformers, Accelerate and Lightning do to a config before DeepSpeed sees it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ LIGHTNING = frozenset({"lightning"})
 AUTO = PLAIN | HUGGING_FACE
 """What `--frontend auto` stands for."""
 EVERY = AUTO | LIGHTNING
+READ_STRICT_JSON = HUGGING_FACE | LIGHTNING
+FILL_NO_AUTO = PLAIN | LIGHTNING
 NONE: frozenset[str] = frozenset()
 
 _TITLES = {
@@ -55,6 +57,8 @@ FILLED = {
     "zero_optimization.offload_param.device",
     "zero_optimization.offload_param.nvme_path",
 }
+# Lightning's Trainer adds these where they are absent. It also adds the fp16 or bf16 block of its precision.
+LIGHTNING_ADDS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 
 
 def possible_frontends(options: LintOptions) -> frozenset[str]:

@@ -29,7 +29,7 @@ class GithubReporter(Reporter):
             self._annotate(
                 _COMMANDS[finding.severity], title, document, finding.span, describe(finding, related)
             )
-            # A pull request may change only the other file of a conflict, and shows annotations on changed files.
+            # A pull request shows annotations on its changed files, and may change only the other one.
             for place in related:
                 if place.document.name != document.name:
                     own = f"{finding.file}:{finding.line or 1}:{finding.column or 1}"

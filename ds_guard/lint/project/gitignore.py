@@ -1,12 +1,16 @@
-"""Git's ignore rules, for a walk that does not need git."""
+"""Git's ignore rules. Git itself is asked only which of the ignored files it tracks."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+_GIT_SECONDS = 30
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 class Patterns:
@@ -30,10 +34,51 @@ class Patterns:
         return self._spec.check_file(relative).include
 
 
+class Repository:
+    """A work tree, for the files that git tracks although they match an ignore rule."""
+
+    def __init__(self, root: str) -> None:
+        self._root = os.path.abspath(root)
+
+    @cached_property
+    def tracked_though_ignored(self) -> set[str]:
+        """The absolute paths of those files and of their directories. Empty where git cannot answer."""
+        import subprocess
+
+        # A repository's fsmonitor setting names a program, and a hook's variables name another work tree.
+        command = [
+            "git",
+            "-c",
+            "core.fsmonitor=",
+            "ls-files",
+            "-z",
+            "--cached",
+            "--ignored",
+            "--exclude-standard",
+        ]
+        environment = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
+        try:
+            listed = subprocess.run(
+                command,
+                cwd=self._root,
+                env=environment,
+                capture_output=True,
+                check=True,
+                timeout=_GIT_SECONDS,
+            ).stdout
+        except (OSError, subprocess.SubprocessError):
+            return set()
+        files = [Path(os.fsdecode(name)) for name in listed.split(b"\0") if name]
+        return {os.path.join(self._root, path) for file in files for path in (file, *file.parents)}
+
+
 class IgnoreRules(NamedTuple):
     """The ignore files in force in one directory, outermost first."""
 
     layers: tuple[Patterns, ...] = ()
+    repository: Repository | None = None
+    is_ignored: bool = False
+    """The directory itself is ignored, so that no pattern can take a file in it back."""
 
     @classmethod
     def above(cls, directory: str) -> IgnoreRules:
@@ -44,20 +89,31 @@ class IgnoreRules(NamedTuple):
         for parent in reversed(start.parents):
             if root and parent.is_relative_to(root):
                 rules = rules.entering(str(parent))
-        return cls() if rules.ignores(str(start), is_directory=True) else rules
+        return cls() if rules._matches(str(start), is_directory=True) else rules
 
     def entering(self, directory: str) -> IgnoreRules:
-        # A nested repository answers to its own rules alone.
-        layers = [] if os.path.exists(os.path.join(directory, ".git")) else list(self.layers)
+        if os.path.exists(os.path.join(directory, ".git")):
+            rules = IgnoreRules(repository=Repository(directory))  # it answers to its own rules alone
+        else:
+            rules = self._replace(is_ignored=self._matches(os.path.abspath(directory), is_directory=True))
+        layers = list(rules.layers)
         for name in (".git/info/exclude", ".gitignore"):
             path = Path(directory, name)
             with contextlib.suppress(OSError):
                 if path.is_file():
                     lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
                     layers.append(Patterns(directory, lines))
-        return IgnoreRules(tuple(layers))
+        return rules._replace(layers=tuple(layers))
 
     def ignores(self, absolute_path: str, is_directory: bool) -> bool:
+        """As in git, the rules do not apply to a tracked file, or to a directory that holds one."""
+        if not self._matches(absolute_path, is_directory):
+            return False
+        return self.repository is None or absolute_path not in self.repository.tracked_though_ignored
+
+    def _matches(self, absolute_path: str, is_directory: bool) -> bool:
+        if self.is_ignored:
+            return True
         for layer in reversed(self.layers):
             verdict = layer.verdict(absolute_path, is_directory)
             if verdict is not None:

@@ -6,6 +6,7 @@ from ds_guard.lint.rules import (  # noqa: F401
     features,
     hugging_face,
     keys,
+    lightning,
     loss_scaling,
     optimizer,
     precision,

@@ -8,8 +8,10 @@ from ds_guard.config.values import ABSENT, INVALID, is_number, show, unquoted
 from ds_guard.lint.knowledge.frontends import (
     ACCELERATE,
     AUTO,
+    FILL_NO_AUTO,
     HUGGING_FACE,
     PLAIN,
+    READ_STRICT_JSON,
     TRAINER_ARGUMENTS,
     TRANSFORMERS,
     fillers,
@@ -53,12 +55,12 @@ def _unfilled(run: Run, path: KeyPath, help: str, deepspeed_takes_it: bool) -> R
     message = f'nothing fills the "auto" of {path[-1]}'
     setting = run.setting_at(path)
     is_dropped = setting is not None and setting.value is ABSENT
-    if run.frontends != PLAIN and (setting or run.is_for_hugging_face):
+    if not run.frontends <= FILL_NO_AUTO and (setting or run.is_for_hugging_face):
         fix = remove(path) if is_dropped or deepspeed_takes_it else None
         yield error(
             "initialize", path, message, help, only=HUGGING_FACE, fix=fix, label="Accelerate raises on it"
         )
-    elif run.frontends == PLAIN and (setting or path[1:2] == ("params",)):
+    elif run.frontends <= FILL_NO_AUTO and (setting or path[1:2] == ("params",)):
         label = (
             f"DeepSpeed uses {show(setting.key.default)}" if setting and is_dropped else "it is taken as text"
         )
@@ -145,7 +147,9 @@ def _float_warmup(run: Run) -> Report | None:
     if run.document.syntax != "hjson" or token.lstrip("-").isdigit():
         return None
     message = f"{token} is read as a float, and warmup_num_steps must be a whole number"
-    return error("initialize", path, message, f"write {steps}", only=HUGGING_FACE, fix=set_to(path, steps))
+    return error(
+        "initialize", path, message, f"write {steps}", only=READ_STRICT_JSON, fix=set_to(path, steps)
+    )
 
 
 @rule("warning", trainer(gradient_clipping=None), trainer(), options=UNDER_TRAINER)

@@ -59,9 +59,7 @@ def _refusal(run: Run, field: str, checked_since: str) -> Reports:
     elif field == "loss_scale_window" and run.value(f"fp16.{field}") == 0 and _is_dynamic(run):
         yield _report(problem, "training", f"DeepSpeed {run.release.name} divides by this during training")
     else:
-        yield _report(
-            problem, None, f"ds_guard.initialize refuses it, as does DeepSpeed from {checked_since}"
-        )
+        yield _report(problem, None, f"DeepSpeed refuses it from {checked_since} on")
 
 
 def _is_dynamic(run: Run) -> bool:

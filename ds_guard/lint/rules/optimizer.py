@@ -7,7 +7,7 @@ from typing import Any
 from ds_guard.config import changes
 from ds_guard.config.schema import lifetime
 from ds_guard.config.values import UNKNOWN, is_number, show
-from ds_guard.lint.knowledge.frontends import EVERY, HUGGING_FACE, PLAIN
+from ds_guard.lint.knowledge.frontends import EVERY, FILL_NO_AUTO, HUGGING_FACE, LIGHTNING, PLAIN
 from ds_guard.lint.knowledge.optimizer_class import TITLES, builtin_name, possible_classes
 from ds_guard.lint.knowledge.parameters import not_a_bool, not_a_number, unknown_parameter, unless_newer
 from ds_guard.lint.rule import (
@@ -53,6 +53,9 @@ def optimizer_type(run: Run) -> Reports:
         message, help = "the optimizer block has no type", 'add "type": "AdamW", or delete the block'
         if run.is_for_hugging_face:
             yield error("initialize", TYPE, message, help, only=HUGGING_FACE)
+        yield error(
+            "initialize", TYPE, message, help, only=LIGHTNING, label="Lightning then passes no optimizer"
+        )
         yield warning(TYPE, message, help, label="DeepSpeed ignores the block")
     if not isinstance(name, str) or builtin_name(run):
         return
@@ -209,7 +212,8 @@ def _betas(run: Run, betas: Any, in_torch: bool) -> Reports:
                 "torch's Adam takes betas only as floats",
                 "write 1e-12; Hjson reads 0.0 as a whole number",
             )
-            only = PLAIN if run.is_for_hugging_face else EVERY
+            # Strict JSON keeps 0.0 a float.
+            only = PLAIN if run.is_for_hugging_face or run.frontends == LIGHTNING else EVERY
             yield error_or_warning(
                 None if run.caller else "initialize", (*path, index), message, help, only=only
             )
@@ -311,4 +315,6 @@ def offload_needs_cpu_optimizer(run: Run) -> Reports:
     if is_open and run.offload("optimizer") in ("cpu", "nvme") and run.value("zero_force_ds_cpu_optimizer"):
         message = "optimizer offload refuses a torch optimizer, and the config names none of its own"
         help = 'add an optimizer block, pass DeepSpeedCPUAdam, or set "zero_force_ds_cpu_optimizer": false'
-        yield warning(run.at("zero_optimization.offload_optimizer"), message, help, on_key=True, only=PLAIN)
+        yield warning(
+            run.at("zero_optimization.offload_optimizer"), message, help, on_key=True, only=FILL_NO_AUTO
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ds_guard.config.values import INVALID, show, unquoted
-from ds_guard.lint.knowledge.frontends import AUTO, EVERY, HUGGING_FACE, PLAIN
+from ds_guard.lint.knowledge.frontends import AUTO, EVERY, LIGHTNING, PLAIN, READ_STRICT_JSON
 from ds_guard.lint.rule import Reports, error, rule, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config
 from ds_guard.lint.run import Run, dotted
@@ -41,15 +41,22 @@ def syntax(run: Run) -> Reports:
 
 @rule("error", _TRAINER_TEXT % ",", _TRAINER_TEXT % "", subject="text", options=UNDER_TRAINER)
 def strict_json(run: Run) -> Reports:
-    """The file is Hjson, and Transformers and Accelerate read only strict JSON.
+    """The file is Hjson, and Transformers, Accelerate and Lightning read only strict JSON.
 
     Comments, trailing commas and unquoted text work with `deepspeed.initialize` alone. In strict JSON, a
     top-level key that starts with `_` can hold a comment.
     """
     if problem := run.document.not_strict_json:
-        label = "Transformers and Accelerate read strict JSON"
+        readers = "Lightning reads" if run.frontends == LIGHTNING else "Transformers and Accelerate read"
+        label = f"{readers} strict JSON"
         yield error(
-            "config", None, problem.message, problem.help, span=problem.span, only=HUGGING_FACE, label=label
+            "config",
+            None,
+            problem.message,
+            problem.help,
+            span=problem.span,
+            only=READ_STRICT_JSON,
+            label=label,
         )
 
 
@@ -57,7 +64,7 @@ def strict_json(run: Run) -> Reports:
 def duplicate_key(run: Run) -> Reports:
     """A key is given twice in one block.
 
-    DeepSpeed refuses such a file. Transformers, Accelerate and YAML readers silently keep the last value.
+    DeepSpeed refuses such a file. The other front ends, and YAML readers, silently keep the last value.
     """
     document = run.document
     only_deepspeed_reads = document.not_strict_json or "zero_optimization" not in run.data
@@ -69,7 +76,7 @@ def duplicate_key(run: Run) -> Reports:
             yield error(
                 "config", path, message, help, span=again, also_span=first, only=refusing, label=label
             )
-        only = EVERY if document.syntax == "yaml" else HUGGING_FACE
+        only = EVERY if document.syntax == "yaml" else READ_STRICT_JSON
         yield warning(
             path, message, help, span=again, also_span=first, only=only, label="this one silently wins"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ds_guard.config.values import UNKNOWN, is_number, show
+from ds_guard.lint.knowledge.frontends import AUTO
 from ds_guard.lint.knowledge.optimizer_class import optimizer_class
 from ds_guard.lint.rule import Reports, error, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import SAVES, zero
@@ -153,4 +154,5 @@ def zero3_save(run: Run) -> Reports:
         path = run.at(name)
         message, help = "ZeRO stage 3 saves no whole weights", f'set "{path[-1]}": true'
         fix = None if run.has(old_name) else set_to(path, True, safe=False)
-        yield warning(path, message, help, fix=fix, label="save_16bit_model writes nothing")
+        # Lightning saves sharded checkpoints whatever the key says.
+        yield warning(path, message, help, fix=fix, only=AUTO, label="save_16bit_model writes nothing")

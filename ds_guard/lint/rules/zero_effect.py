@@ -65,7 +65,8 @@ def wrong_stage(run: Run) -> Reports:
     """A ZeRO setting that this stage does not use.
 
     Parameter offload, NVMe, ZeRO++ and the `stage3_` keys need stage 3; optimizer offload needs stage 1 or
-    above. An absent stage is 0, which turns ZeRO off.
+    above. An absent stage is 0, which turns ZeRO off. That, and an offload that does not happen, is a
+    warning. Any other key of another stage is harmless, and only advice.
     """
     settings, stage = _zero_settings(run), run.at(f"{ZERO}.stage")
     if settings and not run.has(f"{ZERO}.stage"):
@@ -76,7 +77,7 @@ def wrong_stage(run: Run) -> Reports:
         if stages and run.stage not in stages and not _asks_for_nothing(setting):
             message = f"{setting.path[-1]} has no effect at ZeRO stage {run.stage}"
             help = f"delete it, or use stage {stages[-1]}"
-            yield warning(
+            yield advice(
                 setting.path, message, help, on_key=True, also=stage, fix=remove(setting.path, safe=False)
             )
     if run.stage in (0, 1, 2):

@@ -1,4 +1,4 @@
-"""Why each error rule's failing example fails, in the words of DeepSpeed, Transformers or Accelerate."""
+"""Why each error rule's failing example fails, in the words of DeepSpeed or of its front end."""
 
 NO_KERNEL = "This op had not been implemented on CPU backend"
 _NOT_PERMITTED = "\n  Extra inputs are not permitted"
@@ -24,6 +24,7 @@ REASONS = {
     "invalid-choice": "offload_optimizer.device\n  Input should be 'none', 'cpu' or 'nvme'",
     "lamb-loss-scale": "lamb optimizer requires dynamic loss scaling",
     "legacy-stage1": "The deprecated version of ZeRO Stage 1 is not supported",
+    "lightning-key": "Do not set `gradient_accumulation_steps` in the DeepSpeed config",
     "loss-scale": "fp16.loss_scale must be >= 0",
     "loss-scale-window": "fp16.loss_scale_window must be > 0",
     "master-weights": "Master weights feature requires ZeRO-2 Offload with DeepSpeedCPUAdam",

@@ -109,6 +109,15 @@ def test_the_overflow_check_is_missed_exactly_where_nan_gets_through(one_rank, r
     assert warns(config, release, "overflow-check") != survives
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("size", [1, 2])
+def test_hpz_is_warned_of_exactly_where_it_spoils_a_resume(two_ranks, release, size, tmp_path):
+    zero = {"stage": 3, "zero_hpz_partition_size": size, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    resumed = two_ranks.run(oracle.resumes_with_its_weights, config, str(tmp_path))
+    assert warns(config, release, "upstream-bug") != all(resumed)
+
+
 def test_every_error_rule_has_its_reason():
     assert set(REASONS) == {rule.name for rule in all_rules().values() if rule.severity == "error"}
 

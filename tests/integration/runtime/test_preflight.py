@@ -109,13 +109,15 @@ def test_pipeline_stages_are_no_replicas(two_ranks):
 
 
 @pytest.mark.core
-def test_the_fp16_checks_hold_on_every_release_unless_ignored(one_rank):
-    config = {**BATCH, "fp16": {"enabled": True, "loss_scale_window": 0, "min_loss_scale": 0}}
-    assert errors(one_rank, config, optimizer="own") == ["fp16.loss_scale_window", "fp16.min_loss_scale"]
+def test_the_fp16_checks_hold_unless_ignored(one_rank):
+    config = {**BATCH, "fp16": {"enabled": True, "loss_scale_window": 0, "loss_scale": 0}}
+    assert errors(one_rank, config, optimizer="own") == ["fp16.loss_scale_window"]
     guard = GuardConfig(ignore=["loss-scale-window"])
-    assert errors(one_rank, config, optimizer="own", guard=guard) == ["fp16.min_loss_scale"]
-    block = {"ds_guard": {"ignore": ["loss-scale-window", "min-loss-scale"]}}
+    assert errors(one_rank, config, optimizer="own", guard=guard) == []
+    block = {"ds_guard": {"ignore": ["loss-scale-window"]}}
     assert errors(one_rank, config | block, optimizer="own") == []
+    config["fp16"]["loss_scale"] = float("inf")
+    assert errors(one_rank, config, optimizer="own") == ["fp16.loss_scale"]
 
 
 @pytest.mark.core
@@ -123,6 +125,11 @@ def test_the_fp16_checks_hold_on_every_release_unless_ignored(one_rank):
     "settings",
     [
         {"min_loss_scale": 0.5},
+        {"min_loss_scale": 0},
+        {"min_loss_scale": -1},
+        {"min_loss_scale": True},
+        {"loss_scale_window": -1},
+        {"loss_scale": -8},
         {"opt_level": "O2"},
         {"enabled": False, "loss_scale_window": "x"},
         {"hysteresis": 0},
@@ -132,6 +139,7 @@ def test_an_fp16_block_is_refused_only_if_the_release_fails_on_it(one_rank, sett
     config = {**BATCH, "fp16": {"enabled": True, **settings}, "zero_optimization": {"stage": 1}}
     [failure] = one_rank.run(oracle.failure, config)
     assert bool(errors(one_rank, config, optimizer="own")) == bool(failure)
+    assert bool(one_rank.run(oracle.guarded_failure, config)[0]) == bool(failure)
 
 
 def verdict_with_a_stricter_model(config):

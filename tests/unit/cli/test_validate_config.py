@@ -128,6 +128,30 @@ def test_a_walk_ignores_what_git_ignores(project):
     assert project.report("out", "top.json")["files"] == ["out/back.json", "top.json"]
 
 
+def test_a_walk_checks_what_git_tracks_although_it_is_ignored(project, monkeypatch):
+    subprocess.run(["git", "init", "-q"], check=True)
+    project.write(".gitignore", "*.json\nout/\n!out/deep/back.hjson\n")
+    tracked = ["d\u00e9 s.json", "out/deep/kept.hjson", "sub/ds.json"]
+    for name in [*tracked, "other.json", "out/made.hjson", "out/deep/back.hjson", "sub/other.json"]:
+        project.write(name, CLEAN)
+    subprocess.run(["git", "add", "--force", *tracked], check=True)
+    assert project.report()["files"] == tracked
+    assert project.report("sub")["files"] == ["sub/ds.json"]
+    monkeypatch.setenv("PATH", "")
+    assert project.report()["files"] == []
+
+
+@pytest.mark.parametrize("paths", [["link.json"], ["linked/ds.json"], ["."]])
+def test_a_patch_for_a_symbolic_link_applies(project, paths):
+    subprocess.run(["git", "init", "-q"], check=True)
+    real = project.write("real/ds.json", WITH_ERROR)
+    os.symlink("real/ds.json", "link.json")
+    os.symlink("real", "linked")
+    subprocess.run(["git", "apply"], input=project.run("--diff", *paths).out, text=True, check=True)
+    assert real.read_text() == CLEAN
+    assert os.path.islink("link.json")
+
+
 def test_an_empty_directory_says_so(project):
     assert project.run()[:2] == (0, "No DeepSpeed configs found.\n")
 

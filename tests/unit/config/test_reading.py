@@ -124,7 +124,7 @@ def test_duplicates_are_recorded_and_the_last_is_kept():
     [
         (b"", "is empty", (1, 1)),
         (b"# nothing\n", "only comments", (1, 1)),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary", (1, 1)),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not UTF-8 text", (1, 1)),
         (b'{\n "a": {"b": 1', "'{' is never closed", (2, 7)),
         (b'{\n "a": ', "ends where a value", (2, 7)),
         (b'{\n "a": "b,\n}', "string is never closed", (2, 7)),
@@ -254,3 +254,35 @@ def test_any_yaml_is_read_as_pyyaml_reads_it(text):
         assert expected is None or "own anchor" in document.unreadable.message
     else:
         assert repr(document.data) == repr(expected)
+
+
+@pytest.mark.parametrize("name", ["zero.yaml", "ZERO.YML"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"size": 2e8}',
+        '\ufeff\r\n{\r\n\t"size": 2e8,\r\n}',
+        "# why\n// and how\n{\n size: 2e8\n}",
+        '/* a */ {"size": 2e8}',
+    ],
+)
+def test_json_under_a_yaml_name_is_read_as_deepspeed_reads_it(name, text):
+    document = parse(text.encode(), name)
+    assert (document.syntax, document.data) == ("hjson", {"size": 200_000_000})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "size: 2e8\n",
+        '{"distributed_type": "DEEPSPEED", "size": 2e8}',
+        '{"deepspeed": "ds.json", "size": 2e8}',
+        "{size: 2e8, optimizer: {type: AdamW}}",
+    ],
+)
+def test_yaml_stays_yaml_with_or_without_braces(text):
+    assert parse(text, "a.yaml").data == yaml.safe_load(text)
+
+
+def test_broken_json_under_a_yaml_name_is_explained_as_json():
+    assert "'{' is never closed" in parse('{"a": {"b": 1}', "a.yaml").unreadable.message

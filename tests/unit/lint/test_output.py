@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import parse_document
 from ds_guard.lint.finding import Finding, Note
 from ds_guard.lint.output.reporter import FORMATS, Totals, open_reporter
@@ -138,3 +139,57 @@ def test_formats_are_well_formed_without_any_file(project):
     assert project.report()["findings"] == []
     assert json.loads(project.run("--format", "sarif").out)["runs"][0]["results"] == []
     assert ElementTree.fromstring(project.run("--format", "junit").out).get("tests") == "0"
+
+
+def conflict(format, name="ds.json", label="pinned here"):
+    """A finding on a script's flag, with a note in a config."""
+    script = Document("launch.sh", None, "train.py \\\n    --learning_rate 2e-5 \\\n")
+    config = parse_document("{" + "\n" * 11 + '  "lr": 1e-4\n}', name)
+    notes = (Note(config.entries["lr",].value, label, config),)
+    words = ("--learning_rate", "syntax", "error", "the rates differ", "mend it", "Trainer refuses")
+    stream = io.StringIO()
+    reporter = open_reporter(format, stream, "0.20.3")
+    reporter.add_file(script, [Finding("launch.sh", 2, 5, *words, Span(15, 35), notes)], strict=False)
+    reporter.finish(Totals(1, Counter(error=1)))
+    return stream.getvalue()
+
+
+def test_a_conflict_shows_a_frame_in_each_file(monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert conflict("text").splitlines()[:10] == [
+        "error[syntax]: the rates differ",
+        "  --> launch.sh:2:5",
+        "   |",
+        " 2 |     --learning_rate 2e-5 \\",
+        "   |     ^^^^^^^^^^^^^^^^^^^^ Trainer refuses",
+        "  ::: ds.json:12:9",
+        "   |",
+        '12 |   "lr": 1e-4',
+        "   |         ---- pinned here",
+        "   = help: mend it",
+    ]
+
+
+def test_a_conflict_names_the_other_file_in_every_format():
+    (finding,) = json.loads(conflict("json"))["findings"]
+    assert finding["related"] == [{"file": "ds.json", "line": 12, "column": 9, "label": "pinned here"}]
+    (result,) = json.loads(conflict("sarif"))["runs"][0]["results"]
+    assert result["relatedLocations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "ds.json"},
+        "region": {"startLine": 12, "startColumn": 9, "endLine": 12, "endColumn": 13},
+    }
+    own, other = conflict("github").splitlines()
+    assert own.startswith("::error file=launch.sh,line=2,col=5,") and "ds.json:12:9: pinned here" in own
+    assert other.startswith("::notice file=ds.json,line=12,col=9,") and "launch.sh:2:5: the rates" in other
+    failure = ElementTree.fromstring(conflict("junit")).find("testsuite/testcase/failure")
+    assert "note: ds.json:12:9: pinned here" in failure.text
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_name_and_the_label_of_the_other_place_stay_text(format, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    output = conflict(format, name="a\n::error::\x1b<b>.json", label=AWKWARD_KEY)
+    assert output.replace("\n", "").isprintable()
+    assert "\n::error" not in output
+    if format == "junit":
+        assert "<b>.json" in ElementTree.fromstring(output).find("*/*/failure").text

@@ -202,7 +202,7 @@ def test_versions(asked, named, data_from):
         ({"deepspeed_version": "0.14"}, "no data for DeepSpeed 0.14"),
         ({"deepspeed_version": "latest"}, "'latest' is not a DeepSpeed version"),
         ({"world_size": 0}, "the world size must be"),
-        ({"frontend": "lightning"}, "unknown front end 'lightning'"),
+        ({"frontend": "keras"}, "unknown front end 'keras'"),
         ({"select": ["no-such-rule"]}, "unknown rule 'no-such-rule'"),
         ({"ignore": "unknown-kye"}, "did you mean unknown-key"),
     ],
