@@ -20,7 +20,6 @@ from ds_guard.lint.options import LintOptions
 from ds_guard.lint.project import accelerate
 from ds_guard.lint.run import Run, dotted
 
-_SWIFT_PRESET = re.compile(r"zero([0-3])(_offload)?")
 _MEGATRON_SPLITS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "ds_sequence_parallel_size")
 _SPLITS_RANKS = re.compile(r"parallel|pipe.*stages|num_stages|autotp|(?:^|[._])[tpmsce]p(?:_size|_degree)?$")
 _SPLITS_RANKS_IN_CODE = re.compile(r"\bmpu\b|PipelineModule|mesh_param")
@@ -151,21 +150,17 @@ class Job:
 
     @cached_property
     def stage(self) -> Value:
-        given = self.launch.arguments.given.get("deepspeed")
-        if (
-            self.launch.framework == "swift"
-            and given
-            and (preset := _SWIFT_PRESET.fullmatch(str(given.value)))
-        ):
-            return Value(int(preset[1]), given)
         return Value(self.run.stage, self.key("zero_optimization.stage")) if self.has_config else Value()
 
     @cached_property
     def data_parallel_size(self) -> int | None:
         """None if the ranks may be split among parts of one model in a way that cannot be seen."""
         launch, size = self.launch, self.world_size.value
-        if not size or (launch.script and _SPLITS_RANKS_IN_CODE.search(launch.script.document.text)):
+        source = launch.script.document.text if launch.script else ""
+        if not size or _SPLITS_RANKS_IN_CODE.search(source):
             return None
+        if launch.frontend == "auto" and re.search(r"""["']train_(micro_)?batch_size""", source):
+            return None  # the script sets the batch sizes itself
         if launch.accelerate and accelerate.data_parallel_size(launch.accelerate, size) is None:
             return None
         for name, given in (*launch.arguments.given.items(), *launch.launcher_flags.given.items()):

@@ -117,8 +117,8 @@ def _config_findings(job: Job, options: LintOptions, explained: set[str]) -> Ite
 
 def _holds(job: Job, report: Report) -> bool:
     """False for what a rule says only because it cannot see the launch."""
-    if job.is_inline:
-        return report.rule == "upstream-bug"  # the Accelerate file's own rules say the rest
+    if job.is_inline or job.launch.preset:
+        return report.rule == "upstream-bug"  # the user did not write this config
     if report.rule == "parallel-size":
         return job.data_parallel_size in (None, job.world_size.value)
     if report.rule == "trainer-argument-ignored" and job.is_trainer and report.path:
@@ -175,10 +175,8 @@ def _accelerate_findings(job: Job, options: LintOptions) -> Iterator[Finding]:
     # The launch knows better than the file alone where the config is, and what its values are.
     superseded = ("missing-config-file", "upstream-bug")
     for report in collect_reports(Run(document, job.release, job.frontends, options.world_size)):
-        is_overridden = bool(report.path) and (report.path or ())[-1] in launch.launcher_flags.given
-        if report.rule in superseded or (
-            is_overridden and report.rule != "accelerate-key" and report.path == ("mixed_precision",)
-        ):
+        is_replaced = report.path == ("mixed_precision",) and "mixed_precision" in launch.launcher_flags.given
+        if report.rule in superseded or is_replaced:
             continue
         if _is_shown(report.rule, report.severity, options, (document, launch.place.document)):
             yield place(report, document)

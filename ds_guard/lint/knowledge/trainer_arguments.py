@@ -83,10 +83,7 @@ _OWN_DEFAULTS: dict[str | None, dict[str, Any]] = {
     "axolotl": {"fp16_full_eval": False, "bf16_full_eval": False},
 }
 _CHANGED_BY_TRL = ("learning_rate", "bf16", "logging_steps", "per_device_train_batch_size")
-_CLASS = r"\b(?:Seq2Seq)?TrainingArguments\b"
-_PARSES_CLASS = re.compile(rf"HfArgumentParser\([^)]*{_CLASS}")
-_IMPORTS_OTHER_CLASS = re.compile(rf"from (?!transformers\b)\S+ import (?:\([^)]*|.*){_CLASS}")
-_SUBCLASSES_OTHER = re.compile(rf"class {_CLASS}(?!\((?:transformers\.)?{_CLASS}\))")
+_PARSES_STOCK_CLASS = re.compile(r"HfArgumentParser\([^)]*\b(?:Seq2Seq)?TrainingArguments\b")
 
 
 def read(arguments: Arguments, name: str, convert: Convert, default: Any = UNKNOWN) -> Value:
@@ -104,7 +101,6 @@ class TrainerArguments:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._arguments = launch.arguments
-        self._source = launch.script.document.text if launch.script else ""
         self._values: dict[str, Value] = {}
 
     def __getitem__(self, name: str) -> Value:
@@ -113,8 +109,6 @@ class TrainerArguments:
         return self._values[name]
 
     def _find(self, name: str) -> Value:
-        if self._is_in_source(name, rf"\.{name}\s*[-+*/]*=(?!=)|setattr\([^)]*{name}"):
-            return Value()
         own_name = _AXOLOTL_NAMES.get(name, name) if self._launch.framework == "axolotl" else name
         for spelling in (own_name, _OLD_NAMES.get(name, own_name)):
             if (found := read(self._arguments, spelling, ARGUMENTS[name][0])).given:
@@ -125,8 +119,6 @@ class TrainerArguments:
         framework, given = self._launch.framework, self._arguments.given
         if (
             not self._arguments.is_complete
-            or not self.takes_flags_as_they_are
-            or self._is_in_source(name, rf"\b{name}\s*[:=](?!=)")
             or any(name.startswith(flag) and flag not in ARGUMENTS for flag in given)  # argparse abbreviates
             or (name == "warmup_steps" and "warmup_ratio" in given)
             or (name in _CHANGED_BY_TRL and self.uses_trl)
@@ -152,25 +144,21 @@ class TrainerArguments:
                 return Value()  # `bf16: auto` falls back on fp16
         return found
 
-    def _is_in_source(self, name: str, pattern: str) -> bool:
-        return name in self._source and re.search(pattern, self._source) is not None
-
     @cached_property
     def uses_trl(self) -> bool:
         imports = self._launch.script.imports if self._launch.script else ()
         return self._launch.framework == "trl" or any(name.partition(".")[0] == "trl" for name in imports)
 
-    @cached_property
+    @property
     def takes_flags_as_they_are(self) -> bool:
         """False for a script that builds the Trainer's arguments by hand."""
-        has_parser = "HfArgumentParser" in self._source or "TrlParser" in self._source
-        return has_parser or not re.search(r"(?<!class )\b\w*TrainingArguments\(|argparse", self._source)
+        return self._launch.script is None or not self._launch.script.has_own_parser
 
     @cached_property
     def has_stock_parser(self) -> bool:
         """The script parses Transformers' own class, or a subclass whose fields stand in the same file."""
-        return bool(
-            _PARSES_CLASS.search(self._source)
-            and not _IMPORTS_OTHER_CLASS.search(self._source)
-            and not _SUBCLASSES_OTHER.search(self._source)
-        )
+        script = self._launch.script
+        if script is None or not _PARSES_STOCK_CLASS.search(script.document.text):
+            return False
+        classes = (name for name in script.imports if name.endswith("TrainingArguments"))
+        return all(name.startswith("transformers.") for name in classes)

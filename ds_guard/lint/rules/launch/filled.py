@@ -241,7 +241,8 @@ def config_given_twice(job: Job) -> LaunchReports:
         precision = key_in(launch.accelerate, "mixed_precision")
         keys.append(precision if precision and precision.value is not None else None)
     if given := [key for key in keys if key]:
-        message = f"{named.name} cannot be given beside the Accelerate file's {', '.join(key.name for key in given)}"
+        names = ", ".join(key.name.removeprefix(f"{BLOCK}.") for key in given)
+        message = f"{named.name} cannot be given beside the Accelerate file's {names}"
         help = f"delete those from the Accelerate file, or launch without {named.name}"
         yield error(named, message, help, "Accelerate raises when the script starts", (given[0], "set here"))
 

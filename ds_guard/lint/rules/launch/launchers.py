@@ -11,19 +11,10 @@ from ds_guard.lint.knowledge.trainer_arguments import Value, as_text, read
 from ds_guard.lint.rules.launch.examples import plain_config, plain_script
 from ds_guard.lint.rules.launch.report import LaunchReports, error, launch_rule, refusal, warning
 
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
-_COUNTS, _FILTERS = ("num_gpus", "num_accelerators", "num_nodes"), ("include", "exclude")
+_TORCHRUN = ("torchrun", "torch.distributed.launch")
+_COUNTS, _FILTERS = ("num_gpus", "num_nodes"), ("include", "exclude")
 _ACCELERATE_MODES = ("use_deepspeed", "multi_gpu", "use_fsdp", "cpu", "tpu")
 _FAILS = "the launcher fails"
-
-
-def _first_given(job: Job, *names: str) -> Value:
-    """The first of the launcher's flags that is given with a whole number."""
-    return next((value for name in names if (value := job.option(name, as_int)).given), Value())
-
-
-def _has_hostfile(job: Job) -> bool:
-    return not job.launch.launcher_flags.given.keys().isdisjoint(("hostfile", "H"))
 
 
 @launch_rule(
@@ -51,7 +42,7 @@ def launcher_conflict(job: Job) -> LaunchReports:
         if (
             nodes.given
             and (nodes.value or 1) > 1
-            and not _has_hostfile(job)
+            and "hostfile" not in flags
             and job.launch.launcher_flags.is_complete
         ):
             message, label = (
@@ -95,7 +86,7 @@ def _torchrun_nodes(job: Job) -> LaunchReports:
         help, label = "give --rdzv_endpoint instead of --standalone", "torchrun waits until it times out"
         yield refusal(job, (standalone, nodes), message, help, label)
     elif is_static and nodes.is_known and rank.is_known and rank.value >= nodes.value:
-        message = f"the node rank is {rank.value}, and there {'is 1 node' if nodes.value == 1 else f'are {nodes.value} nodes'}"
+        message = f"the node rank is {rank.value}, and --nnodes is {nodes.value}"
         yield refusal(
             job, (rank, nodes), message, "count the nodes from 0, up to --nnodes", "the ranks never meet"
         )
@@ -119,7 +110,7 @@ def visible_devices_ignored(job: Job) -> LaunchReports:
     if launcher == "accelerate":
         chosen = job.accelerate_option("gpu_ids", str, "all")
         used = [] if chosen.value == "all" else re.findall(r"\d+", chosen.value or "")
-    elif launcher == "deepspeed" and (chosen := _first_given(job, "num_gpus", "num_accelerators")).value:
+    elif launcher == "deepspeed" and (chosen := job.option("num_gpus", as_int)).value:
         used = [str(number) for number in range(min(chosen.value, 64))]
     elif launcher == "deepspeed" and (chosen := job.option("include", as_text)).value:
         used = (
@@ -140,9 +131,9 @@ def visible_devices_ignored(job: Job) -> LaunchReports:
 def _processes_per_node(job: Job) -> Value:
     launcher = job.launch.launcher or ""
     if launcher in _TORCHRUN:
-        return _first_given(job, "nproc_per_node", "nproc")
+        return job.option("nproc_per_node", as_int)
     if launcher == "deepspeed":
-        return _first_given(job, "num_gpus", "num_accelerators")
+        return job.option("num_gpus", as_int)
     if launcher == "accelerate" and job.accelerate_option("num_machines", as_int, 1).value == 1:
         return job.accelerate_option("num_processes", as_int, None)
     given = job.variable("NPROC_PER_NODE") if launcher.startswith(("swift", "llamafactory")) else None
@@ -188,7 +179,11 @@ def too_few_gpus(job: Job) -> LaunchReports:
         )
 
 
-_SLURM = "#!/bin/bash\n#SBATCH --ntasks-per-node=%d\nsrun torchrun --nproc_per_node 8 train.py --deepspeed_config ds.json\n"
+_SLURM = """\
+#!/bin/bash
+#SBATCH --ntasks-per-node=%d
+srun torchrun --nproc_per_node 8 train.py --deepspeed_config ds.json
+"""
 
 
 @launch_rule("warning", {"job.slurm": _SLURM % 8} | plain_config(), {"job.slurm": _SLURM % 1})
