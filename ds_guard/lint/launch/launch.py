@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ds_guard.config.document import Document
-from ds_guard.lint.launch.command import Command, Place
+from ds_guard.config.values import UNKNOWN
+from ds_guard.lint.launch.command import Command, Place, Word
 from ds_guard.lint.options import Frontend
 
 Framework = Literal["llamafactory", "swift", "axolotl", "lightning", "trl"]
+Role = Literal["config", "accelerate", "recipe", "script", "model", "dataset", "checkpoint", "hostfile"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Given:
     UNKNOWN if it cannot be known.
     """
     place: Place
+    word: Word | None = None
+    """The value as a command gave it, with its unknown parts."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,19 @@ class Arguments:
     is_complete: bool = True
     """False if more may be passed, as through `"$@"`. An absent one then need not have its default."""
 
+    def text(self, name: str) -> str | None:
+        """A single, known value as text."""
+        given = self.given.get(name)
+        if given is None or given.value is UNKNOWN or type(given.value) not in (str, int):
+            return None
+        return str(given.value)
+
 
 @dataclass(frozen=True)
 class NamedPath:
     """A file or directory that the launch needs."""
 
-    role: Literal["config", "accelerate", "recipe", "script", "model", "dataset", "checkpoint", "hostfile"]
+    role: Role
     given: Given
     path: str | None
     """Where it is, from ds_guard's working directory. None if it was not found."""
@@ -58,6 +69,16 @@ class TrainingScript:
     imports: frozenset[str]
     flags: frozenset[str] | None
     """All that its parser accepts, as in `--local_rank`. None if it may accept others."""
+    frontends: frozenset[Frontend] = frozenset()
+    """Those that it, or a module beside it, starts DeepSpeed through."""
+    hands_on_config: bool = False
+    """`deepspeed.initialize` gets the config's path, and not a dict that the script may have changed."""
+    has_own_parser: bool = False
+    """It builds an argparse parser, so Trainer's arguments are whatever its code makes of the flags."""
+    own_defaults: frozenset[str] = frozenset()
+    """Fields that its subclass of Trainer's arguments declares again."""
+    assigned: frozenset[str] = frozenset()
+    """Trainer's arguments that its code sets, whatever the flags say."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +108,7 @@ class Launch:
     """A local model's `config.json`."""
     pinned: Mapping[str, str] = field(default_factory=dict)
     """The releases that the project's requirements pin, by package."""
+    preset: str | None = None
+    """The built-in config that it names, such as "zero3". `config` then holds what is sure of it."""
+    recipe: Document | None = None
+    uses_deepspeed: bool = True

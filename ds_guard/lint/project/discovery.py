@@ -1,19 +1,24 @@
-"""Finds DeepSpeed and Accelerate configs by their content."""
+"""Finds configs, scripts and recipes by their content."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from enum import Enum
+from typing import Any
 
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.schema import top_level_keys
 from ds_guard.lint.project.gitignore import IgnoreRules
+from ds_guard.lint.spelling import nearest
 
 HEAD_BYTES = 64 * 2**10
-SUFFIXES = frozenset({".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", ".cfg", "", *YAML_SUFFIXES})
+SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".slrm", ".sl", ".job", ".pbs", ".sub")
+_CONFIG_SUFFIXES = (".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", ".cfg", *YAML_SUFFIXES)
+SUFFIXES = frozenset({"", *_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES})
 _SKIPPED_DIRECTORIES = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache"}
     | {"__pycache__", "node_modules", "site-packages"}
@@ -38,10 +43,30 @@ _TOKEN = re.compile(
     r"""(?:"([^"\r\n]*)"|'([^'\r\n]*)'|([\w-]+))[ \t]*:\s*(\{)?"""
     r"""|([{}\[\]])|"(?:[^"\\\r\n]|\\.)*"?|[\w-]+|(?:\#|//)[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)"""
 )
+_SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#SBATCH ")
+_LAUNCHER_LINE = re.compile(
+    r"^[ \t]*(?:\w+=\S*[ \t]+)*(?:deepspeed|torchrun|accelerate|srun|python3?|llamafactory-cli|swift|axolotl) +[\w./$-]",
+    re.MULTILINE,
+)
+# A script without one of these words neither writes a config nor names anything that may lead to one.
+_LAUNCH_WORDS = ("deepspeed", "zero_optimi", "torchrun", "torch.distributed", "accelerate", "ds_config")
+_RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
+_SOURCED = re.compile(r"^[ \t]*(?:source|\.) ", re.MULTILINE)
+_RECIPE_KEY = re.compile(
+    r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
+    r"""|^[ \t]+(?:strategy|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
+    re.MULTILINE | re.IGNORECASE,
+)
+
+
+class Kind(Enum):
+    CONFIG = "a DeepSpeed config or an Accelerate file"
+    SCRIPT = "a shell or Slurm script"
+    RECIPE = "a file that may be a recipe; only parsing it tells"
 
 
 def walk(directory: str, on_error: Callable[[OSError], None]) -> Iterator[str]:
-    """The files under a directory that may be configs, sorted, with paths that start as `directory` does."""
+    """The files under a directory that may be of use, sorted, with paths that start as `directory` does."""
     pending = [(directory, IgnoreRules.above(directory))]
     while pending:
         folder, rules = pending.pop()
@@ -74,22 +99,85 @@ def _list(folder: str) -> tuple[list[str], list[str]]:
     return files, folders
 
 
-def looks_like_config(path: str) -> bool:
+def kind_of_found(path: str) -> Kind | None:
     """Judges by the start of the file, and without a parser, so that a broken config is found too."""
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_BYTES:
-            return False
-        head = _decode(file.read(HEAD_BYTES))
+    head = _head(path)
+    if head is None:
+        return None
+    if is_script(path, head):
+        return Kind.SCRIPT if len(head) >= HEAD_BYTES // 4 or _may_launch(head) else None
     if path.lower().endswith(YAML_SUFFIXES):
-        return bool(_ACCELERATE_KEY.search(head) and _USES_DEEPSPEED.search(head))
-    if not (_OWN_KEY.search(head) or _SHARED_KEY.search(head) or "distributed_type" in head):
+        if _ACCELERATE_KEY.search(head):
+            return Kind.CONFIG if _USES_DEEPSPEED.search(head) else None
+        if is_config_text(head):
+            return Kind.CONFIG
+        return Kind.RECIPE if "deepspeed" in head.lower() and _RECIPE_KEY.search(head) else None
+    if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
+        return Kind.CONFIG
+    is_json = path.lower().endswith(".json")
+    return Kind.RECIPE if is_json and '"deepspeed"' in head and "deepspeed" in _top_level_keys(head) else None
+
+
+def kind_of_named(path: str) -> Kind:
+    """A file that the user names is a config, unless it shows itself to be something else."""
+    try:
+        head = _head(path) if os.path.isfile(path) else None  # a pipe can be read only once
+    except OSError:
+        head = None
+    if is_script(path, head or ""):
+        return Kind.SCRIPT
+    if head is None or _ACCELERATE_KEY.search(head) or is_config_text(head):
+        return Kind.CONFIG
+    return Kind.RECIPE if path.lower().endswith((".json", *YAML_SUFFIXES)) else Kind.CONFIG
+
+
+def _head(path: str) -> str | None:
+    with open(path, "rb") as file:
+        return None if os.fstat(file.fileno()).st_size > MAX_BYTES else decode(file.read(HEAD_BYTES))
+
+
+def decode(data: bytes) -> str:
+    """A UTF-16 config must be found, because it is an error."""
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def is_script(name: str, head: str) -> bool:
+    if name.lower().endswith(SCRIPT_SUFFIXES):
+        return True
+    if name.lower().endswith((*_CONFIG_SUFFIXES, ".py", ".md", ".rst", ".ipynb")):
         return False
-    if not os.path.splitext(path)[1] and not head.lstrip().startswith("{"):
-        return False  # a script, say, that writes a config
-    keys = _top_level_keys(head)
+    is_bare = not os.path.splitext(name)[1] and not os.path.basename(name)[:1].isupper()  # not a Makefile
+    return bool(_SHELL_HEADER.match(head) or (is_bare and head[:2] != "#!" and _LAUNCHER_LINE.search(head)))
+
+
+def _may_launch(text: str) -> bool:
+    text = text.lower()
+    if any(word in text for word in _LAUNCH_WORDS):
+        return True
+    has_program = any(word in text for word in _RECIPE_WORDS)
+    return bool(has_program and (".yaml" in text or ".yml" in text)) or bool(_SOURCED.search(text) and "$" in text)
+
+
+def is_config_text(text: str, needs_brace: bool = True) -> bool:
+    if not (_OWN_KEY.search(text) or _SHARED_KEY.search(text) or "distributed_type" in text):
+        return False
+    if needs_brace and not text.lstrip().startswith("{"):
+        return False
+    keys = _top_level_keys(text)
     if "distributed_type" in keys or "compute_environment" in keys:
-        return bool(_USES_DEEPSPEED.search(head.replace(",", "\n")))
+        return bool(_USES_DEEPSPEED.search(text.replace(",", "\n")))
     return _are_deepspeed_keys(keys)
+
+
+def is_config_data(data: Any) -> bool:
+    """Whether a file that was only named, and not found, is surely a DeepSpeed config, misspelt or not."""
+    if not isinstance(data, dict):
+        return False
+    keys = {str(name): isinstance(value, dict) for name, value in data.items()}
+    if _are_deepspeed_keys(keys):
+        return True
+    meant = {(nearest(name, top_level_keys()) or [name])[0]: is_block for name, is_block in keys.items()}
+    return _are_deepspeed_keys(meant) or (meant.keys() <= set(top_level_keys()) and any(meant.values()))
 
 
 def _are_deepspeed_keys(keys: dict[str, bool]) -> bool:
@@ -125,10 +213,3 @@ def _top_level_keys(text: str) -> dict[str, bool]:
         if block or bracket:
             depth += -1 if bracket in ("}", "]") else 1
     return keys
-
-
-def _decode(head: bytes) -> str:
-    """A UTF-16 config must be found, because it is an error."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        head = head[2:]
-    return head.replace(b"\0", b"").decode("utf-8-sig", "replace")

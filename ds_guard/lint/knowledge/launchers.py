@@ -1,0 +1,117 @@
+"""The options of the programs that start ranks, and the configs that frameworks have built in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Syntax(NamedTuple):
+    """A launcher's options, without dashes and with underscores."""
+
+    switches: frozenset[str]
+    """Those that take no value. Any other option takes one."""
+    short: Mapping[str, str]
+    """One-letter and older spellings."""
+    abbreviable: frozenset[str] = frozenset()
+    """Those with a value that the linter reads, where the launcher accepts a prefix too."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TORCHRUN = Syntax(
+    _names("standalone module no_python run_path virtual_local_rank use_env help"),
+    {"m": "module", "r": "redirects", "t": "tee", "h": "help"},
+    _names("nnodes nproc_per_node node_rank master_addr master_port"),
+)
+SYNTAX = {
+    "deepspeed": Syntax(
+        _names(
+            "module no_python no_local_rank no_ssh no_ssh_check force_multi save_pid bind_cores_to_rank "
+            "elastic_training quiet help"
+        ),
+        {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet", "h": "help"}
+        | {"num_accelerators": "num_gpus"},
+        _names("hostfile include exclude num_nodes num_gpus node_rank master_addr master_port"),
+    ),
+    "torchrun": _TORCHRUN,
+    "torch.distributed.launch": _TORCHRUN,
+    "accelerate": Syntax(
+        _names(
+            "quiet cpu multi_gpu tpu ipex use_xpu use_mps_device fp16 enable_cpu_affinity "
+            "dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation use_deepspeed use_fsdp "
+            "use_parallelism_config use_megatron_lm same_network module no_python tpu_cluster no_tpu_cluster "
+            "tpu_use_sudo downcast_bf16 fp8_use_autocast_during_eval debug help"
+        ),
+        {"m": "module", "q": "quiet", "t": "tee", "h": "help"},
+        _names("config_file num_processes num_machines"),
+    ),
+    # Slurm's options with an optional value take it only after `=`, so they count as switches.
+    "srun": Syntax(
+        _names(
+            "label unbuffered verbose quiet exclusive overlap overcommit oversubscribe exact pty contiguous "
+            "kill_on_bad_exit no_kill immediate preserve_env multi_prog spread_job use_min_nodes test_only "
+            "requeue no_requeue hold parsable nice get_user_env propagate reboot x11 bcast compress "
+            "disable_status container_mount_home no_container_mount_home container_writable "
+            "container_readonly container_remap_root no_container_remap_root container_entrypoint "
+            "no_container_entrypoint help"
+        ),
+        {"N": "nodes", "n": "ntasks", "c": "cpus_per_task", "G": "gpus", "p": "partition", "D": "chdir"}
+        | {"l": "label", "u": "unbuffered", "v": "verbose", "Q": "quiet", "K": "kill_on_bad_exit"}
+        | {"k": "no_kill", "O": "overcommit", "s": "oversubscribe", "E": "preserve_env", "H": "hold"}
+        | {"I": "immediate", "J": "job_name", "o": "output", "e": "error", "t": "time", "A": "account"}
+        | {"w": "nodelist", "C": "constraint", "a": "array", "tasks_per_node": "ntasks_per_node"},
+    ),
+}
+
+LAUNCHER_MODULES = {
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torch.distributed.launch",
+    "deepspeed.launcher.runner": "deepspeed",
+    "accelerate.commands.launch": "accelerate",
+}
+# Each runs the rest of its command line in the same directory.
+WRAPPERS = _names("uv poetry pdm pipenv pixi conda mamba micromamba numactl nsys singularity apptainer ds-guard")
+MPI_LAUNCHERS = _names("mpirun mpiexec")
+
+# Scripts with parsers of their own also have --per_device_train_batch_size and --learning_rate, but not these.
+TRAINER_ONLY_FLAGS = _names(
+    "do_train do_eval do_predict eval_strategy evaluation_strategy save_strategy logging_strategy "
+    "save_total_limit overwrite_output_dir load_best_model_at_end save_only_model remove_unused_columns "
+    "ddp_timeout ddp_find_unused_parameters dataloader_drop_last logging_first_step tf32 max_steps"
+)
+TRAINER_FLAGS = TRAINER_ONLY_FLAGS | _names(
+    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps learning_rate "
+    "num_train_epochs output_dir model_name_or_path logging_steps save_steps warmup_ratio warmup_steps "
+    "lr_scheduler_type max_grad_norm report_to gradient_checkpointing resume_from_checkpoint bf16 fp16"
+)
+
+
+def zero_config(stage: Any, optimizer: str | None = None, param: str | None = None) -> dict[str, Any]:
+    """A config that holds a ZeRO stage, and the devices that it offloads to."""
+    offloads = {"offload_optimizer": optimizer, "offload_param": param}
+    blocks = {name: {"device": device} for name, device in offloads.items() if device}
+    return {"zero_optimization": {"stage": stage, **blocks}}
+
+
+_LEFT_TO_TRAINER = {
+    "fp16": {"enabled": "auto"},
+    "bf16": {"enabled": "auto"},
+    **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), "auto"),
+    **dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping"), "auto"),
+}
+# Only what all releases agree on, and a rule can use.
+SWIFT_PRESETS = {
+    **{f"zero{stage}": zero_config(stage) | _LEFT_TO_TRAINER for stage in range(4)},
+    "zero2_offload": zero_config(2, "cpu") | _LEFT_TO_TRAINER,
+    "zero3_offload": zero_config(3, "cpu", "cpu") | _LEFT_TO_TRAINER,
+}
+LIGHTNING_PRESETS = {
+    "deepspeed": zero_config(2),
+    **{f"deepspeed_stage_{stage}": zero_config(stage) for stage in (1, 2, 3)},
+    "deepspeed_stage_2_offload": zero_config(2, "cpu"),
+    "deepspeed_stage_3_offload": zero_config(3, "cpu", "cpu"),
+    "deepspeed_stage_3_offload_nvme": zero_config(3, "nvme", "nvme"),
+}

@@ -1,0 +1,80 @@
+"""The files that launches name, each read once and known by one name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from ds_guard.config.document import MAX_BYTES, Document, Problem, Span
+from ds_guard.config.reading import Syntax, read_document
+from ds_guard.lint.launch.launch import TrainingScript
+from ds_guard.lint.launch.training_script import read_training_script, with_module
+from ds_guard.lint.project.requirements import nearest_pins, pins_in
+
+# A script that only calls `train()` is followed into this many modules of the project.
+_MAX_MODULES = 3
+_TRAINING_MODULE = re.compile(r"train|finetun|sft|main|run|tuner")
+
+
+class ProjectFiles:
+    """`names` are the paths as the user or the walk spelt them. Findings keep that spelling."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names: dict[str, str] = {}
+        for name in names:
+            self._names.setdefault(os.path.realpath(name), name)
+        self._documents: dict[tuple[str, str | None], Document] = {}
+        self._scripts: dict[str, TrainingScript | None] = {}
+        self._pins: dict[str, Mapping[str, str | None]] = {}
+
+    def name(self, path: str) -> str:
+        inside = os.path.abspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+        return self._names.setdefault(os.path.realpath(path), inside)
+
+    def document(self, path: str, syntax: Syntax | None) -> Document:
+        key = (self.name(path), syntax)
+        if key not in self._documents:
+            self._documents[key] = read_document(path, key[0], syntax)
+        return self._documents[key]
+
+    def text(self, path: str) -> Document:
+        """A file that is not parsed as data. Bash and Python's comments accept any bytes."""
+        try:
+            with open(path, "rb") as file:
+                data = file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
+        except OSError as error:
+            message = f"the file cannot be read: {error.strerror}"
+            return Document(self.name(path), None, unreadable=Problem(message, "check its permissions", Span(0, 0)))
+        return text_document(data, self.name(path))
+
+    def pins(self, directories: Iterable[str]) -> dict[str, str]:
+        """The pins of the nearest requirements."""
+        directories = list(directories)
+        self._pins.update({folder: pins_in(folder) for folder in directories if folder not in self._pins})
+        return nearest_pins(self._pins[folder] for folder in directories)
+
+    def training_script(self, path: str, import_roots: Iterable[str]) -> TrainingScript | None:
+        script = self._parsed(path)
+        if script is None or script.frontends:
+            return script
+        roots = [os.path.dirname(path), *import_roots]
+        names = sorted(name for name in script.imports if _TRAINING_MODULE.search(name.rpartition(".")[2]))
+        files = (os.path.join(root, *name.split(".")) + ".py" for name in names for root in roots)
+        for file in [file for file in dict.fromkeys(files) if os.path.isfile(file)][:_MAX_MODULES]:
+            if module := self._parsed(file):
+                script = with_module(script, module)
+        return script
+
+    def _parsed(self, path: str) -> TrainingScript | None:
+        if path not in self._scripts:
+            document = self.text(path)
+            self._scripts[path] = None if document.unreadable else read_training_script(document)
+        return self._scripts[path]
+
+
+def text_document(data: bytes, name: str) -> Document:
+    if len(data) > MAX_BYTES:
+        message = f"the file is larger than {MAX_BYTES // 2**20} MiB, which is ds_guard's limit"
+        return Document(name, None, unreadable=Problem(message, "check that it is a script", Span(0, 0), True))
+    return Document(name, None, data.decode("utf-8", "replace"))

@@ -1,0 +1,221 @@
+"""Puts one `Launch` together from its command, its recipe and the files that they name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ds_guard.config.document import Document
+from ds_guard.config.reading import YAML_SUFFIXES
+from ds_guard.config.values import UNKNOWN
+from ds_guard.lint.knowledge.launchers import LIGHTNING_PRESETS, SWIFT_PRESETS, zero_config
+from ds_guard.lint.launch.command import Word
+from ds_guard.lint.launch.embedded import block_document, preset_document, string_document
+from ds_guard.lint.launch.flags import program_flags
+from ds_guard.lint.launch.frontend import arguments_for_trainer, frontend_of
+from ds_guard.lint.launch.invocation import Invocation
+from ds_guard.lint.launch.launch import Arguments, Given, Launch, Role, TrainingScript
+from ds_guard.lint.launch.recipes import document_keys, is_recipe, recipe_framework
+from ds_guard.lint.launch.world_size import Hosts, read_hosts, world_size
+from ds_guard.lint.project.launch_files import LaunchFiles, written_text
+
+_RECIPE_SUFFIXES = (*YAML_SUFFIXES, ".json")
+_CONFIG_FLAG = re.compile(r"(?:\w+\.)?(?:deepspeed|deepscale|ds)_(?:config|cfg)(?:_file|_path|_json)?")
+_STRATEGY = "trainer.strategy"
+_NOT_A_NAME = ("", "true", "false", "none", "null")
+_PATH_ARGUMENTS: dict[Role, tuple[str, ...]] = {
+    "model": ("model_name_or_path", "base_model", "model_path", "model"),
+    "dataset": ("train_file", "validation_file", "data_path", "dataset_dir"),
+    "checkpoint": ("resume_from_checkpoint", "ckpt_path"),
+}
+
+
+def with_program(launch: Launch, invocation: Invocation, files: LaunchFiles, roots: Sequence[str]) -> Launch:
+    """Adds what the command tells the training program, and that program's source."""
+    script = _training_script(invocation, files, roots)
+    framework = invocation.framework
+    imports = script.imports if script and not script.frontends else frozenset()
+    if framework is None and "llamafactory.train.tuner.run_exp" in imports:
+        framework = "llamafactory"
+    elif framework is None and script and script.frontends == {"lightning"}:
+        framework = "lightning"
+    flags, positional = program_flags(invocation.words, overrides=framework == "llamafactory")
+    launch = replace(launch, framework=framework, script=script, arguments=flags)
+    named = [_as_given(word) for word in positional[:1]] + [flags.given[n] for n in ("config", "c") if n in flags.given]
+    for given in named:
+        if (written_text(given) or "").endswith(_RECIPE_SUFFIXES):
+            return _with_named_recipe(launch, given, files)
+    takes_recipe = any(given.value is UNKNOWN for given in named) or _names_yaml(flags)
+    return replace(launch, arguments=replace(flags, is_complete=False)) if takes_recipe else launch
+
+
+def _as_given(word: Word) -> Given:
+    return Given(word.text, word.text if word.is_known else UNKNOWN, word.place, word)
+
+
+def _names_yaml(flags: Arguments) -> bool:
+    others = (given for name, given in flags.given.items() if "deepspeed" not in name)
+    return any((written_text(given) or "").endswith(YAML_SUFFIXES) for given in others)
+
+
+def _training_script(invocation: Invocation, files: LaunchFiles, roots: Sequence[str]) -> TrainingScript | None:
+    program = invocation.program
+    if program is None or invocation.framework:
+        return None
+    if invocation.is_module:  # it may as well be installed, so it is never missing
+        path = files.locator.find(program.text.replace(".", "/") + ".py", program.is_known)
+    else:
+        path = files.locate("script", _as_given(program)) if program.text.endswith(".py") else None
+    return files.project.training_script(path, roots) if path and os.path.isfile(path) else None
+
+
+def _with_named_recipe(launch: Launch, given: Given, files: LaunchFiles) -> Launch:
+    is_json = (written_text(given) or "").endswith(".json")
+    recipe = files.document("recipe", given, "hjson" if is_json else "yaml")
+    if recipe and (is_recipe(recipe.data) or (launch.framework and isinstance(recipe.data, dict))):
+        return with_recipe(launch, recipe)
+    broken = recipe if recipe and recipe.unreadable and launch.framework not in (None, "lightning") else None
+    return replace(launch, recipe=broken, arguments=replace(launch.arguments, is_complete=False))
+
+
+def with_recipe(launch: Launch, recipe: Document) -> Launch:
+    keys, flags = document_keys(recipe), launch.arguments
+    # A script of the project's own may read a framework's recipe in its own way.
+    is_own = launch.script is not None and bool(launch.script.frontends)
+    framework = launch.framework or (None if is_own else recipe_framework(recipe.data))
+    has_known_defaults = framework is not None or is_own
+    arguments = Arguments({**keys.given, **flags.given}, keys.is_complete and flags.is_complete and has_known_defaults)
+    return replace(launch, recipe=recipe, framework=framework, arguments=arguments)
+
+
+def completed(launch: Launch, files: LaunchFiles) -> Launch:
+    """Adds the configs, the world size, the front end and the model."""
+    environment = _environment(launch)
+    accelerate = _accelerate_file(launch, files)
+    keys = document_keys(accelerate) if accelerate else Arguments()
+    launch = _with_config(replace(launch, accelerate=accelerate), files, environment, keys)
+    if size := world_size(launch, environment, keys, _hosts(launch, files, keys)):
+        launch = replace(launch, world_size=size.ranks, world_size_from=size.given)
+    launch = replace(launch, frontend=frontend_of(launch), model=_locate_inputs(launch, files))
+    return replace(launch, arguments=arguments_for_trainer(launch), paths=tuple(files.paths))
+
+
+def _environment(launch: Launch) -> Arguments:
+    """ms-swift's recipes have an ENV block, which yields to real variables."""
+    block = launch.arguments.given if launch.framework == "swift" else {}
+    given = {name[4:]: value for name, value in block.items() if name.startswith("ENV.")}
+    for name, word in launch.command.environment.items() if launch.command else ():
+        given[name] = replace(_as_given(word), name=name)
+    return Arguments(given)
+
+
+def _accelerate_file(launch: Launch, files: LaunchFiles) -> Document | None:
+    given = launch.launcher_flags.given.get("config_file")
+    if launch.framework == "trl" and (written := launch.arguments.given.get("accelerate_config")):
+        given = written if (written_text(written) or "").endswith(YAML_SUFFIXES) else None
+    if given is None:
+        return None
+    return files.document("accelerate", given, "hjson" if (written_text(given) or "").endswith(".json") else "yaml")
+
+
+def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys: Arguments) -> Launch:
+    flags, arguments = launch.launcher_flags.given, launch.arguments.given
+    is_chosen = not {"multi_gpu", "use_fsdp", "cpu", "tpu"}.isdisjoint(flags)
+    by_accelerate = "use_deepspeed" in flags or (keys.text("distributed_type") == "DEEPSPEED" and not is_chosen)
+    strategy = _lightning_strategy(launch)
+    candidates = [arguments.get("deepspeed"), *(arguments[name] for name in arguments if _CONFIG_FLAG.fullmatch(name))]
+    if strategy:
+        candidates += [arguments.get(f"{_STRATEGY}{inner}.config") for inner in (".init_args", "")]
+        candidates.append(environment.given.get("PL_DEEPSPEED_CONFIG_PATH"))
+    if by_accelerate:
+        candidates += [flags.get("deepspeed_config_file"), keys.given.get("deepspeed_config.deepspeed_config_file")]
+    if (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true":
+        candidates.append(environment.given.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
+    named = next((given for given in candidates if given and str(given.value).lower() not in _NOT_A_NAME), None)
+    if named:
+        return _with_named_config(launch, named, files)
+    if strategy:
+        return _with_strategy(launch, strategy)
+    is_switched_on = any(str(given.value).lower() == "true" for given in candidates if given)
+    is_plain = launch.script is not None and "deepspeed" in launch.script.frontends
+    return replace(launch, uses_deepspeed=by_accelerate or is_switched_on or is_plain or launch.launcher == "deepspeed")
+
+
+def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Launch:
+    text, recipe = written_text(given), given.place.document
+    if isinstance(given.value, dict):
+        is_whole = bool(given.value) and "deepspeed" not in given.name.partition(".")[2] and launch.framework
+        is_config = is_whole or "zero_optimization" in given.value
+        at = next((path for path in recipe.entries if ".".join(map(str, path)) == given.name), None)
+        return replace(launch, config=block_document(recipe, at, given.value) if is_config and at else None)
+    if text is None:
+        return launch
+    if text.lstrip().startswith("{"):
+        config = string_document(text, given.word.place if given.word else given.place, given.word)
+        # ms-swift repairs a malformed string.
+        is_repaired = launch.framework == "swift" and config and (config.unreadable or config.not_strict_json)
+        return replace(launch, config=None if is_repaired else config)
+    if launch.framework == "swift":
+        old_names = text.removeprefix("default-").replace("-", "_")
+        if old_names in SWIFT_PRESETS:
+            return replace(launch, config=preset_document(SWIFT_PRESETS[old_names], given.place), preset=text)
+    if "." not in text and "/" not in text and given.value is not UNKNOWN and not files.locator.find(text):
+        return launch  # a name that the script has a meaning for, or Trainer's base64
+    return replace(launch, config=files.document("config", given, "hjson"))
+
+
+def _lightning_strategy(launch: Launch) -> Given | None:
+    """The key that selects DeepSpeed, if one does."""
+    if launch.framework != "lightning":
+        return None
+    for name in (f"{_STRATEGY}.class_path", f"{_STRATEGY}._target_", _STRATEGY, "strategy"):
+        if text := launch.arguments.text(name):
+            return launch.arguments.given[name] if "deepspeed" in text.lower() else None
+    return None
+
+
+def _with_strategy(launch: Launch, strategy: Given) -> Launch:
+    """Lightning builds a config of its own from the strategy's name or arguments."""
+    if strategy.value in LIGHTNING_PRESETS:
+        config = preset_document(LIGHTNING_PRESETS[strategy.value], strategy.place)
+        return replace(launch, config=config, preset=strategy.value)
+    names = (f"{_STRATEGY}.init_args.stage", f"{_STRATEGY}.stage")
+    stage = next((launch.arguments.given[name] for name in names if launch.arguments.text(name)), None)
+    if stage is None:
+        return launch
+    return replace(launch, config=preset_document(zero_config(stage.value), stage.place), preset=strategy.value)
+
+
+def _hosts(launch: Launch, files: LaunchFiles, keys: Arguments) -> Hosts | None:
+    flags = launch.launcher_flags.given
+    given = flags.get("hostfile") if launch.launcher == "deepspeed" else flags.get("deepspeed_hostfile")
+    given = given or keys.given.get("deepspeed_config.deepspeed_hostfile")
+    if given is None or str(given.value).lower() in _NOT_A_NAME:
+        return None
+    path = files.locate("hostfile", given)
+    return read_hosts(files.project.text(path).text) if path and os.path.isfile(path) else None
+
+
+def _locate_inputs(launch: Launch, files: LaunchFiles) -> Document | None:
+    """Records the model, the data and the checkpoint, and returns a local model's config.json."""
+    arguments, model = launch.arguments.given, None
+    for role, names in _PATH_ARGUMENTS.items():
+        for given in [arguments[name] for name in names if name in arguments]:
+            if str(given.value).lower() in (*_NOT_A_NAME, "last", "best", "auto", "latest"):
+                continue
+            path = files.locate(role, given)
+            if role == "model" and path and os.path.isfile(os.path.join(path, "config.json")):
+                model = model or files.project.document(os.path.join(path, "config.json"), "hjson")
+    for given in _datasets(launch):
+        names = given.value if isinstance(given.value, list) else [given.value]
+        for name in [name.get("path") if isinstance(name, dict) else name for name in names]:
+            if isinstance(name, str):
+                files.locate("dataset", given, name.partition("#")[0])  # ms-swift samples with data.jsonl#500
+    return model if model and isinstance(model.data, dict) else None
+
+
+def _datasets(launch: Launch) -> list[Given]:
+    keys = {"swift": ("dataset", "val_dataset"), "axolotl": ("datasets",)}.get(launch.framework or "", ())
+    return [launch.arguments.given[name] for name in keys if name in launch.arguments.given]

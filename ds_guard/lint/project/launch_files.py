@@ -1,0 +1,88 @@
+"""Opens what one launch names: its recipe, its configs, its script and its model."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from ds_guard.config.document import Document
+from ds_guard.config.reading import Syntax
+from ds_guard.config.values import UNKNOWN
+from ds_guard.lint.launch.command import Command
+from ds_guard.lint.launch.embedded import written_document
+from ds_guard.lint.launch.launch import Given, NamedPath, Role
+from ds_guard.lint.project.files import ProjectFiles
+from ds_guard.lint.project.paths import Locator
+
+# What is downloaded or trained is seldom committed, so its absence alone says nothing.
+_LARGE_ROLES = ("model", "dataset", "checkpoint")
+_WRITE_THEIR_LAST_ARGUMENT = frozenset({"cp", "mv", "ln", "rsync", "scp", "tee", "wget", "curl", "install"})
+_EDIT_IN_PLACE = frozenset({"sed", "perl", "yq"})
+
+
+def written_text(given: Given) -> str | None:
+    """A value that may be a path, with its unknown parts."""
+    if given.word:
+        return given.word.text
+    return given.value if isinstance(given.value, str) else None
+
+
+class LaunchFiles:
+    """`earlier` holds the commands that the script runs before `command`."""
+
+    def __init__(
+        self, files: ProjectFiles, locator: Locator, command: Command | None, earlier: Sequence[Command]
+    ) -> None:
+        self.project = files
+        self.locator = locator
+        self.paths: list[NamedPath] = []
+        self._written = command.written if command else {}
+        self._earlier = earlier
+
+    def document(self, role: Role, given: Given, syntax: Syntax) -> Document | None:
+        """The file as it will be when the launch starts."""
+        written = self._written.get(os.path.normpath(written_text(given) or os.curdir))
+        if written:
+            return written_document(written, syntax)
+        path = self.locate(role, given)
+        return self.project.document(path, syntax) if path and os.path.isfile(path) else None
+
+    def locate(self, role: Role, given: Given, name: str | None = None) -> str | None:
+        """Finds a path, and records it. `name` stands for the value, where that holds more than one."""
+        name = name or written_text(given)
+        if name is None or os.path.normpath(name) in self._written or self._is_rewritten(name):
+            return None
+        is_known = given.value is not UNKNOWN
+        path = self.locator.find(name, is_known)
+        if path or not is_known or not self.locator.would_be_here(name) or self._may_be_made(name):
+            self.paths.append(NamedPath(role, given, path and self.project.name(path)))
+            return path
+        near = self.locator.near(name)
+        is_missing = True
+        if role in _LARGE_ROLES:
+            is_local = name.startswith((".", "/")) or bool(re.search(r"\.(jsonl?|csv|parquet|txt)$", name))
+            is_missing = bool(near) and (is_local or role == "checkpoint" or self._has_parent(name))
+            is_missing = is_missing or (is_local and os.path.dirname(name) in ("", "."))
+        self.paths.append(NamedPath(role, given, None, is_missing, near if is_missing else None))
+        return None
+
+    def _has_parent(self, name: str) -> bool:
+        return "/" in name and self.locator.find(os.path.dirname(name)) is not None
+
+    def _is_rewritten(self, name: str) -> bool:
+        for command in self._earlier:
+            program, texts = os.path.basename(command.words[0].text), [word.text for word in command.words]
+            edits = program in _EDIT_IN_PLACE and any(re.match(r"-\w*i|--in-?place", text) for text in texts)
+            targets = texts[1:] if edits else texts[-1:] if program in _WRITE_THEIR_LAST_ARGUMENT else []
+            if os.path.normpath(name) in map(os.path.normpath, targets):
+                return True
+        return False
+
+    def _may_be_made(self, name: str) -> bool:
+        """An earlier command that names the path, or the directory that it starts with, may create it."""
+        parts = os.path.normpath(name).split("/")
+        absent = next((n for n in range(1, len(parts)) if not self.locator.find("/".join(parts[:n]) or "/")), len(parts))
+        sign = re.compile(rf"(?:^|[/=]){re.escape(parts[absent - 1])}(?:$|[/.])")
+        makers = (command for command in self._earlier if command.words[0].text not in ("echo", "printf", "cat"))
+        return any(sign.search(word.text) for command in makers for word in command.words[1:])

@@ -1,0 +1,114 @@
+"""Finds the files that a launch names, although the directory that it starts in is not written down."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ds_guard.lint.spelling import nearest
+
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "requirements.txt")
+# This many names in a row, as in jz/configs/ds.json, are not the same by chance.
+_TELLING_PARTS = 3
+_MAX_PATH = 4096
+
+
+def project_root(path: str, walked: Iterable[str] = ()) -> str:
+    """The file's repository. Without one, the widest directory that is known to hold it."""
+    parents = Path(os.path.abspath(path)).parents
+    if repository := next((parent for parent in parents if os.path.exists(parent / ".git")), None):
+        return str(repository)
+    marked = next((p for p in parents if any(os.path.exists(p / name) for name in _PROJECT_FILES)), parents[0])
+    known = {marked, Path.cwd(), *(Path(os.path.abspath(directory)) for directory in walked)}
+    return str(next((parent for parent in reversed(parents[:-1]) if parent in known), parents[0]))
+
+
+def directories_above(path: str, root: str) -> list[str]:
+    """The file's own directory, and those above it as far as the root."""
+    parents = [str(parent) for parent in Path(os.path.abspath(path)).parents]
+    return parents[: parents.index(root) + 1] if root in parents else parents[:1]
+
+
+def _is_inside(path: str, directory: str) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(directory, ""))
+
+
+class Locator:
+    """A launch starts in one of `starts`: the one where most of `witnesses` are, and else the first."""
+
+    def __init__(self, root: str, starts: Sequence[str], directory: str | None, witnesses: Sequence[str]) -> None:
+        self._root = root
+        self._starts = starts
+        entered = [] if directory is None else [os.path.normpath(os.path.join(s, directory)) for s in starts]
+        entered = [base for base in dict.fromkeys(entered) if os.path.isdir(base)]
+        if not os.path.isabs(directory or ""):
+            entered = [base for base in entered if _is_inside(base, root)]
+        self._is_here = bool(entered)
+        """Whether the directory that the command runs in is on this machine."""
+        relative = {os.path.normpath(name) for name in witnesses if not os.path.isabs(name)}
+        counts = {
+            base: sum(os.path.exists(os.path.join(base, name)) for name in relative) for base in entered or starts
+        }
+        self._bases = sorted(counts, key=lambda base: -counts[base])
+        # `cd /path/to/project` leads to a copy of a directory here if the name or the files agree.
+        last = os.path.basename((directory or "").rstrip("/"))
+        self._sure_bases = [
+            base for base in self._bases if entered or counts[base] >= 2 or os.path.basename(base) == last
+        ]
+
+    def find(self, name: str, is_known: bool = True) -> str | None:
+        """The absolute path of what is named, if it is there."""
+        if not name or len(name) > _MAX_PATH:
+            return None
+        if is_known and not os.path.isabs(name):
+            is_telling = len(Path(name).parts) >= _TELLING_PARTS
+            return _first(os.path.join(base, name) for base in (self._bases if is_telling else self._sure_bases))
+        if is_known and (os.path.exists(name) or _is_inside(name, self._root)):
+            return _first([name])
+        return _first(self._copies(name))
+
+    def _copies(self, name: str) -> Iterator[str]:
+        """Where a path into another machine's copy of the project leads in this one."""
+        parts = name.split("/")
+        for start in range(1, len(parts)):
+            tail = parts[start:]
+            if not any("${" in part or part in ("", "..") for part in tail):
+                for base in self._starts:
+                    if len(tail) >= _TELLING_PARTS or parts[start - 1] == os.path.basename(base):
+                        yield os.path.join(base, *tail)
+
+    def would_be_here(self, name: str) -> bool:
+        """Whether a path that was not found points into the project."""
+        if not name or len(name) > _MAX_PATH or re.search(r"^~|://|[*?$<>{}\n\0]", name):
+            return False
+        path = os.path.normpath(os.path.join(self._bases[0], name))
+        return (self._is_here or os.path.isabs(name)) and _is_inside(path, self._root)
+
+    def near(self, name: str) -> str | None:
+        """A path that is there, and differs from this one by a slip in one of its names."""
+        parts = name.split("/")
+        for base in ["/"] if os.path.isabs(name) else self._bases:
+            for index, part in enumerate(parts):
+                folder = os.path.join(base, *parts[:index])
+                if os.path.lexists(os.path.join(folder, part)):
+                    continue
+                for close in nearest(part, _same_numbers(part, folder)):
+                    if os.path.exists(os.path.join(folder, close, *parts[index + 1 :])):
+                        return "/".join([*parts[:index], close, *parts[index + 1 :]])
+                break
+        return None
+
+
+def _first(paths: Iterable[str]) -> str | None:
+    return next((os.path.normpath(path) for path in paths if os.path.exists(os.path.normpath(path))), None)
+
+
+def _same_numbers(name: str, folder: str) -> list[str]:
+    """zero3.json is another file than zero2.json, and no slip for it."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return []
+    return [other for other in names if re.findall(r"\d", other) == re.findall(r"\d", name)]
