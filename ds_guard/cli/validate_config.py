@@ -1,4 +1,4 @@
-"""`validate-config`: finds mistakes in DeepSpeed configs."""
+"""`validate-config`: finds mistakes in DeepSpeed configs and in the launches that use them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "could not run. Defaults come from [tool.ds_guard] in pyproject.toml."
     )
     add = parser.add_argument
-    add("paths", nargs="*", metavar="PATH", help="a file, a directory or - for stdin (default: .)")
+    add(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="a config, script, recipe or directory, or - for stdin (default: .)",
+    )
+    add("--command", metavar="'COMMAND'", help="lint this command line, as if typed in the working directory")
     add("--format", choices=FORMATS, default="text", help="the output format (default: text)")
     add("--strict", action="store_true", default=None, help="fail on warnings too")
     add("--advice", action="store_true", default=None, help="show harmless advice too")
@@ -37,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deepspeed-version", metavar="X.Y[.Z]", help="default: the installed release, else the newest")
     add("--select", action="extend", type=_rule_names, metavar="RULE[,RULE]", help="report only these rules")
     add("--ignore", action="extend", type=_rule_names, metavar="RULE[,RULE]", help="pass over these rules")
-    add("--discover", action="store_true", help="pass over named files that are not configs, as a walk does")
+    add("--discover", action="store_true", help="pass over the named files that a walk would pass over")
     fixing = parser.add_mutually_exclusive_group()
     fixing.add_argument("--fix", action="store_true", help="apply the safe fixes in place")
     fixing.add_argument("--diff", action="store_true", help="print the fixes as a patch; change nothing")
@@ -45,13 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    paths = arguments.paths or [os.curdir]
+    paths = arguments.paths or ([os.curdir] if arguments.command is None else [])
     if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
         raise UsageError("--unsafe-fixes needs --fix or --diff")
     settings = SettingsFinder(_given_settings(arguments))
-    sources = Sources(paths, settings, arguments.discover, _warn)
-    first = os.path.join(paths[0], "any") if os.path.isdir(paths[0]) else paths[0]
-    options = settings.for_file(first).options
+    sources = Sources(paths, settings, arguments.discover, _warn, arguments.command)
+    first = paths[0] if paths else os.curdir
+    options = settings.for_file(os.path.join(first, "any") if os.path.isdir(first) else first).options
     if note := release_note(options):
         _warn(note)
 
@@ -61,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         stream.reconfigure(errors="backslashreplace")
     reporter = open_reporter(arguments.format, stream, target_release(options))
     totals, status = Totals(), 0
-    for source in sources:
+    for source in sources.configs_first() if arguments.fix else sources:
         document, findings = source.document, source.lint(source.document)
         if arguments.fix or arguments.diff:
             try:
@@ -71,6 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
             except (OSError, UsageError) as error:
                 _warn(f"cannot fix {document.name}: {getattr(error, 'strerror', error)}")
                 status = 2
+            sources.update(source, document)
+        for launch in source.launches:
+            reporter.add_launch(launch)
         reporter.add_file(document, findings, source.settings.strict)
         _count(totals, findings, arguments)
         status = max(status, int(any(fails(finding, source.settings.strict) for finding in findings)))
@@ -104,7 +113,7 @@ def _count(totals: Totals, findings: list[Finding], arguments: argparse.Namespac
 def _fix(
     source: Source, findings: list[Finding], arguments: argparse.Namespace, totals: Totals
 ) -> tuple[Document, list[Finding]]:
-    """Returns the config as it stands afterwards, and its findings."""
+    """Returns the file as it stands afterwards, and its findings."""
     from ds_guard.lint.fixes.applying import fix_document
     from ds_guard.lint.fixes.writing import unified_diff, write_fixed
 

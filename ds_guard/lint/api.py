@@ -54,18 +54,24 @@ def validate_config(
     ignore: Iterable[str] = (),
     advice: bool = False,
 ) -> list[Finding]:
-    """Every problem in a DeepSpeed config, or in an Accelerate file and the config that it names.
+    """Every problem in a config, an Accelerate file, a script or a recipe, and in the files that it names.
 
-    A malformed file is a finding. A missing file or a bad argument raises UsageError, a ValueError.
+    A directory is searched for them. A malformed file is a finding. A missing file or a bad argument raises
+    UsageError, a ValueError.
     """
     options = LintOptions(world_size, frontend, deepspeed_version, _names(select), _names(ignore), advice)
     if isinstance(path_or_dict, (str, os.PathLike)):
-        if not os.path.exists(path_or_dict):
-            raise UsageError(f"{os.fspath(path_or_dict)}: no such file")
-        document = read_document(path_or_dict)
-    else:
-        data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
-        document = dict_document(data, "<dict>")
+        from ds_guard.lint.project.settings import FixedSettings  # both are built on this module
+        from ds_guard.lint.project.sources import STDIN, Sources
+
+        path = os.fspath(path_or_dict)
+        if not os.path.exists(path):
+            raise UsageError(f"{path}: no such file")
+        return Sources(
+            [os.path.join(os.curdir, path) if path == STDIN else path], FixedSettings(options)
+        ).findings()
+    data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
+    document = dict_document(data, "<dict>")
     findings = lint_document(document, options)
     if reference := referenced_config(document, options):
         findings += lint_document(read_document(reference.path, reference.name), reference.options)

@@ -73,7 +73,9 @@ LAUNCHER_MODULES = {
     "accelerate.commands.launch": "accelerate",
 }
 # Each runs the rest of its command line in the same directory.
-WRAPPERS = _names("uv poetry pdm pipenv pixi conda mamba micromamba numactl nsys singularity apptainer ds-guard")
+WRAPPERS = _names(
+    "uv poetry pdm pipenv pixi conda mamba micromamba numactl nsys singularity apptainer ds-guard"
+)
 MPI_LAUNCHERS = _names("mpirun mpiexec")
 
 # Scripts with parsers of their own also have --per_device_train_batch_size and --learning_rate, but not these.

@@ -54,7 +54,9 @@ def read_invocation(words: Sequence[Word]) -> Invocation | None:
             options = program_flags(rest[: len(rest) - len(words)])[0]
             found = replace(found, launcher="mpirun", launcher_flags=options)
         elif name in WRAPPERS:
-            words = () if {"install", "add", "pip"} & {word.text for word in rest[:1]} else _from_program(rest)
+            words = (
+                () if {"install", "add", "pip"} & {word.text for word in rest[:1]} else _from_program(rest)
+            )
         elif name in _LAUNCHER_PROGRAMS:
             return _under_launcher(found, _LAUNCHER_PROGRAMS[name], rest)
         elif name == "accelerate-launch":
@@ -132,5 +134,7 @@ def _under_framework(found: Invocation, name: str, words: Sequence[Word]) -> Inv
 def _with_program(found: Invocation, words: Sequence[Word], is_module: bool = False) -> Invocation | None:
     if not words:
         return None
-    framework = next((name for name, entry in _FRAMEWORK_ENTRIES.items() if entry.search(words[0].text)), None)
+    framework = next(
+        (name for name, entry in _FRAMEWORK_ENTRIES.items() if entry.search(words[0].text)), None
+    )
     return replace(found, program=words[0], is_module=is_module, framework=framework, words=words[1:])

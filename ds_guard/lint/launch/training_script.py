@@ -86,10 +86,14 @@ def _frontends(imports: frozenset[str], called: set[str], initializes: bool) -> 
     if initializes:
         yield "deepspeed"
     has_trainer = any(name.endswith("Trainer") for name in called)
-    has_arguments = any(map(_TRAINER_ARGUMENTS.search, imports | called)) or not called.isdisjoint(_TRAINER_PARSERS)
+    has_arguments = any(map(_TRAINER_ARGUMENTS.search, imports | called)) or not called.isdisjoint(
+        _TRAINER_PARSERS
+    )
     if not imports.isdisjoint(_LIGHTNING) and not called.isdisjoint(("Trainer", "LightningCLI")):
         yield "lightning"
-    elif has_trainer and ((has_arguments and imports & {"transformers", "trl"}) or "transformers.Trainer" in imports):
+    elif has_trainer and (
+        (has_arguments and imports & {"transformers", "trl"}) or "transformers.Trainer" in imports
+    ):
         yield "transformers"
     elif "Accelerator" in called and "accelerate" in imports:
         yield "accelerate"
@@ -107,7 +111,9 @@ def _hands_on_config(call: ast.Call) -> bool:
 
 def _own_defaults(nodes: list[ast.AST], calls: list[ast.Call]) -> Iterator[str]:
     for node in nodes:
-        if isinstance(node, ast.ClassDef) and any(_TRAINER_ARGUMENTS.search(_last_name(b)) for b in node.bases):
+        if isinstance(node, ast.ClassDef) and any(
+            _TRAINER_ARGUMENTS.search(_last_name(b)) for b in node.bases
+        ):
             yield from (_last_name(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
     for call in calls:
         if _last_name(call.func) == "set_defaults":
@@ -132,7 +138,9 @@ def _accepted_flags(nodes: list[ast.AST], calls: list[ast.Call]) -> frozenset[st
         return None
     if any(isinstance(node, ast.Attribute) and node.attr in ("argv", "REMAINDER") for node in nodes):
         return None
-    if not any(isinstance(node, ast.Import | ast.ImportFrom) and "argparse" in ast.dump(node) for node in nodes):
+    if not any(
+        isinstance(node, ast.Import | ast.ImportFrom) and "argparse" in ast.dump(node) for node in nodes
+    ):
         return None
     parsers = {
         _last_name(node.targets[0])

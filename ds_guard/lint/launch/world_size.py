@@ -17,7 +17,9 @@ class WorldSize(NamedTuple):
     given: Given
 
 
-def world_size(launch: Launch, environment: Arguments, accelerate: Arguments, hosts: Hosts | None) -> WorldSize | None:
+def world_size(
+    launch: Launch, environment: Arguments, accelerate: Arguments, hosts: Hosts | None
+) -> WorldSize | None:
     """`accelerate` holds the Accelerate file's keys, and `hosts` the slots of the launch's hostfile."""
     flags, arguments = launch.launcher_flags, launch.arguments
     if not flags.is_complete or "use_ray" in arguments.given or "USE_RAY" in environment.given:
@@ -160,7 +162,9 @@ def _lightning(arguments: Arguments) -> WorldSize | None:
         return None
     if isinstance(devices.value, list) and devices.value:
         size: WorldSize | None = WorldSize(len(devices.value), devices)
-    elif listed := re.fullmatch(r"\[([0-9, ]+)\]|([0-9 ]+,[0-9, ]*)", arguments.text("trainer.devices") or ""):
+    elif listed := re.fullmatch(
+        r"\[([0-9, ]+)\]|([0-9 ]+,[0-9, ]*)", arguments.text("trainer.devices") or ""
+    ):
         size = WorldSize(len(re.findall("[0-9]+", listed[0])), devices)
     else:
         size = _count(arguments, "trainer.devices")

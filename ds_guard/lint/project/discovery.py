@@ -109,8 +109,6 @@ def kind_of_found(path: str) -> Kind | None:
     if path.lower().endswith(YAML_SUFFIXES):
         if _ACCELERATE_KEY.search(head):
             return Kind.CONFIG if _USES_DEEPSPEED.search(head) else None
-        if is_config_text(head):
-            return Kind.CONFIG
         return Kind.RECIPE if "deepspeed" in head.lower() and _RECIPE_KEY.search(head) else None
     if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
         return Kind.CONFIG
@@ -155,7 +153,9 @@ def _may_launch(text: str) -> bool:
     if any(word in text for word in _LAUNCH_WORDS):
         return True
     has_program = any(word in text for word in _RECIPE_WORDS)
-    return bool(has_program and (".yaml" in text or ".yml" in text)) or bool(_SOURCED.search(text) and "$" in text)
+    return bool(has_program and (".yaml" in text or ".yml" in text)) or bool(
+        _SOURCED.search(text) and "$" in text
+    )
 
 
 def is_config_text(text: str, needs_brace: bool = True) -> bool:

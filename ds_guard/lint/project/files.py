@@ -38,6 +38,12 @@ class ProjectFiles:
             self._documents[key] = read_document(path, key[0], syntax)
         return self._documents[key]
 
+    def is_whole_file(self, document: Document) -> bool:
+        """False for a config that stands inside a script or a recipe."""
+        return any(
+            self._documents.get((document.name, syntax)) is document for syntax in (None, "hjson", "yaml")
+        )
+
     def text(self, path: str) -> Document:
         """A file that is not parsed as data. Bash and Python's comments accept any bytes."""
         try:
@@ -45,7 +51,9 @@ class ProjectFiles:
                 data = file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
         except OSError as error:
             message = f"the file cannot be read: {error.strerror}"
-            return Document(self.name(path), None, unreadable=Problem(message, "check its permissions", Span(0, 0)))
+            return Document(
+                self.name(path), None, unreadable=Problem(message, "check its permissions", Span(0, 0))
+            )
         return text_document(data, self.name(path))
 
     def pins(self, directories: Iterable[str]) -> dict[str, str]:
@@ -76,5 +84,7 @@ class ProjectFiles:
 def text_document(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
         message = f"the file is larger than {MAX_BYTES // 2**20} MiB, which is ds_guard's limit"
-        return Document(name, None, unreadable=Problem(message, "check that it is a script", Span(0, 0), True))
+        return Document(
+            name, None, unreadable=Problem(message, "check that it is a script", Span(0, 0), True)
+        )
     return Document(name, None, data.decode("utf-8", "replace"))

@@ -19,6 +19,7 @@ from ds_guard.lint.launch.invocation import Invocation
 from ds_guard.lint.launch.launch import Arguments, Given, Launch, Role, TrainingScript
 from ds_guard.lint.launch.recipes import document_keys, is_recipe, recipe_framework
 from ds_guard.lint.launch.world_size import Hosts, read_hosts, world_size
+from ds_guard.lint.project.discovery import is_config_data
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 
 _RECIPE_SUFFIXES = (*YAML_SUFFIXES, ".json")
@@ -43,7 +44,9 @@ def with_program(launch: Launch, invocation: Invocation, files: LaunchFiles, roo
         framework = "lightning"
     flags, positional = program_flags(invocation.words, overrides=framework == "llamafactory")
     launch = replace(launch, framework=framework, script=script, arguments=flags)
-    named = [_as_given(word) for word in positional[:1]] + [flags.given[n] for n in ("config", "c") if n in flags.given]
+    named = [_as_given(word) for word in positional[:1]] + [
+        flags.given[n] for n in ("config", "c") if n in flags.given
+    ]
     for given in named:
         if (written_text(given) or "").endswith(_RECIPE_SUFFIXES):
             return _with_named_recipe(launch, given, files)
@@ -60,7 +63,9 @@ def _names_yaml(flags: Arguments) -> bool:
     return any((written_text(given) or "").endswith(YAML_SUFFIXES) for given in others)
 
 
-def _training_script(invocation: Invocation, files: LaunchFiles, roots: Sequence[str]) -> TrainingScript | None:
+def _training_script(
+    invocation: Invocation, files: LaunchFiles, roots: Sequence[str]
+) -> TrainingScript | None:
     program = invocation.program
     if program is None or invocation.framework:
         return None
@@ -86,7 +91,9 @@ def with_recipe(launch: Launch, recipe: Document) -> Launch:
     is_own = launch.script is not None and bool(launch.script.frontends)
     framework = launch.framework or (None if is_own else recipe_framework(recipe.data))
     has_known_defaults = framework is not None or is_own
-    arguments = Arguments({**keys.given, **flags.given}, keys.is_complete and flags.is_complete and has_known_defaults)
+    arguments = Arguments(
+        {**keys.given, **flags.given}, keys.is_complete and flags.is_complete and has_known_defaults
+    )
     return replace(launch, recipe=recipe, framework=framework, arguments=arguments)
 
 
@@ -117,30 +124,44 @@ def _accelerate_file(launch: Launch, files: LaunchFiles) -> Document | None:
         given = written if (written_text(written) or "").endswith(YAML_SUFFIXES) else None
     if given is None:
         return None
-    return files.document("accelerate", given, "hjson" if (written_text(given) or "").endswith(".json") else "yaml")
+    return files.document(
+        "accelerate", given, "hjson" if (written_text(given) or "").endswith(".json") else "yaml"
+    )
 
 
 def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys: Arguments) -> Launch:
     flags, arguments = launch.launcher_flags.given, launch.arguments.given
     is_chosen = not {"multi_gpu", "use_fsdp", "cpu", "tpu"}.isdisjoint(flags)
-    by_accelerate = "use_deepspeed" in flags or (keys.text("distributed_type") == "DEEPSPEED" and not is_chosen)
+    by_accelerate = "use_deepspeed" in flags or (
+        keys.text("distributed_type") == "DEEPSPEED" and not is_chosen
+    )
     strategy = _lightning_strategy(launch)
-    candidates = [arguments.get("deepspeed"), *(arguments[name] for name in arguments if _CONFIG_FLAG.fullmatch(name))]
+    candidates = [
+        arguments.get("deepspeed"),
+        *(arguments[name] for name in arguments if _CONFIG_FLAG.fullmatch(name)),
+    ]
     if strategy:
         candidates += [arguments.get(f"{_STRATEGY}{inner}.config") for inner in (".init_args", "")]
         candidates.append(environment.given.get("PL_DEEPSPEED_CONFIG_PATH"))
     if by_accelerate:
-        candidates += [flags.get("deepspeed_config_file"), keys.given.get("deepspeed_config.deepspeed_config_file")]
+        candidates += [
+            flags.get("deepspeed_config_file"),
+            keys.given.get("deepspeed_config.deepspeed_config_file"),
+        ]
     if (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true":
         candidates.append(environment.given.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
-    named = next((given for given in candidates if given and str(given.value).lower() not in _NOT_A_NAME), None)
+    named = next(
+        (given for given in candidates if given and str(given.value).lower() not in _NOT_A_NAME), None
+    )
     if named:
         return _with_named_config(launch, named, files)
     if strategy:
         return _with_strategy(launch, strategy)
     is_switched_on = any(str(given.value).lower() == "true" for given in candidates if given)
     is_plain = launch.script is not None and "deepspeed" in launch.script.frontends
-    return replace(launch, uses_deepspeed=by_accelerate or is_switched_on or is_plain or launch.launcher == "deepspeed")
+    return replace(
+        launch, uses_deepspeed=by_accelerate or is_switched_on or is_plain or launch.launcher == "deepspeed"
+    )
 
 
 def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Launch:
@@ -163,7 +184,13 @@ def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Laun
             return replace(launch, config=preset_document(SWIFT_PRESETS[old_names], given.place), preset=text)
     if "." not in text and "/" not in text and given.value is not UNKNOWN and not files.locator.find(text):
         return launch  # a name that the script has a meaning for, or Trainer's base64
-    return replace(launch, config=files.document("config", given, "hjson"))
+    is_trainers = given.name.lstrip("-") == "deepspeed" and frontend_of(launch) == "transformers"
+    config = files.document("config", given, "hjson" if is_trainers else None)
+    if config and not is_trainers and config.syntax == "yaml":
+        return launch  # the script must load it in its own way
+    if config and config.data and "deepspeed" not in given.name.lower() and not is_config_data(config.data):
+        return replace(launch, uses_deepspeed=launch.launcher == "deepspeed")  # `ds` may mean a dataset
+    return replace(launch, config=config)
 
 
 def _lightning_strategy(launch: Launch) -> Given | None:
@@ -185,7 +212,9 @@ def _with_strategy(launch: Launch, strategy: Given) -> Launch:
     stage = next((launch.arguments.given[name] for name in names if launch.arguments.text(name)), None)
     if stage is None:
         return launch
-    return replace(launch, config=preset_document(zero_config(stage.value), stage.place), preset=strategy.value)
+    return replace(
+        launch, config=preset_document(zero_config(stage.value), stage.place), preset=strategy.value
+    )
 
 
 def _hosts(launch: Launch, files: LaunchFiles, keys: Arguments) -> Hosts | None:

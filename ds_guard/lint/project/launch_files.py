@@ -40,11 +40,11 @@ class LaunchFiles:
         self._written = command.written if command else {}
         self._earlier = earlier
 
-    def document(self, role: Role, given: Given, syntax: Syntax) -> Document | None:
+    def document(self, role: Role, given: Given, syntax: Syntax | None) -> Document | None:
         """The file as it will be when the launch starts."""
         written = self._written.get(os.path.normpath(written_text(given) or os.curdir))
         if written:
-            return written_document(written, syntax)
+            return written_document(written, syntax or "hjson")
         path = self.locate(role, given)
         return self.project.document(path, syntax) if path and os.path.isfile(path) else None
 
@@ -82,7 +82,11 @@ class LaunchFiles:
     def _may_be_made(self, name: str) -> bool:
         """An earlier command that names the path, or the directory that it starts with, may create it."""
         parts = os.path.normpath(name).split("/")
-        absent = next((n for n in range(1, len(parts)) if not self.locator.find("/".join(parts[:n]) or "/")), len(parts))
+        absent = next(
+            (n for n in range(1, len(parts)) if not self.locator.find("/".join(parts[:n]) or "/")), len(parts)
+        )
         sign = re.compile(rf"(?:^|[/=]){re.escape(parts[absent - 1])}(?:$|[/.])")
-        makers = (command for command in self._earlier if command.words[0].text not in ("echo", "printf", "cat"))
+        makers = (
+            command for command in self._earlier if command.words[0].text not in ("echo", "printf", "cat")
+        )
         return any(sign.search(word.text) for command in makers for word in command.words[1:])

@@ -75,7 +75,9 @@ class LaunchReader:
             invocation = read_invocation(command.words)
             if invocation and (invocation.launcher or _mentions_deepspeed(command)):
                 names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
-                directory = None if invocation.srun and "chdir" in invocation.srun.given else command.directory
+                directory = (
+                    None if invocation.srun and "chdir" in invocation.srun.given else command.directory
+                )
                 locator = Locator(starts[-1], starts[:1] if runs_here else starts, directory, names)
                 files = LaunchFiles(self.files, locator, command, commands[:index])
                 launch = with_program(_begun(command, invocation, header), invocation, files, starts)
@@ -99,7 +101,10 @@ def _witnesses(names: list[str]) -> list[str]:
 def _mentions_deepspeed(command: Command) -> bool:
     """Plain `python` starts many things. It is a launch only with a flag for DeepSpeed, or a recipe."""
     texts = [word.text for word in command.words[1:]]
-    return any(text.startswith(("--deepspeed", "--ds_config", "deepspeed")) or text.endswith(YAML_SUFFIXES) for text in texts)
+    return any(
+        text.startswith(("--deepspeed", "--ds_config", "deepspeed")) or text.endswith(YAML_SUFFIXES)
+        for text in texts
+    )
 
 
 def _begun(command: Command, invocation: Invocation, header: Arguments) -> Launch:

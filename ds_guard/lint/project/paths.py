@@ -20,7 +20,9 @@ def project_root(path: str, walked: Iterable[str] = ()) -> str:
     parents = Path(os.path.abspath(path)).parents
     if repository := next((parent for parent in parents if os.path.exists(parent / ".git")), None):
         return str(repository)
-    marked = next((p for p in parents if any(os.path.exists(p / name) for name in _PROJECT_FILES)), parents[0])
+    marked = next(
+        (p for p in parents if any(os.path.exists(p / name) for name in _PROJECT_FILES)), parents[0]
+    )
     known = {marked, Path.cwd(), *(Path(os.path.abspath(directory)) for directory in walked)}
     return str(next((parent for parent in reversed(parents[:-1]) if parent in known), parents[0]))
 
@@ -38,7 +40,9 @@ def _is_inside(path: str, directory: str) -> bool:
 class Locator:
     """A launch starts in one of `starts`: the one where most of `witnesses` are, and else the first."""
 
-    def __init__(self, root: str, starts: Sequence[str], directory: str | None, witnesses: Sequence[str]) -> None:
+    def __init__(
+        self, root: str, starts: Sequence[str], directory: str | None, witnesses: Sequence[str]
+    ) -> None:
         self._root = root
         self._starts = starts
         entered = [] if directory is None else [os.path.normpath(os.path.join(s, directory)) for s in starts]
@@ -49,7 +53,8 @@ class Locator:
         """Whether the directory that the command runs in is on this machine."""
         relative = {os.path.normpath(name) for name in witnesses if not os.path.isabs(name)}
         counts = {
-            base: sum(os.path.exists(os.path.join(base, name)) for name in relative) for base in entered or starts
+            base: sum(os.path.exists(os.path.join(base, name)) for name in relative)
+            for base in entered or starts
         }
         self._bases = sorted(counts, key=lambda base: -counts[base])
         # `cd /path/to/project` leads to a copy of a directory here if the name or the files agree.
@@ -64,7 +69,9 @@ class Locator:
             return None
         if is_known and not os.path.isabs(name):
             is_telling = len(Path(name).parts) >= _TELLING_PARTS
-            return _first(os.path.join(base, name) for base in (self._bases if is_telling else self._sure_bases))
+            return _first(
+                os.path.join(base, name) for base in (self._bases if is_telling else self._sure_bases)
+            )
         if is_known and (os.path.exists(name) or _is_inside(name, self._root)):
             return _first([name])
         return _first(self._copies(name))

@@ -11,7 +11,14 @@ from pathlib import Path
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.lint.project.discovery import decode
 
-_FILES = ("requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.py", "setup.cfg", "environment*.y*ml")
+_FILES = (
+    "requirements*.txt",
+    "requirements/*.txt",
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "environment*.y*ml",
+)
 _PACKAGES = "deepspeed|transformers|accelerate|trl|torch|peft|llamafactory|ms[-_]swift|axolotl|lightning"
 # One syntax serves pip's, conda's and the quoted lists of pyproject.toml and setup.py.
 _REQUIREMENT = re.compile(

@@ -53,6 +53,17 @@ class Settings:
         return {rule for rules in matching for rule in rules}
 
 
+class FixedSettings:
+    """The same options for every file, whatever a pyproject.toml says."""
+
+    def __init__(self, options: LintOptions) -> None:
+        check_options(options)
+        self._settings = Settings(options)
+
+    def for_file(self, path: str) -> Settings:
+        return self._settings
+
+
 class SettingsFinder:
     """`overrides` holds the command line's flags. They replace the table's values, but `ignore` adds."""
 

@@ -1,11 +1,12 @@
-"""Turns the paths of a command line into the configs to check, one at a time."""
+"""Turns the paths of a command line into the files to report on, one at a time."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.config.reading import YAML_SUFFIXES, parse_document, read_document
@@ -13,33 +14,80 @@ from ds_guard.errors import UsageError
 from ds_guard.lint.api import lint_document, referenced_config
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.options import LintOptions
-from ds_guard.lint.project.discovery import looks_like_config, walk
-from ds_guard.lint.project.settings import Settings, SettingsFinder
+from ds_guard.lint.project.accelerate import is_accelerate_file
+from ds_guard.lint.project.discovery import (
+    Kind,
+    is_config_data,
+    is_script,
+    kind_of_found,
+    kind_of_named,
+    walk,
+)
+from ds_guard.lint.project.settings import FixedSettings, Settings, SettingsFinder
+
+if TYPE_CHECKING:
+    from ds_guard.lint.launch.launch import Launch
+    from ds_guard.lint.project.launch_set import LaunchSet
 
 STDIN = "-"
+COMMAND = "<command>"
+_GRAVITY = {"error": 2, "warning": 1, "advice": 0}
 
 
 @dataclass(frozen=True)
 class Source:
-    """A config, with each set of options that it runs under: several Accelerate files may share it."""
+    """One file. A config may run under several launches and Accelerate files, and is linted under each."""
 
     path: str
     document: Document
     settings: Settings
     contexts: Sequence[LintOptions]
+    """The options to lint it with as a config of its own."""
+    launch_set: LaunchSet | None = None
+    launches: Sequence[Launch] = ()
+    """Those that are written in it."""
+    is_config: bool = True
     piped: bytes = b""
     """What was read from stdin, which a filter must hand on even if it is not text."""
 
     def lint(self, document: Document) -> list[Finding]:
-        """Lints this config, or an edited copy of it."""
+        """Lints this file, or an edited copy of it."""
+        found = [finding for options in self.contexts for finding in lint_document(document, options)]
+        found += self.launch_set.findings(document) if self.launch_set else []
         ignored = self.settings.ignored_in(self.path)
-        findings = {
-            (finding.line or 0, finding.column or 0, finding.rule, finding.key, finding.message): finding
-            for options in self.contexts
-            for finding in lint_document(document, options)
-            if finding.rule not in ignored
-        }
-        return [findings[place] for place in sorted(findings, key=lambda place: place[:2])]
+        findings = _without_repeats([finding for finding in found if finding.rule not in ignored])
+        if any(finding.fix for finding in findings) and not self._may_be_fixed():
+            return [replace(finding, fix=None) for finding in findings]
+        return findings
+
+    def _may_be_fixed(self) -> bool:
+        """A file is rewritten only if it surely is what the rules take it for."""
+        data = self.document.data
+        is_accelerate = is_accelerate_file(self.document) and not {
+            "distributed_type",
+            "compute_environment",
+        }.isdisjoint(data)
+        return self.is_config and (is_accelerate or is_config_data(data))
+
+
+def _without_repeats(findings: list[Finding]) -> list[Finding]:
+    """What one launch makes sure of is not also reported as a doubt under another."""
+    gravest: dict[object, int] = {}
+    for finding in findings:
+        cause = (finding.line, finding.column, finding.rule, finding.key)
+        gravest[cause] = max(gravest.get(cause, 0), _GRAVITY[finding.severity])
+    unique: dict[object, Finding] = {}
+    for finding in findings:
+        cause = (finding.line, finding.column, finding.rule, finding.key)
+        if _GRAVITY[finding.severity] == gravest[cause]:
+            unique.setdefault((cause, finding.message), finding)
+    return sorted(unique.values(), key=lambda finding: (finding.line or 0, finding.column or 0))
+
+
+class _File(NamedTuple):
+    path: str
+    kind: Kind
+    is_named: bool
 
 
 @dataclass
@@ -55,72 +103,151 @@ class Sources:
     """With `discover`, a named file is judged by its content as if a walk had met it."""
 
     def __init__(
-        self, paths: Sequence[str], settings: SettingsFinder, discover: bool, warn: Callable[[str], None]
+        self,
+        paths: Sequence[str],
+        settings: SettingsFinder | FixedSettings,
+        discover: bool = False,
+        warn: Callable[[str], None] = lambda message: None,
+        command: str | None = None,
     ) -> None:
         missing = [path for path in paths if path != STDIN and not os.path.exists(path)]
         if missing:
             raise UsageError(f"no such file or directory: {', '.join(map(repr, missing))}")
-        self._paths = list(dict.fromkeys(paths))
         self._settings = settings
-        self._discover = discover
         self._warn = warn
-        self._piped = _read_stdin() if STDIN in paths else b""
-        self._stdin = parse_document(self._piped, STDIN) if STDIN in paths else None
+        self._piped = _read_stdin() if STDIN in paths else None
+        self._files = self._find([path for path in paths if path != STDIN], discover)
+        self._has_piped_script = is_script("stdin.txt", (self._piped or b"").decode("utf-8-sig", "replace"))
+        self._launches: LaunchSet | None = None
+        if (
+            command is not None
+            or self._has_piped_script
+            or any(file.kind is not Kind.CONFIG for file in self._files)
+        ):
+            self._launches = self._read_launches([path for path in paths if os.path.isdir(path)], command)
         self._targets: dict[str, _Target] = {}
         # A config must be checked with its Accelerate file's world size, whichever of the two comes first.
-        if self._stdin:
-            self._note_reference(STDIN, self._stdin)
-        for path in self._files(YAML_SUFFIXES, warn=lambda message: None):
-            if os.path.isfile(path):  # a pipe can be read only once
+        for path, kind, _ in self._files:
+            is_yaml = kind is Kind.CONFIG and path.lower().endswith(YAML_SUFFIXES)
+            if (
+                is_yaml and os.path.isfile(path) and not self._name_in_launches(path)
+            ):  # a pipe is read only once
                 self._note_reference(path, read_document(path))
 
     def __iter__(self) -> Iterator[Source]:
-        checked: set[str] = set()
-        if self._stdin:
-            yield replace(self._source(STDIN, self._stdin), piped=self._piped)
-        for path in self._files(("",), self._warn):
-            absolute = os.path.abspath(path)
-            if absolute not in checked:
-                checked.add(absolute)
-                yield self._source(path, read_document(path))
-        reached = self._targets.keys() & map(os.path.realpath, checked) if self._targets else set()
+        if self._piped is not None and not self._has_piped_script:
+            yield replace(self._config(STDIN, parse_document(self._piped, STDIN)), piped=self._piped)
+        pending = dict(self._launches.documents) if self._launches else {}
+        for path, kind, _ in self._files:
+            if name := self._name_in_launches(path):
+                if name in pending:
+                    yield self._in_launches(pending.pop(name))
+            elif kind is Kind.CONFIG:
+                yield self._config(path, read_document(path))
+        for name, document in pending.items():
+            if name in (STDIN, COMMAND) or not self._settings.for_file(name).excludes(name):
+                yield self._in_launches(document)
+        reached = {os.path.realpath(file.path) for file in self._files} if self._targets else set()
         for target in [target for real, target in self._targets.items() if real not in reached]:
-            if not self._settings.for_file(target.path).excludes(target.path):
-                yield self._source(target.path, read_document(target.path, target.name))
+            if not (
+                self._name_in_launches(target.path)
+                or self._settings.for_file(target.path).excludes(target.path)
+            ):
+                yield self._config(target.path, read_document(target.path, target.name))
 
-    def _source(self, path: str, document: Document) -> Source:
+    def configs_first(self) -> Iterator[Source]:
+        """For fixing: a script is reported after the configs that it names have been mended."""
+        others = []
+        for source in self:
+            if source.is_config:
+                yield source
+            else:
+                others.append(source)
+        yield from others
+
+    def update(self, source: Source, document: Document) -> None:
+        """Takes a file as it stands after fixing."""
+        if source.launch_set and source.is_config:
+            source.launch_set.update(document)
+
+    def findings(self) -> list[Finding]:
+        return [finding for source in self for finding in source.lint(source.document)]
+
+    def _find(self, paths: Iterable[str], discover: bool) -> list[_File]:
+        def passed_over(error: OSError) -> None:
+            self._warn(f"passed over {error.filename}: {error.strerror}")
+
+        files: dict[str, _File] = {}
+        for named in dict.fromkeys(paths):
+            is_directory = os.path.isdir(named)
+            is_named = not (is_directory or discover)
+            for path in walk(named, passed_over) if is_directory else [named]:
+                try:
+                    kind = kind_of_named(path) if is_named else kind_of_found(path)
+                except OSError as error:
+                    passed_over(error)
+                    continue
+                if kind and (is_named or not self._settings.for_file(path).excludes(path)):
+                    files.setdefault(os.path.abspath(path), _File(path, kind, is_named))
+        return list(files.values())
+
+    def _read_launches(self, walked: list[str], command: str | None) -> LaunchSet:
+        # Linting plain configs must not pay for these.
+        from ds_guard.lint.project.files import text_document
+        from ds_guard.lint.project.launch_set import LaunchSet
+
+        launches = LaunchSet([file.path for file in self._files], walked, self._warn)
+        if command is not None:
+            launches.add_script(
+                Document(COMMAND, None, command), self._options(COMMAND), True, runs_here=True
+            )
+        if self._piped and self._has_piped_script:
+            launches.add_script(text_document(self._piped, STDIN), self._options(STDIN), True)
+        for path, kind, is_named in self._files:
+            if kind is Kind.SCRIPT:
+                launches.add_script_file(path, self._options(path), is_named)
+        for index, (path, kind, is_named) in enumerate(self._files):
+            if kind is Kind.RECIPE and not launches.add_recipe(path, self._options(path), is_named):
+                self._files[index] = _File(path, Kind.CONFIG, is_named)
+        launches.settle()
+        return launches
+
+    def _options(self, path: str) -> LintOptions:
+        return self._settings.for_file(path).options
+
+    def _name_in_launches(self, path: str) -> str | None:
+        name = self._launches.name(path) if self._launches else None
+        return name if self._launches and name in self._launches.documents else None
+
+    def _in_launches(self, document: Document) -> Source:
+        assert self._launches is not None
+        name = document.name
+        target = self._targets.get(os.path.realpath(name))
+        is_config = name in self._launches.configs
+        return Source(
+            name,
+            document,
+            self._settings.for_file(name),
+            list(target.contexts) if target and is_config else [],
+            self._launches,
+            self._launches.listed.get(name, ()),
+            is_config,
+            self._piped or b"",
+        )
+
+    def _config(self, path: str, document: Document) -> Source:
         settings = self._settings.for_file(path)
         self._note_reference(path, document)
         target = self._targets.get(os.path.realpath(path)) if self._targets else None
         return Source(path, document, settings, list(target.contexts) if target else [settings.options])
 
     def _note_reference(self, path: str, document: Document) -> None:
-        reference = referenced_config(document, self._settings.for_file(path).options)
+        reference = referenced_config(document, self._options(path))
         if reference:
             new = _Target(os.fspath(reference.path), reference.name, [])
             target = self._targets.setdefault(os.path.realpath(reference.path), new)
             if reference.options not in target.contexts:
                 target.contexts.append(reference.options)
-
-    def _files(self, suffixes: tuple[str, ...], warn: Callable[[str], None]) -> Iterator[str]:
-        def passed_over(error: OSError) -> None:
-            warn(f"passed over {error.filename}: {error.strerror}")
-
-        for named in self._paths:
-            if named == STDIN:
-                continue
-            is_directory = os.path.isdir(named)
-            for path in walk(named, passed_over) if is_directory else [named]:
-                try:
-                    if path.lower().endswith(suffixes) and self._is_wanted(path, is_directory):
-                        yield path
-                except OSError as error:
-                    passed_over(error)
-
-    def _is_wanted(self, path: str, walked: bool) -> bool:
-        if not (walked or self._discover):
-            return True
-        return looks_like_config(path) and not self._settings.for_file(path).excludes(path)
 
 
 def _read_stdin() -> bytes:

@@ -1,0 +1,157 @@
+"""The launches of one run of the linter, and their findings by the file that each points into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ds_guard.config.document import Document
+from ds_guard.lint.api import lint_document
+from ds_guard.lint.finding import Finding
+from ds_guard.lint.launch.launch import Launch
+from ds_guard.lint.launch.recipes import is_recipe
+from ds_guard.lint.launch_engine import lint_launch, lint_script
+from ds_guard.lint.options import LintOptions
+from ds_guard.lint.project.discovery import is_config_data
+from ds_guard.lint.project.files import ProjectFiles
+from ds_guard.lint.project.launches import LaunchReader
+
+
+@dataclass
+class _Linted:
+    """A launch, linted when its findings are first asked for."""
+
+    launch: Launch
+    options: LintOptions
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return lint_launch(self.launch, self.options)
+
+    def with_file(self, document: Document) -> _Linted:
+        """The same launch with an edited config or Accelerate file."""
+        launch = self.launch
+        if launch.config and launch.config.name == document.name and launch.config.text != document.text:
+            launch = replace(launch, config=document)
+        if (
+            launch.accelerate
+            and launch.accelerate.name == document.name
+            and launch.accelerate.text != document.text
+        ):
+            launch = replace(launch, accelerate=document)
+        return self if launch is self.launch else _Linted(launch, self.options)
+
+
+class LaunchSet:
+    """Add every script before any recipe, then call `settle`. Files are known by their `name`."""
+
+    def __init__(self, paths: Sequence[str], walked: Sequence[str], warn: Callable[[str], None]) -> None:
+        self._files = ProjectFiles(paths)
+        self._reader = LaunchReader(self._files, walked)
+        self._warn = warn
+        self._linted: list[_Linted] = []
+        self._concerned: dict[str, list[int]] = {}
+        """The launches that use a file, or have a finding in it."""
+        self._other_findings: dict[str, list[Finding]] = {}
+        self.listed: dict[str, list[Launch]] = {}
+        """The launches that each script or recipe holds."""
+        self.documents: dict[str, Document] = {}
+        """Every file to report on."""
+        self.configs: set[str] = set()
+        """The configs and Accelerate files that launches name. They are linted under those, not alone."""
+
+    def name(self, path: str) -> str:
+        return self._files.name(path)
+
+    def add_script_file(self, path: str, options: LintOptions, is_named: bool) -> None:
+        self.add_script(self._files.text(path), options, is_named)
+
+    def add_script(
+        self, document: Document, options: LintOptions, is_named: bool, runs_here: bool = False
+    ) -> None:
+        if document.unreadable:
+            self._add_findings(document, lint_document(document, options))
+            return
+        script, launches, loose_configs = self._reader.in_script(document, runs_here)
+        is_ours = any(launch.uses_deepspeed for launch in launches) or bool(loose_configs)
+        # A script that bash cannot read may hide its launch.
+        if not (is_named or is_ours or (script.problems and "deepspeed" in document.text)):
+            return
+        self.listed[document.name] = [launch for launch in launches if is_named or launch.uses_deepspeed]
+        self._add_findings(document, lint_script(script, options))
+        for config in loose_configs:
+            self._add_findings(document, lint_document(config, options))
+        for launch in launches:
+            if launch.uses_deepspeed:
+                self._add(launch, options)
+        if is_named and not is_ours and not script.problems:
+            self._warn(f"found no DeepSpeed launch in {document.name}")
+
+    def add_recipe(self, path: str, options: LintOptions, is_named: bool) -> bool:
+        """False for a named file that is to be linted as a config after all."""
+        recipe = self._reader.recipe(path)
+        if recipe.unreadable and not is_named and recipe.name not in self.documents:
+            self._warn(f"passed over {path}: {recipe.unreadable.message}")
+        if not is_recipe(recipe.data):
+            is_other = isinstance(recipe.data, dict) and recipe.syntax == "yaml" and not _is_config(recipe)
+            if is_named and is_other:
+                self._warn(f"passed over {path}: it is no DeepSpeed config, Accelerate file or known recipe")
+            return is_other or not is_named
+        launch = self._reader.in_recipe(recipe)
+        if launch.uses_deepspeed:
+            self.listed[recipe.name] = [launch]
+            if recipe.name not in self.documents:  # else a script runs it, and may override its keys
+                self._add(launch, options)
+        elif is_named and recipe.name not in self.documents:
+            self._warn(f"found no DeepSpeed launch in {recipe.name}")
+            self._add_findings(recipe, [])
+        return True
+
+    def _add(self, launch: Launch, options: LintOptions) -> None:
+        self._linted.append(_Linted(launch, options))
+        for own in (launch.place.document, launch.recipe):
+            if own:
+                self._add_findings(own, lint_document(own, options) if own.unreadable else [])
+        for config in (launch.accelerate, launch.config):
+            if config and self._files.is_whole_file(config):
+                self.documents.setdefault(config.name, config)
+                self.configs.add(config.name)
+
+    def _add_findings(self, document: Document, findings: list[Finding]) -> None:
+        self.documents.setdefault(document.name, document)
+        for finding in findings:
+            self._other_findings.setdefault(finding.file, []).append(finding)
+
+    def settle(self) -> None:
+        for index, linted in enumerate(self._linted):
+            launch = linted.launch
+            used = [
+                file.name
+                for file in (launch.place.document, launch.recipe, launch.config, launch.accelerate)
+                if file
+            ]
+            for name in dict.fromkeys([*used, *(finding.file for finding in linted.findings)]):
+                self._concerned.setdefault(name, []).append(index)
+        for name in [*self._concerned, *self._other_findings]:
+            if name not in self.documents:  # such as a file that a script sources
+                self.documents[name] = self._files.text(name)
+
+    def findings(self, document: Document) -> list[Finding]:
+        """Those that point into this file, which may be an edited copy of a config."""
+        launches = [self._linted[index] for index in self._concerned.get(document.name, ())]
+        if document.name in self.configs:
+            launches = [linted.with_file(document) for linted in launches]
+        found = [
+            finding for linted in launches for finding in linted.findings if finding.file == document.name
+        ]
+        return self._other_findings.get(document.name, []) + found
+
+    def update(self, document: Document) -> None:
+        """Takes a fixed config, so that the scripts after it are judged by what it holds now."""
+        for index in self._concerned.get(document.name, ()):
+            self._linted[index] = self._linted[index].with_file(document)
+
+
+def _is_config(document: Document) -> bool:
+    return is_config_data(document.data) or isinstance(document.data.get("deepspeed_config"), dict)
