@@ -21,6 +21,39 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "ds_configs"
 DEEPSPEED_CHECK = (
     "import sys; from deepspeed.runtime.config import DeepSpeedConfig; DeepSpeedConfig(sys.argv[1])"
 )
+LAUNCH = """#!/bin/bash
+#SBATCH --nodes=2
+#SBATCH --gres=gpu:8
+set -e
+GPUS=${GPUS:-8}
+BATCH=128
+MICRO=2
+STEPS=$((BATCH / MICRO / GPUS / 2))
+OPTIONS=(--bf16 --learning_rate 2e-5 --num_train_epochs 3)
+export OMP_NUM_THREADS=1
+srun torchrun --nnodes 2 --nproc_per_node $GPUS --rdzv_backend c10d --rdzv_endpoint "$HEAD:29500" train.py \\
+    --deepspeed ds.json \\
+    --model_name_or_path ./model \\
+    --output_dir "runs/$SLURM_JOB_ID" \\
+    --per_device_train_batch_size $MICRO \\
+    --gradient_accumulation_steps $STEPS \\
+    "${OPTIONS[@]}"
+"""
+
+
+def write_launch(directory: Path) -> Path:
+    """A Slurm script with all that the linter reads beside one: a config, a script, a model and a pin."""
+    files = {
+        "job.slurm": LAUNCH,
+        "ds.json": (EXAMPLES / "transformers_zero3.json").read_text(),
+        "train.py": (EXAMPLES.parent / "finetune_distilgpt2.py").read_text(),
+        "model/config.json": '{"model_type": "llama", "hidden_size": 4096}',
+        "requirements.txt": "deepspeed==0.20.3\n",
+    }
+    for name, text in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return directory / "job.slurm"
 
 
 def write_configs(directory: Path, count: int, templates: list[dict[str, Any]]) -> Path:
@@ -56,6 +89,7 @@ def main() -> int:
         runs: dict[str, tuple[list[str | Path], int]] = {
             "DeepSpeed, 1 config": ([sys.executable, "-c", DEEPSPEED_CHECK, sample], 0),
             "validate-config, 1": ([lint, sample], 0),
+            "validate-config, 1 launch": ([lint, write_launch(Path(scratch, "launch"))], 0),
             "validate-config, 1,000": ([lint, write_configs(Path(scratch, "a"), 1000, templates)], 1),
             "validate-config, 10,000": ([lint, write_configs(Path(scratch, "b"), 10_000, templates)], 1),
         }
@@ -64,12 +98,14 @@ def main() -> int:
     costs = [Cost(*map(median, zip(*column, strict=True))) for column in zip(*table, strict=True)]
     for name, cost in zip(runs, costs, strict=True):
         print(f"{name:<26}{cost.seconds:8.3f} s{cost.megabytes:7.0f} MB")
-    deepspeed, one, thousand, many = costs
+    deepspeed, one, launch, thousand, many = costs
     speed_up, share = deepspeed.seconds / one.seconds, thousand.seconds / deepspeed.seconds
+    launch_speed_up = deepspeed.seconds / launch.seconds
     growth, swelling = many.seconds / thousand.seconds, many.megabytes / thousand.megabytes
     return judge(
         {
-            f"one file is {speed_up:.0f} times faster than DeepSpeed (at least 10)": speed_up >= 10,
+            f"one file is {speed_up:.0f} times faster than DeepSpeed (at least 20)": speed_up >= 20,
+            f"one launch is {launch_speed_up:.0f} times faster (at least 10)": launch_speed_up >= 10,
             f"1,000 files take {share:.2f} of DeepSpeed's time for one (below 1)": share < 1,
             f"10,000 files take {growth:.1f} times as long as 1,000 (at most 12)": growth <= 12,
             f"10,000 files take {swelling:.2f} times the memory of 1,000 (at most 1.2)": swelling <= 1.2,

@@ -78,7 +78,7 @@ WRAPPERS = _names(
 )
 MPI_LAUNCHERS = _names("mpirun mpiexec")
 
-# Scripts with parsers of their own also have --per_device_train_batch_size and --learning_rate, but not these.
+# Scripts with parsers of their own often copy the names of Trainer's other flags, but seldom these.
 TRAINER_ONLY_FLAGS = _names(
     "do_train do_eval do_predict eval_strategy evaluation_strategy save_strategy logging_strategy "
     "save_total_limit overwrite_output_dir load_best_model_at_end save_only_model remove_unused_columns "

@@ -45,7 +45,8 @@ _TOKEN = re.compile(
 )
 _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#SBATCH ")
 _LAUNCHER_LINE = re.compile(
-    r"^[ \t]*(?:\w+=\S*[ \t]+)*(?:deepspeed|torchrun|accelerate|srun|python3?|llamafactory-cli|swift|axolotl) +[\w./$-]",
+    r"^[ \t]*(?:\w+=\S*[ \t]+)*"
+    r"(?:deepspeed|torchrun|accelerate|srun|python3?|llamafactory-cli|swift|axolotl) +[\w./$-]",
     re.MULTILINE,
 )
 # A script without one of these words neither writes a config nor names anything that may lead to one.

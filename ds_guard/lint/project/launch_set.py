@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ds_guard.config.document import Document
-from ds_guard.lint.api import lint_document
+from ds_guard.config.schema import known_releases, parse_version
+from ds_guard.lint.api import lint_document, release_for
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.launch.launch import Launch
 from ds_guard.lint.launch.recipes import is_recipe
@@ -50,6 +51,7 @@ class LaunchSet:
         self._files = ProjectFiles(paths)
         self._reader = LaunchReader(self._files, walked)
         self._warn = warn
+        self._noted_pins: set[str] = set()
         self._linted: list[_Linted] = []
         self._concerned: dict[str, list[int]] = {}
         """The launches that use a file, or have a finding in it."""
@@ -109,7 +111,7 @@ class LaunchSet:
         return True
 
     def _add(self, launch: Launch, options: LintOptions) -> None:
-        self._linted.append(_Linted(launch, options))
+        self._linted.append(_Linted(launch, self._for_pinned_release(launch, options)))
         for own in (launch.place.document, launch.recipe):
             if own:
                 self._add_findings(own, lint_document(own, options) if own.unreadable else [])
@@ -117,6 +119,24 @@ class LaunchSet:
             if config and self._files.is_whole_file(config):
                 self.documents.setdefault(config.name, config)
                 self.configs.add(config.name)
+
+    def _for_pinned_release(self, launch: Launch, options: LintOptions) -> LintOptions:
+        """The release that the project pins is the one that will run, unless the user names another."""
+        pinned = launch.pinned.get("deepspeed")
+        if pinned is None or options.deepspeed_version:
+            return options
+        is_older = parse_version(pinned) < parse_version(known_releases()[0])
+        release = release_for(pinned).name
+        if pinned not in self._noted_pins:
+            self._noted_pins.add(pinned)
+            which = f", which is older than ds_guard's data: checking its launches as {release}"
+            self._warn(
+                f"the project pins DeepSpeed {pinned}{which if is_older else ': checking its launches for it'}"
+            )
+        # The bugs of the oldest known release say nothing of an older one.
+        return replace(
+            options, deepspeed_version=release, ignore=options.ignore + ("upstream-bug",) * is_older
+        )
 
     def _add_findings(self, document: Document, findings: list[Finding]) -> None:
         self.documents.setdefault(document.name, document)

@@ -23,7 +23,7 @@ _PACKAGES = "deepspeed|transformers|accelerate|trl|torch|peft|llamafactory|ms[-_
 # One syntax serves pip's, conda's and the quoted lists of pyproject.toml and setup.py.
 _REQUIREMENT = re.compile(
     rf"""(?:^[ \t]*(?:-[ \t]+)?|["'])({_PACKAGES})(?:\[[\w, -]*\])?[ \t]*"""
-    r"""(?:={1,3}[ \t]*(\d+\.\d+(?:\.\d+)?)(?=[\s"';+=\\]|\.post|$)|[<>~!@]|==)""",
+    r"""(?:={1,3}[ \t]*([0-9]{1,4}\.[0-9]{1,4}(?:\.[0-9]{1,4})?)(?=[\s"';+=\\]|\.post|$)|[<>~!@]|==)""",
     re.MULTILINE | re.IGNORECASE,
 )
 _COMMENT = re.compile(r"(?:^|\s)#.*", re.MULTILINE)
