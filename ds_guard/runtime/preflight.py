@@ -224,7 +224,7 @@ def _deepspeed_accepts(config: dict[str, Any]) -> bool:
 
 
 def _with_fp16_verdict(run: Run, reports: list[Report]) -> list[Report]:
-    """Validates the fp16 block through GuardedFP16Config, but refuses no value that the release trains with."""
+    """Validates the fp16 block through GuardedFP16Config, but refuses nothing that would train."""
     block = run.data.get("fp16")
     if not isinstance(block, dict):
         return reports

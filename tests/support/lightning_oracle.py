@@ -12,6 +12,8 @@ def _fit(path, arguments):
     from pytorch_lightning.strategies import DeepSpeedStrategy
 
     class OnTheRanksCpu(DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)  # DeepSpeed wants an index
+
         def setup_environment(self):
             """The original insists on CUDA, and starts the process group that this rank already has."""
 

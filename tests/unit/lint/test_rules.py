@@ -111,9 +111,7 @@ def test_what_changes_the_run_or_has_no_clear_answer_gets_no_safe_fix(data):
 
 
 def test_a_fault_of_some_front_ends_is_a_warning_that_names_them():
-    data = trainer(
-        zero_optimization={"stage": 3, "sub_group_size": "auto", "gather_16bit_weights_on_model_save": True}
-    )
+    data = zero(3, sub_group_size="auto", **SAVES)
     [finding] = lint(data)
     assert finding.severity == "warning"
     assert "Transformers and Accelerate" in finding.message
