@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
+from ds_guard.lint.project.discovery import SUFFIXES
 from tests.support import ROOT
 from tests.support.linting import CLEAN, WITH_ERROR
 from tests.support.records import incident, record, start
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.long
 
 SOURCES = ["setup.py", "pyproject.toml", "README.md", "LICENSE", ".pre-commit-hooks.yaml", "action.yml"]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+LAUNCH = "deepspeed --num_gpus 2 train.py --deepspeed ds.json --per_device_train_batch_size 4\n"
 
 
 def run(*command, cwd, status=0, **variables):
@@ -54,16 +59,33 @@ def action_steps(repository):
 
 
 @pytest.fixture(scope="module")
-def runner_temp(repository, action_steps, tmp_path_factory):
+def python(tmp_path_factory):
+    """Like setup-python's on a runner of one's own, it starts only with its lib/ on LD_LIBRARY_PATH."""
+    prefix, real = tmp_path_factory.mktemp("python"), Path(sys.executable).resolve()
+    for folder in ("bin", "lib"):
+        (prefix / folder).mkdir()
+    for entry in Path(sys.base_prefix, "lib").glob("*python*"):
+        (prefix / "lib" / entry.name).symlink_to(entry)
+    libc = next(part.path for part in psutil.Process().memory_maps() if re.search(r"/libc[.-]", part.path))
+    (prefix / "lib/libq.so.6").symlink_to(libc)
+    copy = Path(shutil.copy(real, prefix / "bin/python"))
+    copy.write_bytes(real.read_bytes().replace(b"libc.so.6\0", b"libq.so.6\0"))
+    assert "cannot open shared object file" in run(copy, "--version", cwd=prefix, status=127)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def runner_temp(repository, action_steps, python, tmp_path_factory):
     """Holds a fresh environment without torch, which the action's own first step has made."""
     temp = tmp_path_factory.mktemp("runner")
-    places = {"PYTHON": sys.executable, "RUNNER_TEMP": str(temp), "GITHUB_ACTION_PATH": str(repository)}
+    places = {"PYTHON": str(python), "RUNNER_TEMP": str(temp), "GITHUB_ACTION_PATH": str(repository)}
     run(*action_steps[0], cwd=temp, **places)
     return temp
 
 
 @pytest.fixture(params=["wheel", "git URL"])
-def installed(request, repository, runner_temp, tmp_path):
+def installed(request, repository, runner_temp, python, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(python.parents[1] / "lib"), prepend=os.pathsep)
     scripts = runner_temp / "ds_guard" / "bin"
     source = f"git+{repository.as_uri()}"
     if request.param == "wheel":
@@ -94,13 +116,36 @@ def test_the_base_install_works_without_torch(installed, tmp_path):
     assert "ds_guard[train]" in run(installed / "python", "-c", script, cwd=tmp_path, status=1)
 
 
-def test_the_action_annotates_and_writes_sarif(action_steps, runner_temp, tmp_path):
+def test_the_action_annotates_and_writes_sarif(action_steps, runner_temp, python, tmp_path):
     (tmp_path / "my $(configs)").mkdir()
     (tmp_path / "my $(configs)" / "ds.json").write_text(WITH_ERROR)
     inputs = {"INPUT_PATHS": "my $(configs)\n", "INPUT_ARGS": "--strict", "INPUT_SARIF_FILE": "ds.sarif"}
-    output = run(*action_steps[1], cwd=tmp_path, status=1, RUNNER_TEMP=str(runner_temp), **inputs)
+    output = run(
+        *action_steps[1], cwd=tmp_path, status=1, RUNNER_TEMP=str(runner_temp), PYTHON=str(python), **inputs
+    )
     assert output.startswith("::error file=my $(configs)/ds.json,line=3,")
     assert len(json.loads((tmp_path / "ds.sarif").read_text())["runs"][0]["results"]) == 1
+
+
+def test_the_action_annotates_both_files_of_a_conflict(action_steps, runner_temp, python, tmp_path):
+    (tmp_path / "ds.json").write_text(CLEAN)
+    (tmp_path / "launch.sh").write_text(LAUNCH)
+    places = {"RUNNER_TEMP": str(runner_temp), "PYTHON": str(python)}
+    output = run(
+        *action_steps[1],
+        cwd=tmp_path,
+        status=1,
+        INPUT_PATHS=".",
+        INPUT_ARGS="--select=trainer-mismatch",
+        **places,
+    )
+    assert sorted(re.findall(r"^::\w+ file=([^,]+)", output, re.MULTILINE)) == ["ds.json", "launch.sh"]
+
+
+def test_the_hook_is_given_every_kind_of_file_that_a_walk_reads():
+    [hook] = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    assert [suffix for suffix in SUFFIXES if not re.search(hook["files"], f"v1.0/train{suffix}")] == []
+    assert not re.search(hook["files"], "src/train.py")
 
 
 def test_the_pre_commit_hook(repository, tmp_path):
@@ -117,3 +162,11 @@ def test_the_pre_commit_hook(repository, tmp_path):
     assert "Found 1 error in 1 file" in run(*command, cwd=project, status=1, PRE_COMMIT_HOME=home)
     (project / "ds.json").write_text(CLEAN)
     assert "Passed" in run(*command, cwd=project, PRE_COMMIT_HOME=home)
+    (project / "job.slurm").write_text(LAUNCH)
+    (project / "sft.yaml").write_text(
+        "model_name_or_path: a/b\nstage: sft\ndeepspeed: ds.json\nper_device_train_batch_size: 8\n"
+    )
+    output = run(
+        *command[:-1], "--files", "job.slurm", "sft.yaml", cwd=project, status=1, PRE_COMMIT_HOME=home
+    )
+    assert output.count("error[trainer-mismatch]") == 2
