@@ -18,7 +18,7 @@ from ds_guard.lint.finding import Finding
 from ds_guard.lint.knowledge.frontends import possible_frontends
 from ds_guard.lint.options import FRONTENDS, Frontend, LintOptions
 from ds_guard.lint.project import accelerate
-from ds_guard.lint.rule import RULES, Rule
+from ds_guard.lint.rule import RULES, Rule, every_rule, is_rule
 from ds_guard.lint.run import Run
 from ds_guard.lint.spelling import nearest
 from ds_guard.lint.suppression import suppressed_rules
@@ -54,18 +54,24 @@ def validate_config(
     ignore: Iterable[str] = (),
     advice: bool = False,
 ) -> list[Finding]:
-    """Every problem in a DeepSpeed config, or in an Accelerate file and the config that it names.
+    """Every problem in a config, an Accelerate file, a script or a recipe, and in the files that it names.
 
-    A malformed file is a finding. A missing file or a bad argument raises UsageError, a ValueError.
+    A directory is searched for them. A malformed file is a finding. A missing file or a bad argument raises
+    UsageError, a ValueError.
     """
     options = LintOptions(world_size, frontend, deepspeed_version, _names(select), _names(ignore), advice)
     if isinstance(path_or_dict, (str, os.PathLike)):
-        if not os.path.exists(path_or_dict):
-            raise UsageError(f"{os.fspath(path_or_dict)}: no such file")
-        document = read_document(path_or_dict)
-    else:
-        data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
-        document = dict_document(data, "<dict>")
+        from ds_guard.lint.project.settings import FixedSettings  # both are built on this module
+        from ds_guard.lint.project.sources import STDIN, Sources
+
+        path = os.fspath(path_or_dict)
+        if not os.path.exists(path):
+            raise UsageError(f"{path}: no such file")
+        return Sources(
+            [os.path.join(os.curdir, path) if path == STDIN else path], FixedSettings(options)
+        ).findings()
+    data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
+    document = dict_document(data, "<dict>")
     findings = lint_document(document, options)
     if reference := referenced_config(document, options):
         findings += lint_document(read_document(reference.path, reference.name), reference.options)
@@ -138,11 +144,11 @@ def release_note(options: LintOptions) -> str | None:
 
 
 def all_rules() -> Mapping[str, Rule]:
-    return RULES
+    return every_rule()
 
 
 def find_rule(name: str) -> Rule:
-    if name not in RULES:
+    if not is_rule(name):
         close = nearest(str(name), RULES)
         hint = f"did you mean {close[0]}?" if close else "`ds-guard rule` lists them"
         raise UsageError(f"unknown rule {name!r}: {hint}")
