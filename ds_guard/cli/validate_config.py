@@ -67,9 +67,12 @@ def run(arguments: argparse.Namespace) -> int:
         stream.reconfigure(errors="backslashreplace")
     reporter = open_reporter(arguments.format, stream, target_release(options))
     totals, status = Totals(), 0
+    patched: set[str] = set()
     for source in sources.configs_first() if arguments.fix else sources:
         document, findings = source.document, source.lint(source.document)
-        if arguments.fix or arguments.diff:
+        # A link and its target are one file, and a patch that changes it twice does not apply.
+        if arguments.fix or (arguments.diff and os.path.realpath(source.path) not in patched):
+            patched.add(os.path.realpath(source.path))
             try:
                 document, findings = _fix(source, findings, arguments, totals)
             except BrokenPipeError:
