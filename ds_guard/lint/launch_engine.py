@@ -99,8 +99,8 @@ def _config_findings(job: Job, options: LintOptions, explained: set[str]) -> Ite
     causes = _Causes(job)
     for report in reports:
         if report.severity == "error" and causes.rests_on_a_guess(report):
-            label = "the run fails, unless the script changes the Trainer's defaults"
-            report = replace(report, severity="warning", phase=None, label=label)
+            message = f"{report.message}, unless the script changes the Trainer's defaults"
+            report = replace(report, severity="warning", message=message)
         sources = causes.in_launch(report)
         if not job.is_inline:
             finding = place(report, job.config)

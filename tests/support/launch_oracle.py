@@ -165,6 +165,6 @@ def _launch(directory, project, used):
 
 
 def launch_outcome(project):
-    """Why the launch fails, or None; and what it ran with. Without a train.py, the Trainer plays that part."""
+    """Why the launch fails, or None; and what it ran with. The Trainer stands in for an absent train.py."""
     used = {}
     return _failure(_launch, project, used), used

@@ -119,7 +119,8 @@ def test_hpz_is_warned_of_exactly_where_it_spoils_a_resume(two_ranks, release, s
 
 
 def test_every_error_rule_has_its_reason():
-    assert set(REASONS) == {rule.name for rule in all_rules().values() if rule.severity == "error"}
+    rules = [rule for rule in all_rules().values() if rule.subject != "launch"]
+    assert set(REASONS) == {rule.name for rule in rules if rule.severity == "error"}
 
 
 @pytest.mark.parametrize(

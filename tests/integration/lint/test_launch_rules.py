@@ -76,7 +76,7 @@ def outcome(ranks, files):
 
 def failures(findings):
     """A default that a script may change is a warning here, where there is no script."""
-    return {one.rule for one in findings if one.severity == "error" or "unless the script" in one.label}
+    return {one.rule for one in findings if one.severity == "error" or "unless the script" in one.message}
 
 
 def check(ranks, files, rule, reason):

@@ -36,7 +36,10 @@ def brief(findings):
     return [(finding.severity, finding.rule, finding.key) for finding in findings]
 
 
-@pytest.mark.parametrize("rule", all_rules().values(), ids=lambda rule: rule.name)
+_CONFIG_RULES = [rule for rule in all_rules().values() if rule.subject != "launch"]
+
+
+@pytest.mark.parametrize("rule", _CONFIG_RULES, ids=lambda rule: rule.name)
 def test_each_rule_tells_its_examples_apart(rule, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ds.json").write_text("{}")
@@ -261,7 +264,7 @@ def _paths(block, path=()):
             yield from _paths(value, (*path, name))
 
 
-_BASES = [*late_cases(), *(example_document(rule, rule.failing).data for rule in all_rules().values())]
+_BASES = [*late_cases(), *(example_document(rule, rule.failing).data for rule in _CONFIG_RULES)]
 _ODD = st.sampled_from(
     [*VALUES, 10**400, -(10**400), (1, 2), object(), {1: 2}, [[1]], [None, {}], "\ud800", "²"]
 )

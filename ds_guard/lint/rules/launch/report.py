@@ -58,7 +58,7 @@ def refusal(job: Job, causes: Iterable[Value], message: str, help: str, label: s
     also = tuple((given, "together with this") for given in others)
     if all(value.is_sure for value in values):
         return error(first or job.launch.place, message, help, label, *also)
-    label += ", unless the script changes these arguments"
+    message += ", unless the script changes these arguments"
     return warning(first or job.launch.place, message, help, label, *also)
 
 
