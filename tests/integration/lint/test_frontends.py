@@ -144,7 +144,7 @@ def test_verdicts_agree_with_the_launcher(rank, top, inside, reason):
     [
         rule
         for rule in all_rules().values()
-        if rule.severity == "error" and rule.options.frontend not in ("deepspeed", "lightning")
+        if rule.severity == "error" and rule.options.frontend in ("transformers", "accelerate")
     ],
     ids=lambda rule: rule.name,
 )

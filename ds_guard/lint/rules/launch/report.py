@@ -54,12 +54,13 @@ def warning(at: Given | Place, message: str, help: str, label: str, *also: Point
 def refusal(job: Job, causes: Iterable[Value], message: str, help: str, label: str) -> LaunchReport:
     """An error at the first of `causes` that is written, or a warning if the script may change one."""
     values = list(causes)
-    first, *others = [value.given for value in values if value.given] or [None]
-    also = tuple((given, "together with this") for given in others)
+    written = [value.given for value in values if value.given]
+    first = written[0] if written else job.launch.place
+    also = tuple((given, "together with this") for given in written[1:])
     if all(value.is_sure for value in values):
-        return error(first or job.launch.place, message, help, label, *also)
+        return error(first, message, help, label, *also)
     message += ", unless the script changes these arguments"
-    return warning(first or job.launch.place, message, help, label, *also)
+    return warning(first, message, help, label, *also)
 
 
 def spelled(job: Job, name: str) -> str:
