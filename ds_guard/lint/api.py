@@ -15,10 +15,10 @@ from ds_guard.config.schema import Release, installed_version, known_releases, l
 from ds_guard.errors import UsageError
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.knowledge.frontends import EVERY, HUGGING_FACE
+from ds_guard.lint.knowledge.frontends import possible_frontends
 from ds_guard.lint.options import FRONTENDS, Frontend, LintOptions
 from ds_guard.lint.project import accelerate
-from ds_guard.lint.rule import RULES, Rule
+from ds_guard.lint.rule import RULES, Rule, every_rule, is_rule
 from ds_guard.lint.run import Run
 from ds_guard.lint.spelling import nearest
 from ds_guard.lint.suppression import suppressed_rules
@@ -54,18 +54,24 @@ def validate_config(
     ignore: Iterable[str] = (),
     advice: bool = False,
 ) -> list[Finding]:
-    """Every problem in a DeepSpeed config, or in an Accelerate file and the config that it names.
+    """Every problem in a config, an Accelerate file, a script or a recipe, and in the files that it names.
 
-    A malformed file is a finding. A missing file or a bad argument raises UsageError, a ValueError.
+    A directory is searched for them. A malformed file is a finding. A missing file or a bad argument raises
+    UsageError, a ValueError.
     """
     options = LintOptions(world_size, frontend, deepspeed_version, _names(select), _names(ignore), advice)
     if isinstance(path_or_dict, (str, os.PathLike)):
-        if not os.path.exists(path_or_dict):
-            raise UsageError(f"{os.fspath(path_or_dict)}: no such file")
-        document = read_document(path_or_dict)
-    else:
-        data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
-        document = dict_document(data, "<dict>")
+        from ds_guard.lint.project.settings import FixedSettings  # both are built on this module
+        from ds_guard.lint.project.sources import STDIN, Sources
+
+        path = os.fspath(path_or_dict)
+        if not os.path.exists(path):
+            raise UsageError(f"{path}: no such file")
+        return Sources(
+            [os.path.join(os.curdir, path) if path == STDIN else path], FixedSettings(options)
+        ).findings()
+    data = dict(path_or_dict) if isinstance(path_or_dict, Mapping) else path_or_dict
+    document = dict_document(data, "<dict>")
     findings = lint_document(document, options)
     if reference := referenced_config(document, options):
         findings += lint_document(read_document(reference.path, reference.name), reference.options)
@@ -78,7 +84,7 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 
 def lint_document(document: Document, options: LintOptions) -> list[Finding]:
     """The findings in this one document, in the order of their positions."""
-    run = Run(document, check_options(options), _frontends(options), options.world_size)
+    run = Run(document, check_options(options), possible_frontends(options), options.world_size)
     hidden = suppressed_rules(document).union(options.ignore)
     findings = [
         place(report, document)
@@ -88,12 +94,6 @@ def lint_document(document: Document, options: LintOptions) -> list[Finding]:
         and (report.severity != "advice" or options.advice or options.select)
     ]
     return sorted(findings, key=lambda finding: (finding.line or 0, finding.column or 0))
-
-
-def _frontends(options: LintOptions) -> frozenset[str]:
-    if options.launched_by_accelerate and options.frontend not in HUGGING_FACE:
-        return HUGGING_FACE  # `accelerate launch` also starts Trainer scripts
-    return EVERY if options.frontend == "auto" else frozenset({options.frontend})
 
 
 def referenced_config(document: Document, options: LintOptions) -> Reference | None:
@@ -144,11 +144,11 @@ def release_note(options: LintOptions) -> str | None:
 
 
 def all_rules() -> Mapping[str, Rule]:
-    return RULES
+    return every_rule()
 
 
 def find_rule(name: str) -> Rule:
-    if name not in RULES:
+    if not is_rule(name):
         close = nearest(str(name), RULES)
         hint = f"did you mean {close[0]}?" if close else "`ds-guard rule` lists them"
         raise UsageError(f"unknown rule {name!r}: {hint}")

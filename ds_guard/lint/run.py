@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ds_guard.config.conversion import broken_bound, convert
 from ds_guard.config.document import Document, KeyPath
 from ds_guard.config.schema import Key, Release
 from ds_guard.config.values import ABSENT, INVALID, UNKNOWN, kind_of
-from ds_guard.lint.knowledge.frontends import HUGGING_FACE, PLAIN, fillers
+from ds_guard.lint.knowledge.frontends import HUGGING_FACE, LIGHTNING, LIGHTNING_ADDS, fillers
 
 # Deeper than any key that DeepSpeed reads; it also ends the walk of a dict that holds itself.
 _MAX_DEPTH = 8
@@ -60,20 +60,26 @@ class Run:
         frontends: frozenset[str],
         world_size: int | None = None,
         caller: Caller | None = None,
+        filled: Mapping[str, Any] | None = None,
     ) -> None:
+        """`filled` holds what a launch makes the front end write into the config, by dotted key."""
         self.document = document
         self.data: dict[Any, Any] = document.data if isinstance(document.data, dict) else {}
         self.release = release
         self.frontends = frontends
         self.world_size = world_size
         self.caller = caller
+        self.filled = filled or {}
         self.written_settings: list[Setting] = []
         self.settings: dict[str, Setting] = {}
         """By the path that the release's schema uses, whichever alias was written."""
         self.strays: list[Stray] = []
         self._values = dict(release.defaults)
+        if frontends == LIGHTNING:
+            self._values.update(dict.fromkeys(LIGHTNING_ADDS, UNKNOWN))
         self._params: dict[str, dict[str, Any]] = {}
         self._read_block((), release.root, self.data)
+        self._values.update(self.filled)
 
     def _read_block(self, path: KeyPath, parent: Key, block: dict[Any, Any]) -> None:
         for name, written in block.items():
@@ -142,7 +148,9 @@ class Run:
             path = (block, "params")
             written = self.written(path)
             self._params[block] = {
-                name: UNKNOWN if self.is_filled((*path, name), value) or kind_of(value) is None else value
+                name: self.filled.get(f"{block}.params.{name}", UNKNOWN)
+                if self.is_filled((*path, name), value) or kind_of(value) is None
+                else value
                 for name, value in (written.items() if isinstance(written, dict) else ())
                 if isinstance(name, str)
             }
@@ -155,8 +163,8 @@ class Run:
 
     @cached_property
     def is_for_hugging_face(self) -> bool:
-        """Plain DeepSpeed is ruled out, or the file counts on a front end to fill it."""
-        if self.frontends.isdisjoint(PLAIN):
+        """The other front ends are ruled out, or the file counts on a front end to fill it."""
+        if self.frontends <= HUGGING_FACE:
             return True
         return self.frontends >= HUGGING_FACE and any(self.is_filled(*text) for text in self.texts)
 
@@ -173,7 +181,8 @@ class Run:
         switches = {name: self.value(f"{name}.enabled") for name in ("fp16", "bf16")}
         chosen = [name for name, value in switches.items() if value]
         if not chosen and UNKNOWN not in switches.values():
-            return "fp32"
+            is_open = self.frontends == LIGHTNING and not self.data.keys() >= switches.keys()
+            return UNKNOWN if is_open else "fp32"
         return chosen[0] if len(chosen) == 1 else UNKNOWN
 
     def offload(self, what: str) -> Any:

@@ -36,7 +36,10 @@ def brief(findings):
     return [(finding.severity, finding.rule, finding.key) for finding in findings]
 
 
-@pytest.mark.parametrize("rule", all_rules().values(), ids=lambda rule: rule.name)
+_CONFIG_RULES = [rule for rule in all_rules().values() if rule.subject != "launch"]
+
+
+@pytest.mark.parametrize("rule", _CONFIG_RULES, ids=lambda rule: rule.name)
 def test_each_rule_tells_its_examples_apart(rule, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ds.json").write_text("{}")
@@ -111,9 +114,7 @@ def test_what_changes_the_run_or_has_no_clear_answer_gets_no_safe_fix(data):
 
 
 def test_a_fault_of_some_front_ends_is_a_warning_that_names_them():
-    data = trainer(
-        zero_optimization={"stage": 3, "sub_group_size": "auto", "gather_16bit_weights_on_model_save": True}
-    )
+    data = zero(3, sub_group_size="auto", **SAVES)
     [finding] = lint(data)
     assert finding.severity == "warning"
     assert "Transformers and Accelerate" in finding.message
@@ -202,7 +203,7 @@ def test_versions(asked, named, data_from):
         ({"deepspeed_version": "0.14"}, "no data for DeepSpeed 0.14"),
         ({"deepspeed_version": "latest"}, "'latest' is not a DeepSpeed version"),
         ({"world_size": 0}, "the world size must be"),
-        ({"frontend": "lightning"}, "unknown front end 'lightning'"),
+        ({"frontend": "keras"}, "unknown front end 'keras'"),
         ({"select": ["no-such-rule"]}, "unknown rule 'no-such-rule'"),
         ({"ignore": "unknown-kye"}, "did you mean unknown-key"),
     ],
@@ -263,7 +264,7 @@ def _paths(block, path=()):
             yield from _paths(value, (*path, name))
 
 
-_BASES = [*late_cases(), *(example_document(rule, rule.failing).data for rule in all_rules().values())]
+_BASES = [*late_cases(), *(example_document(rule, rule.failing).data for rule in _CONFIG_RULES)]
 _ODD = st.sampled_from(
     [*VALUES, 10**400, -(10**400), (1, 2), object(), {1: 2}, [[1]], [None, {}], "\ud800", "²"]
 )
