@@ -28,11 +28,13 @@ def recipe_framework(data: Any) -> Framework | None:
     if isinstance(data.get("model"), str) and str(data.get("deepspeed")) in SWIFT_PRESETS:
         return "swift"
     trainer = data.get("trainer")
-    is_lightning = isinstance(trainer, dict) and "strategy" in trainer
-    # Other trainers have a `strategy` too, but give it neither these names nor these neighbours.
-    if is_lightning and not {"class_path", "_target_"}.isdisjoint(_keys(trainer["strategy"])):
-        return "lightning"
-    return "lightning" if is_lightning and {"devices", "accelerator", "num_nodes"} & _keys(trainer) else None
+    if not isinstance(trainer, dict) or "strategy" not in trainer:
+        return None
+    # Other trainers have a `strategy` too, but give it neither these keys nor these neighbours.
+    names_class = not {"class_path", "_target_"}.isdisjoint(_keys(trainer["strategy"]))
+    is_preset = str(trainer["strategy"]).startswith("deepspeed_stage_")
+    has_neighbours = not {"devices", "accelerator", "num_nodes"}.isdisjoint(trainer)
+    return "lightning" if names_class or is_preset or has_neighbours else None
 
 
 def _keys(value: Any) -> set[Any]:

@@ -238,8 +238,8 @@ def _locate_inputs(launch: Launch, files: LaunchFiles) -> Document | None:
             if role == "model" and path and os.path.isfile(os.path.join(path, "config.json")):
                 model = model or files.project.document(os.path.join(path, "config.json"), "hjson")
     for given in _datasets(launch):
-        names = given.value if isinstance(given.value, list) else [given.value]
-        for name in [name.get("path") if isinstance(name, dict) else name for name in names]:
+        items = given.value if isinstance(given.value, list) else [given.value]
+        for name in [item.get("path") if isinstance(item, dict) else item for item in items]:
             if isinstance(name, str):
                 files.locate("dataset", given, name.partition("#")[0])  # ms-swift samples with data.jsonl#500
     return model if model and isinstance(model.data, dict) else None
