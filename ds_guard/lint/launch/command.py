@@ -40,12 +40,17 @@ class WrittenFile:
     """For each character of `text`, and for its end, the offset in `place.document` that it came from."""
     place: Place
     is_whole: bool = True
-    """False if the script also changes the file in a way that cannot be followed."""
+    """False if the script also changes the file in a way that cannot be followed, or a program fills it."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """A program that the script starts, with `env`, `nohup`, `eval`, `bash -c` and the like unwrapped."""
+    """A program that the script starts, with `env`, `nohup`, `eval`, `bash -c` and the like unwrapped.
+
+    `srun` and its options stay in front: `srun -N2 bash -c 'cd x; a; b 1'` gives `srun -N2 a` and
+    `srun -N2 b 1`, both in `x`. So do `mpirun`, `singularity exec`, `conda run` and `uv run`. What the reader
+    works out itself, such as `echo`, `cd` or `mkdir`, is no command.
+    """
 
     words: tuple[Word, ...]
     place: Place

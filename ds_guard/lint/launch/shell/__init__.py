@@ -1,1 +1,1 @@
-"""Follows a shell script as bash would, as far as it can be known without running it."""
+"""Follows a shell script as bash would run it, without running anything."""

@@ -1,0 +1,47 @@
+"""How much work one script may ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MAX_SCRIPT_BYTES = 256 * 2**10
+MAX_STEPS = 20_000
+MAX_CHARACTERS = 2_000_000
+MAX_DEPTH = 64
+# Past these two a loop is not refused, but read once for all its remaining rounds.
+MAX_ROUNDS_OF_ONE_LOOP = 32
+MAX_ROUNDS = 256
+
+
+class LimitError(Exception):
+    """Ends the reading. The message completes "the script ..."."""
+
+
+class Budget:
+    """Counts the work done on one script and on the files that it reads."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._characters = 0
+        self._depth = 0
+
+    def step(self, count: int = 1) -> None:
+        self._steps += count
+        if self._steps > MAX_STEPS:
+            raise LimitError(f"takes more than {MAX_STEPS:,} steps to follow")
+
+    def spend(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > MAX_CHARACTERS:
+            raise LimitError(f"expands to more than {MAX_CHARACTERS:,} characters")
+
+    @contextmanager
+    def deeper(self, what: str) -> Iterator[None]:
+        if self._depth >= MAX_DEPTH:
+            raise LimitError(f"nests {what} more than {MAX_DEPTH} deep")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1

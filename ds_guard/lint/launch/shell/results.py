@@ -1,0 +1,75 @@
+"""Turns the reader's own texts, variables and files into what `Script` hands on."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Sequence
+
+from ds_guard.config.document import Span
+from ds_guard.lint.launch.command import Command, Word, WrittenFile
+from ds_guard.lint.launch.shell import paths
+from ds_guard.lint.launch.shell.context import NAME, Context
+from ds_guard.lint.launch.shell.expansion import Field
+from ds_guard.lint.launch.shell.state import File, Variable
+from ds_guard.lint.launch.shell.text import START, is_known
+
+
+class Results:
+    """Most variables and files are the same for many commands, and are converted once."""
+
+    def __init__(self, shell: Context) -> None:
+        self._shell = shell
+        self._values: dict[tuple[Variable, str], Word] = {}
+        self._files: dict[File, WrittenFile] = {}
+
+    def command(self, fields: Sequence[Field]) -> Command:
+        shell, state = self._shell, self._shell.state
+        shell.budget.spend(2 * len(state.variables) + 20 * len(state.files))
+        environment: dict[str, Word] = {}
+        unexported: dict[str, Word] = {}
+        for name, variable in state.variables.items():
+            if "0" in variable.items and not variable.is_array and NAME.fullmatch(name) and name != "OLDPWD":
+                (environment if "x" in variable.attributes else unexported)[name] = self._value(variable)
+        written = {
+            shell.unknowns.show(name): self.file(file)
+            for path, file in state.files.items()
+            for name in (None if paths.is_relative(path) else path, paths.seen_from(state.directory, path))
+            if name
+        }
+        words = tuple(self.word(field.chars, field.span, field.may_split) for field in fields)
+        directory = state.directory if is_known(state.directory) else None
+        return Command(words, shell.sources.place(shell.span), environment, unexported, directory, written)
+
+    def word(self, chars: str, span: Span, may_split: bool = False) -> Word:
+        before, start, path = chars.partition(START)
+        if start and path.startswith("//"):
+            chars = before + path[1:]
+        elif start and path[:1] in ("", "/") and (way := paths.seen_from(self._shell.state.directory, "")):
+            chars = before + posixpath.normpath(way + path)
+        return Word(
+            self._shell.unknowns.show(chars), self._shell.sources.place(span), is_known(chars), may_split
+        )
+
+    def file(self, file: File) -> WrittenFile:
+        if file not in self._files:
+            sources, marks = self._shell.sources, file.text.typed()
+            pieces, unknown = [], []
+            origins: list[int] = []
+            for character, mark in zip(file.text.chars, marks, strict=True):
+                pieces.append(shown := self._shell.unknowns.show(character))
+                if shown != character:
+                    unknown.append(Span(len(origins), len(origins) + len(shown)))
+                origins += [sources.offset_in(file.span, mark[0])] * len(shown)
+            origins.append(sources.offset_in(file.span, marks[-1][1] if marks else file.span.end))
+            place = sources.place(file.span)
+            self._files[file] = WrittenFile(
+                "".join(pieces), tuple(unknown), tuple(origins), place, file.is_whole
+            )
+            self._shell.budget.spend(2 * len(origins))
+        return self._files[file]
+
+    def _value(self, variable: Variable) -> Word:
+        key = variable, self._shell.state.directory
+        if key not in self._values:
+            self._values[key] = self.word(variable.items["0"].chars, variable.span)
+        return self._values[key]
