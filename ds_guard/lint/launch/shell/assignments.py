@@ -9,7 +9,7 @@ from dataclasses import replace
 from ds_guard.config.document import Span
 from ds_guard.lint.launch.shell.context import FROM_OUTSIDE, NAME, Context
 from ds_guard.lint.launch.shell.expansion import Expander, Field
-from ds_guard.lint.launch.shell.state import ARGUMENTS, Variable
+from ds_guard.lint.launch.shell.state import ARGUMENTS, UNSURE, Variable
 from ds_guard.lint.launch.shell.syntax import Assignment, Literal, Parts, RawWord
 from ds_guard.lint.launch.shell.text import Kind, Text, as_list, is_known
 
@@ -127,7 +127,8 @@ def _set_attributes(
     if old is None:
         is_new = (has_value and not argument.appends) or not added.isdisjoint("aA")
         old = Variable.of([] if is_new else [shell.outside(argument.name)], argument.span)
-    attributes = (old.attributes | added) - (removed - {"a", "A"})
+    settled = {UNSURE} if "x" in added | removed else set()
+    attributes = (old.attributes | added) - (removed - {"a", "A"}) - settled
     shell.state.variables[argument.name] = replace(old, attributes=attributes)
 
 
@@ -135,7 +136,7 @@ def _make_local(shell: Context, name: str, span: Span) -> None:
     variables = shell.state.variables
     if (hidden := f"{name} {shell.call_depth}") not in variables:
         variables[hidden] = variables.get(name, FROM_OUTSIDE)
-        variables[name] = Variable({}, span, variables[hidden].attributes & {"x"})
+        variables[name] = Variable({}, span, variables[hidden].attributes & {"x", UNSURE})
 
 
 def unset(shell: Context, arguments: list[Field]) -> None:

@@ -113,7 +113,7 @@ class Expander:
             yield current
 
     def _field(self, pieces: list[_Piece], typed: Span) -> Field:
-        bare = "".join(piece.text.chars for piece in pieces if piece.splits)
+        bare = "".join(piece.text.chars for piece in pieces if not piece.is_quoted)
         text = Text.join(self._globbed(piece) for piece in pieces)
         stands_alone = not any(known_parts(text.chars))
         may_split = (
@@ -241,7 +241,7 @@ class Expander:
             values = [shell.item("0") or Text(), *values]
         is_countable = Kind.LIST not in kinds_in(chars) if every else is_known(chars)
         if start is None or None in lengths or not is_countable:
-            return [shell.unknown(part.name, Kind.LIST if every else Kind.ANYTHING)]
+            return [shell.unknown(part.name, Kind.LIST if every else _kind_of_a_part(chars))]
         start += len(values if every else chars) if start < 0 else 0
         end = next(
             (length if length < 0 else start + length for length in lengths if length is not None), None
@@ -261,9 +261,15 @@ class Expander:
             replacement = self.string(part.operands[1]) if len(part.operands) > 1 else Text()
             if "&" not in replacement.chars:  # its meaning changed in bash 5.2
                 return pattern.replace(value, operator, replacement)
-        return self._shell.unknown(
-            part.name, Kind.LIST if Kind.LIST in kinds_in(value.chars) else Kind.ANYTHING
-        )
+        return self._shell.unknown(part.name, _kind_of_a_part(value.chars))
+
+
+def _kind_of_a_part(chars: str) -> Kind:
+    """What is left of a value that is cut or changed in a way that cannot be followed."""
+    kinds = kinds_in(chars)
+    if Kind.LIST in kinds:
+        return Kind.LIST
+    return Kind.WORDS if Kind.WORDS in kinds or re.search(r"\s", chars) else Kind.ANYTHING
 
 
 def _every_item(part: Parameter) -> str:

@@ -19,7 +19,7 @@ from ds_guard.lint.launch.shell.limits import Budget
 from ds_guard.lint.launch.shell.outline import DECLARATIONS
 from ds_guard.lint.launch.shell.results import Results
 from ds_guard.lint.launch.shell.sources import Sources
-from ds_guard.lint.launch.shell.state import ARGUMENTS, Variable
+from ds_guard.lint.launch.shell.state import ARGUMENTS, UNSURE, Variable
 from ds_guard.lint.launch.shell.text import Text, is_known
 
 _ACTIVATES_ENVIRONMENT = re.compile(r"activate|conda|bashrc|profile")
@@ -97,10 +97,7 @@ class Interpreter(ControlFlow):
         with self._restoring([assignment.name for assignment in assignments]):
             for assignment in assignments:
                 assign(self, assignment)
-                variable = self.state.variables[assignment.name]
-                self.state.variables[assignment.name] = replace(
-                    variable, attributes=variable.attributes | {"x"}
-                )
+                self.state.variables[assignment.name] = self.state.variables[assignment.name].exported()
             self.state.status = True
             fields = [argument for argument in arguments if isinstance(argument, Field)]
             if fields[0].chars in DECLARATIONS:
@@ -229,7 +226,7 @@ class Interpreter(ControlFlow):
         with self.subshell():
             state = self.state
             state.variables = {
-                name: replace(variable, attributes=frozenset("x") if variable.items else frozenset())
+                name: self._inherited(name, variable)
                 for name, variable in state.variables.items()
                 if ("x" in variable.attributes or not variable.items)
                 and not variable.is_array
@@ -242,6 +239,11 @@ class Interpreter(ControlFlow):
             self.run_text(source)
         self.call_depth = call_depth
         return True
+
+    def _inherited(self, name: str, variable: Variable) -> Variable:
+        if UNSURE in variable.attributes:
+            return Variable.of([self.unknown(name)], variable.span, frozenset({"x", UNSURE}))
+        return replace(variable, attributes=frozenset("x") if variable.items else frozenset())
 
     def _source(self, arguments: list[Field]) -> None:
         if not arguments:

@@ -10,7 +10,7 @@ from ds_guard.lint.launch.command import Command, Word, WrittenFile
 from ds_guard.lint.launch.shell import paths
 from ds_guard.lint.launch.shell.context import NAME, Context
 from ds_guard.lint.launch.shell.expansion import Field
-from ds_guard.lint.launch.shell.state import File, Variable
+from ds_guard.lint.launch.shell.state import UNSURE, File, Variable
 from ds_guard.lint.launch.shell.text import START, is_known
 
 
@@ -29,7 +29,7 @@ class Results:
         unexported: dict[str, Word] = {}
         for name, variable in state.variables.items():
             if "0" in variable.items and not variable.is_array and NAME.fullmatch(name) and name != "OLDPWD":
-                (environment if "x" in variable.attributes else unexported)[name] = self._value(variable)
+                (environment if "x" in variable.attributes else unexported)[name] = self._value(name, variable)
         written = {
             shell.unknowns.show(name): self.file(file)
             for path, file in state.files.items()
@@ -68,7 +68,9 @@ class Results:
             self._shell.budget.spend(2 * len(origins))
         return self._files[file]
 
-    def _value(self, variable: Variable) -> Word:
+    def _value(self, name: str, variable: Variable) -> Word:
+        if UNSURE in variable.attributes:
+            return Word(f"${{{name}}}", self._shell.sources.place(variable.span), is_known=False)
         key = variable, self._shell.state.directory
         if key not in self._values:
             self._values[key] = self.word(variable.items["0"].chars, variable.span)

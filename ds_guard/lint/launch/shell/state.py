@@ -13,6 +13,8 @@ from ds_guard.lint.launch.shell.syntax import Statement
 from ds_guard.lint.launch.shell.text import Kind, Text, Unknowns, kind_of, kinds_in, shape
 
 ARGUMENTS = "@"
+UNSURE = "?"
+"""The attribute, beside `x`, of a variable that only some paths export."""
 
 _WORD_WITH_BLANKS = re.compile(r"\s*\S+|\s+")
 
@@ -29,6 +31,9 @@ class Variable:
     @classmethod
     def of(cls, values: Sequence[Text], span: Span, attributes: frozenset[str] = frozenset()) -> Variable:
         return cls({str(index): value for index, value in enumerate(values)}, span, attributes)
+
+    def exported(self) -> Variable:
+        return replace(self, attributes=(self.attributes | {"x"}) - {UNSURE})
 
     @property
     def is_array(self) -> bool:
@@ -139,15 +144,15 @@ class Merger:
             only = a or b
             assert only is not None
             kind = Kind.LIST if only.is_array else Kind.ANYTHING
-            return Variable.of([self._unknown(name, kind, only.span)], only.span, only.attributes)
+            attributes = only.attributes | ({UNSURE} if "x" in only.attributes else set())
+            return Variable.of([self._unknown(name, kind, only.span)], only.span, attributes)
         self._budget.spend(sum(len(value) for value in (*a.items.values(), *b.items.values())) // 8)
-        attributes = a.attributes | b.attributes
-        if {key: value.chars for key, value in a.items.items()} == {
-            key: value.chars for key, value in b.items.items()
-        } and ("x" in a.attributes) == ("x" in b.attributes):
+        attributes = a.attributes | b.attributes | ({UNSURE} if "x" in a.attributes ^ b.attributes else set())
+        left, right = ({key: value.chars for key, value in each.items.items()} for each in (a, b))
+        if left == right:
             return replace(a, attributes=attributes)
-        if "A" in attributes or ("x" in a.attributes) != ("x" in b.attributes):
-            values = [self._unknown(name, Kind.LIST if a.is_array or b.is_array else Kind.ANYTHING, b.span)]
+        if "A" in attributes:
+            values = [self._unknown(name, Kind.LIST, b.span)]
         elif a.is_array or b.is_array:
             before, _, _, after = _common_ends(a.values, b.values)
             values = [*before, self._unknown(name, Kind.LIST, b.span), *after]
