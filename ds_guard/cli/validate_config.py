@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     paths = arguments.paths or ([os.curdir] if arguments.command is None else [])
     if arguments.unsafe_fixes and not (arguments.fix or arguments.diff):
         raise UsageError("--unsafe-fixes needs --fix or --diff")
+    if arguments.command == []:  # what argparse makes of `--command=--`
+        raise UsageError("--command needs a command line")
     settings = SettingsFinder(_given_settings(arguments))
     sources = Sources(paths, settings, arguments.discover, _warn, arguments.command)
     first = paths[0] if paths else os.curdir

@@ -32,7 +32,7 @@ def lint_launch(launch: Launch, options: LintOptions) -> list[Finding]:
         options,
         frontend=options.frontend if launch.frontend == "auto" else launch.frontend,
         world_size=launch.world_size or options.world_size,
-        launched_by_accelerate=launch.launcher == "accelerate" and launch.frontend != "deepspeed",
+        launched_by_accelerate=_goes_through_accelerate(launch),
     )
     job = Job(launch, options, check_options(options))
     findings, explained = [], set[str]()
@@ -47,6 +47,13 @@ def lint_launch(launch: Launch, options: LintOptions) -> list[Finding]:
     findings += _accelerate_findings(job, options)
     own_file = launch.place.document.name
     return sorted(findings, key=lambda one: (one.file != own_file, one.file, one.line or 0, one.column or 0))
+
+
+def _goes_through_accelerate(launch: Launch) -> bool:
+    """A script that has a flag of its own for the config may hand it to anything."""
+    flags = [given for name, given in launch.arguments.given.items() if name != "deepspeed"]
+    has_own_flag = any(path.role == "config" and path.given in flags for path in launch.paths)
+    return launch.launcher == "accelerate" and launch.frontend != "deepspeed" and not has_own_flag
 
 
 def lint_script(script: Script, options: LintOptions) -> list[Finding]:

@@ -154,7 +154,9 @@ class ScriptWriter:
             lambda: f"if {self.condition()}\nthen\n{self._block(depth)}\nfi",
             lambda: f"for {name} in {self._pick('u v', '$B', '$(seq 2)')}; do\n{self._block(depth)}\ndone",
             lambda: f"for ((i{depth} = 0; i{depth} < 2; i{depth}++)); do\n{self._block(depth)}\ndone",
-            lambda: f'case "${name}" in\n one|x) {self._block(depth)}\n;;\n *) {self._block(depth)}\n;;\nesac',
+            lambda: (
+                f'case "${name}" in\n one|x) {self._block(depth)}\n;;\n *) {self._block(depth)}\n;;\nesac'
+            ),
             lambda: f"(\n{self._block(depth)}\n)",
             lambda: self._function(depth),
         )

@@ -78,3 +78,5 @@ class Script:
     """Every file that it writes, whether or not a command names it."""
     problems: tuple[tuple[Document, Problem], ...] = ()
     """Why bash or ds_guard cannot read it as it is meant, such as CRLF line ends or a limit."""
+    cuts: tuple[tuple[Document, Problem], ...] = ()
+    """The backslashes that fail to continue their command."""

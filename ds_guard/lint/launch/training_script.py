@@ -138,6 +138,8 @@ def _accepted_flags(nodes: list[ast.AST], calls: list[ast.Call]) -> frozenset[st
         return None
     if any(isinstance(node, ast.Attribute) and node.attr in ("argv", "REMAINDER") for node in nodes):
         return None
+    if any(_takes_the_rest(word) for call in calls for word in call.keywords) or _parses_in_dead_code(nodes):
+        return None
     if not any(
         isinstance(node, ast.Import | ast.ImportFrom) and "argparse" in ast.dump(node) for node in nodes
     ):
@@ -169,6 +171,16 @@ def _accepted_flags(nodes: list[ast.AST], calls: list[ast.Call]) -> frozenset[st
             return None
         uses -= 1
     return frozenset(flags) if is_parsed and uses == 0 else None
+
+
+def _takes_the_rest(keyword: ast.keyword) -> bool:
+    return keyword.arg == "nargs" and isinstance(keyword.value, ast.Constant) and keyword.value.value == "..."
+
+
+def _parses_in_dead_code(nodes: list[ast.AST]) -> bool:
+    used = {_last_name(node) for node in nodes}
+    unused = (n for n in nodes if isinstance(n, ast.FunctionDef) and n.name not in used)
+    return any(_last_name(inner) == "parse_args" for function in unused for inner in ast.walk(function))
 
 
 def _spellings(call: ast.Call, names: list[str]) -> Iterator[str]:

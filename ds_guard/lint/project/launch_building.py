@@ -158,6 +158,7 @@ def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, key
     if strategy:
         return _with_strategy(launch, strategy)
     is_switched_on = any(str(given.value).lower() == "true" for given in candidates if given)
+    is_switched_on |= bool(launch.recipe and launch.recipe.unreadable and "deepspeed" in launch.recipe.text)
     is_plain = launch.script is not None and "deepspeed" in launch.script.frontends
     return replace(
         launch, uses_deepspeed=by_accelerate or is_switched_on or is_plain or launch.launcher == "deepspeed"

@@ -75,10 +75,11 @@ class LaunchSet:
         if document.unreadable:
             self._add_findings(document, lint_document(document, options))
             return
-        script, launches, loose_configs = self._reader.in_script(document, runs_here)
+        script, launches, loose_configs = self._reader.in_script(document, is_named, runs_here)
         is_ours = any(launch.uses_deepspeed for launch in launches) or bool(loose_configs)
         # A script that bash cannot read may hide its launch.
-        if not (is_named or is_ours or (script.problems and "deepspeed" in document.text)):
+        may_be_ours = script.problems and "deepspeed" in document.text.replace("\0", "")
+        if not (is_named or is_ours or may_be_ours):
             return
         self.listed[document.name] = [launch for launch in launches if is_named or launch.uses_deepspeed]
         self._add_findings(document, lint_script(script, options))

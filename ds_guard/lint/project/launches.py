@@ -62,12 +62,15 @@ class LaunchReader:
         launcher = FRAMEWORK_LAUNCHERS.get(launch.framework or "", launch.framework)
         return completed(replace(launch, launcher=launcher, pinned=self.files.pins(starts)), files)
 
-    def in_script(self, document: Document, runs_here: bool = False) -> ScriptContents:
-        """`runs_here` is for a command line, which starts in the working directory and nowhere else."""
+    def in_script(self, document: Document, is_named: bool = True, runs_here: bool = False) -> ScriptContents:
+        """`runs_here` is for a command line, which starts in the working directory and nowhere else.
+
+        Only a named script is followed into those that it starts, since a walk meets them anyway.
+        """
         from ds_guard.lint.launch.shell.reader import read_script  # recipes need no shell parser
 
         starts = self._starts_for(document.name)
-        script = read_script(document, starts[-1])
+        script = read_script(document, starts[-1], follows_scripts=is_named)
         commands = [command for command in script.commands if command.words]
         header = launcher_flags(script.slurm, SYNTAX["srun"])[0]
         launches = []

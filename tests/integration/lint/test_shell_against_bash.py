@@ -62,7 +62,9 @@ def allows(command, start):
     exported, written = command.environment.get("A"), command.written.get("out.json")
     claims.append((pattern_of(exported.text, exported.is_known, ".*") if exported else "-", start.exported))
     if written is None or written.is_whole:
-        claims.append((pattern_of(as_start(command).written, not (written and written.unknown), ".*"), start.written))
+        claims.append(
+            (pattern_of(as_start(command).written, not (written and written.unknown), ".*"), start.written)
+        )
     return start.directory == (command.directory or ".") and all(
         re.fullmatch(pattern, real, re.DOTALL) for pattern, real in claims
     )

@@ -89,7 +89,7 @@ def test_a_walk_finds_configs_by_content(project):
     others = {
         "config.json": '{"architectures": ["M"], "train_batch_size": 8, "fp16": true}',
         "arguments.json": '{"learning_rate": 1, "fp16": true, "gradient_accumulation_steps": 2}',
-        "nested.json": f'{{"output_dir": "x", "deepspeed": {CLEAN}}}',
+        "nested.json": f'{{"name": "x", "engine": {CLEAN}}}',
         "neox.json": '{"pipe-parallel-size": 1, "num-layers": 2, "zero_optimization": {}, "fp16": {}}',
         "neox.yml": CLEAN,
         "data.json": json.dumps([json.loads(CLEAN)] * 10_000),

@@ -161,6 +161,7 @@ def test_a_command_is_linted_from_the_working_directory(project):
     assert [launch["world_size"] for launch in report["launches"]] == [2]
     assert project.run("--command", LAUNCH % 2, "--fix", "--strict").status == 0
     assert "no DeepSpeed launch" in project.run("--command", "").err
+    assert project.run("--command=--").status in (0, 2)
 
 
 def test_a_piped_script_is_linted_and_handed_on_unchanged(project, monkeypatch):
@@ -300,7 +301,7 @@ WORDS += ["$X", ".", "/", "--nnodes", "--model", "'{'", "--config", "--use_deeps
 def test_no_recipe_or_command_ends_in_a_traceback(project, recipe, words):
     project.write("ds.json", CLEAN)
     project.write("r.json", json.dumps(recipe))
-    assert project.run("r.json", f"--command={' '.join(words)}").status in (0, 1)
+    assert project.run("r.json", f"--command= {' '.join(words)}").status in (0, 1)
 
 
 def test_a_config_loads_no_launch_code_and_a_launch_no_torch(project):

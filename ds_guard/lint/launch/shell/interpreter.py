@@ -18,7 +18,7 @@ from ds_guard.lint.launch.shell.expansion import Field
 from ds_guard.lint.launch.shell.limits import Budget
 from ds_guard.lint.launch.shell.outline import DECLARATIONS
 from ds_guard.lint.launch.shell.results import Results
-from ds_guard.lint.launch.shell.sources import Sources
+from ds_guard.lint.launch.shell.sources import OTHER_LANGUAGE, Sources
 from ds_guard.lint.launch.shell.state import ARGUMENTS, UNSURE, Variable
 from ds_guard.lint.launch.shell.text import Text, is_known
 
@@ -29,8 +29,9 @@ _SIZES_A_STEP = re.compile(r"-[Nn]|--nodes|--ntasks|--gres|--gpus|--cpus")
 class Interpreter(ControlFlow):
     """A shell that starts nothing, and notes what it would start."""
 
-    def __init__(self, sources: Sources, budget: Budget) -> None:
+    def __init__(self, sources: Sources, budget: Budget, follows_scripts: bool) -> None:
         super().__init__(sources, budget)
+        self._follows_scripts = follows_scripts
         self.results = Results(self)
         self._carrier: list[Field] = []
         """`srun` and its options, while the shell that it starts is followed."""
@@ -45,7 +46,7 @@ class Interpreter(ControlFlow):
     def run_simple(self, command: syntax.Simple) -> None:
         self.span = command.span
         if command.cut:
-            self.sources.report(command.cut)
+            self.sources.report(command.cut, is_cut=True)
         self.state.status = True
         arguments: list[Field | syntax.Assignment] = []
         for word in command.words:
@@ -165,7 +166,7 @@ class Interpreter(ControlFlow):
                 self._unwrap(name, *wrapped)
             elif index := wrappers.carried_from(fields):
                 self._carry(fields[:index], fields[index:])
-            elif not (name in wrappers.SHELLS and self._run_shell(fields[1:])):
+            elif not self._run_shell(fields):
                 self.commands.append(self.results.command([*self._carrier, *fields]))
                 self._unknown_effect()
 
@@ -211,19 +212,27 @@ class Interpreter(ControlFlow):
         self._start(command)
         self._carrier, self.slurm_variables = outer
 
-    def _run_shell(self, arguments: list[Field]) -> bool:
-        """Follows `bash -c`, and a script that this one has written. Returns whether it could."""
-        letters, operands = wrappers.shell_arguments(arguments)
-        if "c" in letters and operands:
-            source, operands = operands[0].text, operands[1:]
-        elif operands and (file := self.file_at(operands[0].text)) and file.is_whole:
-            source = file.text
-        elif not operands and self.input:
-            source, self.input = self.input, None
+    def _run_shell(self, fields: list[Field]) -> bool:
+        """Follows `bash -c`, and a script that is started. Returns whether it could."""
+        if wrappers.program(fields[0]) in wrappers.SHELLS:
+            letters, operands = wrappers.shell_arguments(fields[1:])
+        elif wrappers.is_script_path(fields[0]):
+            letters, operands = "", fields
         else:
             return False
+        source: Text | None
+        found = None
+        if "c" in letters and operands:
+            source, operands = operands[0].text, operands[1:]
+        elif operands:
+            found, source = self._script_at(operands[0], in_project=self._follows_scripts)
+        else:
+            source, self.input = self.input, None
+        if not source or OTHER_LANGUAGE.match(source.chars) or (found and self._may_stop(found)):
+            return False
+        name = self.made(paths.absolute(found)) if found else operands[0].text if operands else None
         call_depth, self.call_depth = self.call_depth, 0
-        with self.subshell():
+        with self.subshell(), self._entering(found):
             state = self.state
             state.variables = {
                 name: self._inherited(name, variable)
@@ -234,7 +243,7 @@ class Interpreter(ControlFlow):
             }
             self.budget.spend(10 * len(state.variables))
             state.options = frozenset()
-            self.name_script(operands[0].text if operands else None, "0", "BASH_SOURCE")
+            self.name_script(name, "0", "BASH_SOURCE")
             self.set_arguments([as_item(self, field) for field in operands[1:]])
             self.run_text(source)
         self.call_depth = call_depth
@@ -245,16 +254,20 @@ class Interpreter(ControlFlow):
             return Variable.of([self.unknown(name)], variable.span, frozenset({"x", UNSURE}))
         return replace(variable, attributes=frozenset("x") if variable.items else frozenset())
 
+    def _script_at(self, name: Field, in_project: bool = True) -> tuple[str, Text | None]:
+        """The path and the text of a file that this script has written, or else of one of the project's."""
+        path = paths.resolve(self.state.directory, name.chars)
+        if file := self.state.files.get(path):
+            return path, file.text if file.is_whole else None
+        found = self.sources.find(path) if in_project else None
+        return (found, self.sources.open(found)) if found else ("", None)
+
     def _source(self, arguments: list[Field]) -> None:
         if not arguments:
             return
-        path = paths.resolve(self.state.directory, arguments[0].chars)
-        if file := self.state.files.get(path):
-            found, source = path, file.text if file.is_whole else None
-        else:
-            found = self.sources.find(path) or ""
-            source = self.sources.open(found) if found else None
+        found, source = self._script_at(arguments[0])
         if source is None or self._may_stop(found):
+            path = paths.resolve(self.state.directory, arguments[0].chars)
             name = posixpath.basename(path)
             is_settings = found or paths.is_relative(path) or not is_known(name)
             if is_settings and not _ACTIVATES_ENVIRONMENT.search(arguments[0].chars):

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-import re
 
 from ds_guard.config.document import Document, Problem, Span
 from ds_guard.lint.launch.command import Command, Script, Word, WrittenFile
 from ds_guard.lint.launch.shell import slurm
 from ds_guard.lint.launch.shell.interpreter import Interpreter
 from ds_guard.lint.launch.shell.limits import Budget, LimitError
-from ds_guard.lint.launch.shell.sources import Sources
+from ds_guard.lint.launch.shell.sources import OTHER_LANGUAGE, Sources
 from ds_guard.lint.launch.shell.state import ARGUMENTS
 from ds_guard.lint.launch.shell.text import Kind
 
-_OTHER_LANGUAGE = re.compile(r"#!.*\b(?:zsh|fish|t?csh|python[\d.]*|perl|expect)\b")
 
+def read_script(document: Document, root: str, follows_scripts: bool = False) -> Script:
+    """Follows `document.text`, and reads only files under `root`. Bad input is recorded, never raised.
 
-def read_script(document: Document, root: str) -> Script:
-    """Follows `document.text`. `source` reads only files under `root`. Bad input is recorded, never raised."""
+    `follows_scripts` also reads the project's scripts that it starts, with the arguments that it gives them.
+    """
     budget = Budget()
     sources = Sources(document, root, budget)
-    shell = Interpreter(sources, budget)
+    shell = Interpreter(sources, budget, follows_scripts)
     header: tuple[Word, ...] = ()
     written: tuple[WrittenFile, ...] = ()
     try:
@@ -32,7 +32,7 @@ def read_script(document: Document, root: str) -> Script:
         path = shell.made(os.path.abspath(document.name)) if os.path.isfile(document.name) else None
         shell.name_script(path, "0", "BASH_SOURCE")
         shell.set_arguments([shell.made(shell.unknowns.named(ARGUMENTS, Kind.LIST))])
-        if not _OTHER_LANGUAGE.match(source.chars):
+        if not OTHER_LANGUAGE.match(source.chars):
             shell.run_text(source)
         written = tuple(shell.results.file(file) for file in dict.fromkeys(shell.versions.values()))
     except (LimitError, RecursionError) as error:
@@ -40,7 +40,7 @@ def read_script(document: Document, root: str) -> Script:
         help = "look here for an endless loop or expansion; the rest of the script is not checked"
         span = Span(shell.span.start, max(shell.span.end, shell.span.start + 1))
         sources.report(Problem(f"the script {what}, which is ds_guard's limit", help, span, over_limit=True))
-    return Script(_distinct(shell.commands), header, written, tuple(sources.problems))
+    return Script(_distinct(shell.commands), header, written, tuple(sources.problems), tuple(sources.cuts))
 
 
 def _distinct(commands: list[Command]) -> tuple[Command, ...]:

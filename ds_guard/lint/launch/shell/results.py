@@ -29,7 +29,9 @@ class Results:
         unexported: dict[str, Word] = {}
         for name, variable in state.variables.items():
             if "0" in variable.items and not variable.is_array and NAME.fullmatch(name) and name != "OLDPWD":
-                (environment if "x" in variable.attributes else unexported)[name] = self._value(name, variable)
+                (environment if "x" in variable.attributes else unexported)[name] = self._value(
+                    name, variable
+                )
         written = {
             shell.unknowns.show(name): self.file(file)
             for path, file in state.files.items()

@@ -11,6 +11,7 @@ from ds_guard.lint.launch.command import Place
 from ds_guard.lint.launch.shell.limits import MAX_SCRIPT_BYTES, Budget, LimitError
 from ds_guard.lint.launch.shell.text import Text, is_known
 
+OTHER_LANGUAGE = re.compile(r"#!.*\b(?:zsh|fish|t?csh|python[\d.]*|perl|expect)\b")
 # Bash passes over a carriage return in a comment, but the kernel and sbatch do not in theirs.
 _HARMLESS_LINE = re.compile(r"[ \t]*#(?!!|SBATCH)")
 _SLURM_HEADER = re.compile(r"^#SBATCH", re.MULTILINE)
@@ -23,6 +24,7 @@ class Sources:
     def __init__(self, script: Document, root: str, budget: Budget) -> None:
         self.script = script
         self.problems: list[tuple[Document, Problem]] = []
+        self.cuts: list[tuple[Document, Problem]] = []
         self._root = os.path.realpath(root)
         self._budget = budget
         self._documents: list[Document] = []
@@ -59,11 +61,11 @@ class Sources:
         base = self._starts[index]
         return (offset if 0 <= offset - base <= len(self._documents[index].text) else span.start) - base
 
-    def report(self, problem: Problem) -> None:
-        place = self.place(problem.span)
+    def report(self, problem: Problem, is_cut: bool = False) -> None:
+        place, reported = self.place(problem.span), self.cuts if is_cut else self.problems
         problem = problem._replace(span=place.span)
-        if not any(document is place.document and known == problem for document, known in self.problems):
-            self.problems.append((place.document, problem))
+        if not any(document is place.document and known == problem for document, known in reported):
+            reported.append((place.document, problem))
 
     def find(self, path: str) -> str | None:
         """A file in the project. The script may be started in its own directory, or in one above."""

@@ -37,6 +37,10 @@ def program(field: Field) -> str:
     return posixpath.basename(field.chars)
 
 
+def is_script_path(field: Field) -> bool:
+    return "/" in field.chars and field.chars.endswith((".sh", ".bash"))
+
+
 def unwrap(fields: list[Field]) -> tuple[list[Field], list[Field]] | None:
     """A wrapper's own arguments, and the command that it starts."""
     name = program(fields[0])

@@ -91,7 +91,7 @@ def _mismatch(job: Job, key: str, pinned: Any, earlier: Derived | None) -> Launc
     source = next((part.given for part in earlier.parts if part.given), None) if earlier else None
     source = source or key_in(job.config, *key.split("."))
     parts = list(wanted.parts)
-    if isinstance(pinned, list) and pinned[:1] == wanted.value[:1]:
+    if isinstance(pinned, list) and isinstance(wanted.value, list) and pinned[:1] == wanted.value[:1]:
         parts.reverse()  # the second beta is the one that differs
     if key == TOTAL:
         factors = " x ".join(str(part.value) for part in parts)

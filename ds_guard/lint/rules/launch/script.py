@@ -12,6 +12,7 @@ from ds_guard.lint.rules.launch.examples import argparse_script, plain_config, p
 from ds_guard.lint.rules.launch.report import LaunchReports, error, launch_rule, warning
 from ds_guard.lint.spelling import nearest
 
+_GAP = re.compile(r"(?:\s|#.*\n)*")
 _EXITS = "the script exits on it"
 _READ_BY_FRAMEWORKS = (
     "NPROC_PER_NODE",
@@ -36,6 +37,10 @@ def script_reports(script: Script) -> list[tuple[str, LaunchReports]]:
         for document, problem in script.problems
     ]
     cut = [
+        warning(Place(document, problem.span), problem.message, problem.help, "the command ends here")
+        for document, problem in script.cuts
+    ]
+    cut += [
         warning(
             Given(word.text.partition("=")[0], True, word.place),
             f"{word.text} starts a command of its own",
@@ -44,9 +49,17 @@ def script_reports(script: Script) -> list[tuple[str, LaunchReports]]:
         )
         for command in script.commands
         for word in command.words[:1]
-        if re.match(r"--\w", word.text)
+        if re.match(r"--\w", word.text) and not _follows_a_cut(script, word.place)
     ]
     return [("script-syntax", problems), ("cut-command", cut)]
+
+
+def _follows_a_cut(script: Script, place: Place) -> bool:
+    return any(
+        document is place.document and _GAP.fullmatch(document.text, problem.span.end, place.span.start)
+        for document, problem in script.cuts
+        if problem.span.end <= place.span.start
+    )
 
 
 @launch_rule(
