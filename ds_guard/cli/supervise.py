@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
 import os
 import shutil
 import sys
@@ -13,9 +14,11 @@ from typing import Any
 from ds_guard.cli.values import at_least, seconds
 from ds_guard.errors import UsageError
 from ds_guard.events.models import RUN_DIR_VARIABLE
+from ds_guard.events.redaction import redact_text
 from ds_guard.ops.supervisor.options import Options
+from ds_guard.ops.supervisor.processes import write_all
 from ds_guard.ops.supervisor.profiles import PROFILES
-from ds_guard.ops.supervisor.supervisor import supervise
+from ds_guard.ops.supervisor.supervisor import say, supervise
 from ds_guard.ops.supervisor.systemd import user_unit
 
 DEFAULT_RUN_DIR = "ds_guard_run"
@@ -83,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     given["run_dir"] = given["run_dir"].absolute()
     given["checkpoint_dirs"] = tuple(path.absolute() for path in given.get("checkpoint_dirs", ()))
+    _print_findings(command)
     return supervise(Options(command=command, **given), _errors_in)
 
 
@@ -94,6 +98,23 @@ def _profiles(text: str) -> tuple[str, ...]:
                 f"no profile is called {name!r}; choose from {', '.join(PROFILES)}"
             )
     return tuple(dict.fromkeys(names))
+
+
+def _print_findings(command: list[str]) -> None:
+    """They stop nothing, since the linter cannot see all that the job will."""
+    from ds_guard.lint.output.text import TextReporter
+    from ds_guard.lint.project.command_line import command_sources
+
+    text = io.StringIO()
+    reporter = TextReporter(text, release="")
+    try:
+        for source in command_sources(command, os.environ):
+            reporter.add_file(source.document, source.lint(source.document), strict=False)
+    except Exception as error:  # nor does a failure of the linter
+        say(f"cannot check the command: {error}")
+    if text.getvalue():
+        say("the command has these problems, and is started all the same")
+        write_all(2, redact_text(text.getvalue()).encode(errors="backslashreplace"))
 
 
 def _errors_in(config: dict[str, Any]) -> list[str]:

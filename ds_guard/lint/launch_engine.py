@@ -126,6 +126,8 @@ def _holds(job: Job, report: Report) -> bool:
     """False for what a rule says only because it cannot see the launch."""
     if job.is_inline or job.launch.preset:
         return report.rule == "upstream-bug"  # the user did not write this config
+    if report.rule == "offload-needs-cpu-optimizer" and job.launch.script:
+        return not any(".DeepSpeedCPU" in name for name in job.launch.script.imports)
     if report.rule == "parallel-size":
         return job.data_parallel_size in (None, job.world_size.value)
     if report.rule == "trainer-argument-ignored" and job.is_trainer and report.path:

@@ -14,6 +14,8 @@ _OPTIMIZER_ARGUMENTS = frozenset({"adam_beta1", "adam_beta2", "adam_epsilon", "w
 
 def frontend_of(launch: Launch) -> Frontend:
     """The framework decides, then the training script, then the flags. "auto" if they leave it open."""
+    if "autotuning" in launch.launcher_flags.given:
+        return "auto"  # the front end gets what the autotuner makes of the config
     if launch.framework:
         return "lightning" if launch.framework == "lightning" else "transformers"
     given, script = launch.arguments.given, launch.script

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
 from ds_guard.config.schema import installed_version
 from ds_guard.lint.api import release_for
-from ds_guard.lint.finding import Finding
 from ds_guard.lint.project.settings import SettingsFinder
 from ds_guard.lint.project.sources import Sources
 
@@ -19,16 +17,11 @@ _LAUNCH_VARIABLE = re.compile(
 )
 
 
-def lint_command(argv: Sequence[str], environment: Mapping[str, str] | None = None) -> list[Finding]:
-    """The findings for a command that starts in the working directory, on the installed DeepSpeed.
-
-    `environment` is the one that it will get; the default is this process's. Bad settings in
-    pyproject.toml raise UsageError.
-    """
-    variables = os.environ if environment is None else environment
+def command_sources(argv: Sequence[str], variables: Mapping[str, str]) -> Sources:
+    """The files of a command that starts in the working directory, on the installed DeepSpeed."""
     prefix = [
         f"{name}={shlex.quote(variables[name])}" for name in variables if _LAUNCH_VARIABLE.fullmatch(name)
     ]
     installed = installed_version()
     settings = SettingsFinder({"deepspeed_version": release_for(installed).name} if installed else {})
-    return Sources([], settings, command=" ".join([*prefix, shlex.join(argv)])).findings()
+    return Sources([], settings, command=" ".join([*prefix, shlex.join(argv)]))

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ds_guard
-from ds_guard.lint.project.command_line import lint_command
+from ds_guard.lint.project.command_line import command_sources
 from tests.support.linting import CLEAN, WITH_ERROR, project_fixture  # noqa: F401
 
 AUTO = {
@@ -181,12 +181,12 @@ def test_the_python_api_takes_a_launch(project):
 def test_an_argument_list_is_linted(project, argv):
     project.write("ds.json", PINNED)
     project.write("a.sh", LAUNCH % 4)
-    assert [finding.rule for finding in lint_command(argv, {})] == ["trainer-mismatch"]
+    assert [finding.rule for finding in command_sources(argv, {}).findings()] == ["trainer-mismatch"]
 
 
 def test_an_argument_list_is_linted_in_its_environment(project):
     project.write("ds.json", PINNED)
-    findings = lint_command((LAUNCH % 2).split(), {"CUDA_VISIBLE_DEVICES": "0", "TOKEN": "secret"})
+    findings = command_sources((LAUNCH % 2).split(), {"CUDA_VISIBLE_DEVICES": "0"}).findings()
     assert [finding.rule for finding in findings] == ["too-few-gpus"]
 
 

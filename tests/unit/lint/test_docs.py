@@ -17,9 +17,12 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["linting.md", "ci.md"])
+@pytest.mark.parametrize("page", ["linting.md", "ci.md", "launches.md"])
 def test_shown_output_is_real(project, page):
     project.write("ds_config.json", blocks("linting.md", "json")[0])
+    project.write("launch.sh", blocks("launches.md", "bash")[0])
+    project.write("ds.json", blocks("launches.md", "json")[0])
+    project.write("train.py", "")
     for block in blocks(page, "console"):
         command, _, shown = block.partition("\n")
         words = shlex.split(command.removesuffix("2>/dev/null"))[2:]

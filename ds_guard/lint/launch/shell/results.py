@@ -11,7 +11,7 @@ from ds_guard.lint.launch.shell import paths
 from ds_guard.lint.launch.shell.context import NAME, Context
 from ds_guard.lint.launch.shell.expansion import Field
 from ds_guard.lint.launch.shell.state import UNSURE, File, Variable
-from ds_guard.lint.launch.shell.text import START, is_known
+from ds_guard.lint.launch.shell.text import START, is_known, known_parts
 
 
 class Results:
@@ -55,18 +55,20 @@ class Results:
     def file(self, file: File) -> WrittenFile:
         if file not in self._files:
             sources, marks = self._shell.sources, file.text.typed()
-            pieces, unknown = [], []
+            chars, show = file.text.chars, self._shell.unknowns.show
+            end = marks[-1][1] if marks else file.span.end
+            offsets = sources.offsets_in(file.span, [*(mark[0] for mark in marks), end])
+            unknown, done = [], 0
             origins: list[int] = []
-            for character, mark in zip(file.text.chars, marks, strict=True):
-                pieces.append(shown := self._shell.unknowns.show(character))
-                if shown != character:
-                    unknown.append(Span(len(origins), len(origins) + len(shown)))
-                origins += [sources.offset_in(file.span, mark[0])] * len(shown)
-            origins.append(sources.offset_in(file.span, marks[-1][1] if marks else file.span.end))
+            for part in known_parts(chars)[:-1]:
+                at = done + len(part)
+                origins += offsets[done:at]
+                unknown.append(Span(len(origins), len(origins) + len(show(chars[at]))))
+                origins += [offsets[at]] * len(show(chars[at]))
+                done = at + 1
+            origins += offsets[done:]
             place = sources.place(file.span)
-            self._files[file] = WrittenFile(
-                "".join(pieces), tuple(unknown), tuple(origins), place, file.is_whole
-            )
+            self._files[file] = WrittenFile(show(chars), tuple(unknown), tuple(origins), place, file.is_whole)
             self._shell.budget.spend(2 * len(origins))
         return self._files[file]
 

@@ -55,11 +55,12 @@ class Sources:
         document, base = self._documents[index], self._starts[index]
         return Place(document, Span(span.start - base, min(span.end - base, len(document.text))))
 
-    def offset_in(self, span: Span, offset: int) -> int:
-        """An offset within the document of `span`. One from another file becomes the start of `span`."""
+    def offsets_in(self, span: Span, offsets: list[int]) -> list[int]:
+        """Offsets within the document of `span`. One from another file becomes the start of `span`."""
         index = bisect_right(self._starts, span.start) - 1
         base = self._starts[index]
-        return (offset if 0 <= offset - base <= len(self._documents[index].text) else span.start) - base
+        end = base + len(self._documents[index].text)
+        return [(offset if base <= offset <= end else span.start) - base for offset in offsets]
 
     def report(self, problem: Problem, is_cut: bool = False) -> None:
         place, reported = self.place(problem.span), self.cuts if is_cut else self.problems

@@ -49,7 +49,7 @@ def kind_of(character: str) -> Kind | None:
 
 
 def is_known(chars: str) -> bool:
-    return not _UNKNOWN.search(chars)
+    return chars.isascii() or not _UNKNOWN.search(chars)
 
 
 def kinds_in(chars: str) -> set[Kind]:
@@ -80,6 +80,8 @@ class Text:
     @classmethod
     def join(cls, texts: Iterable[Text], separator: Text | None = None) -> Text:
         parts = [part for text in texts for part in (separator, text)][1:] if separator else list(texts)
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             "".join(part.chars for part in parts), tuple(chain.from_iterable(part.marks for part in parts))
         )
@@ -101,7 +103,7 @@ class Text:
     def typed(self) -> Sequence[Mark]:
         """The marks at the first place where the whole text stood together."""
         marks = found = self.marks
-        while marks and all(mark[2] and mark[:2] == marks[0][:2] for mark in marks):
+        while marks and marks[0][2] and all(mark[2] and mark[:2] == marks[0][:2] for mark in marks):
             marks = tuple([mark[2] for mark in marks])
             if all(a[0] <= b[0] <= a[1] + _WIDEST_GAP for a, b in pairwise(marks)):
                 found = marks
@@ -157,4 +159,4 @@ def _with_kind(text: Text, kind: Kind, instead_of: set[Kind]) -> Text:
         plane, number = divmod(ord(match[0]), _PLANE)
         return chr((kind if plane in instead_of else plane) * _PLANE + number)
 
-    return Text(_UNKNOWN.sub(changed, text.chars), text.marks)
+    return text if is_known(text.chars) else Text(_UNKNOWN.sub(changed, text.chars), text.marks)
