@@ -130,10 +130,8 @@ class LaunchSet:
         release = release_for(pinned).name
         if pinned not in self._noted_pins:
             self._noted_pins.add(pinned)
-            which = f", which is older than ds_guard's data: checking its launches as {release}"
-            self._warn(
-                f"the project pins DeepSpeed {pinned}{which if is_older else ': checking its launches for it'}"
-            )
+            older = ", which is older than ds_guard's data" * is_older
+            self._warn(f"the project pins DeepSpeed {pinned}{older}: checking its launches for {release}")
         # The bugs of the oldest known release say nothing of an older one.
         return replace(
             options, deepspeed_version=release, ignore=options.ignore + ("upstream-bug",) * is_older

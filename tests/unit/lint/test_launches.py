@@ -246,7 +246,8 @@ def test_a_local_model_s_config_is_read(project):
 
 
 def test_a_here_document_has_its_variables_filled_and_its_places_in_the_script(project):
-    body = '{\n "train_batch_size": $TOTAL,\n "a": ${N}e8,\n "b": "in $DIR",\n "zero_optimization": {"stage": $STAGE}\n}'
+    body = '{\n "train_batch_size": $TOTAL,\n "a": ${N}e8,\n "b": "in $DIR",\n'
+    body += ' "zero_optimization": {"stage": $STAGE}\n}'
     text = (
         f"STAGE=3\ncat > ./ds.$ID.json <<END\n{body}\nEND\ndeepspeed train.py --deepspeed_config ds.$ID.json"
     )

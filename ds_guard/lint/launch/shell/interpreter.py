@@ -1,4 +1,4 @@
-"""Follows one command: its assignments and redirections, and the function, script or program that it names."""
+"""Follows one command: its assignments and redirections, and the function, script or program it names."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from ds_guard.config.document import Span
 from ds_guard.lint.launch.shell.limits import LimitError
 
 Mark = tuple[int, int, Any]
-"""A character's start and end in `Sources`. If an expansion stands there, also the mark that it had before."""
+"""A character's start and end in `Sources`. If an expansion stands there, also its earlier mark."""
 
 _PLANE = 0x10000
 _UNKNOWN = re.compile("[\U00040000-\U0009ffff]")

@@ -81,8 +81,10 @@ def _formatted(shell: Context, template: Text, arguments: list[Field]) -> Text |
 
 
 def cat(shell: Context, arguments: list[Field]) -> None:
-    for field in arguments or [None]:
-        if field is None or field.chars == "-":
+    if not arguments:
+        shell.emit(shell.input)
+    for field in arguments:
+        if field.chars == "-":
             shell.emit(shell.input)
         else:
             file = shell.file_at(field.text)

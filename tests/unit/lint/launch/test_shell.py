@@ -139,10 +139,11 @@ def test_a_long_loop_is_read_and_not_refused(read, loop):
     assert not script.commands[-1].words[-1].is_known
 
 
+WORDS = """if then else fi for in do done while case esac function local export eval source cat echo printf cd
+read shift set unset srun bash -c x A A= A+= $A ${A ${#A ${!A} $( $(( (( )) [[ ]] << <<- EOF && || ;; :- %% //
+.. 0 1 -1 $@ $1 %d %5s"""
 PIECES = [
-    *"""if then else fi for in do done while case esac function local export eval source cat echo printf cd
-    read shift set unset srun bash -c x A A= A+= $A ${A ${#A ${!A} $( $(( (( )) [[ ]] << <<- EOF && || ;; :- %% //
-    .. 0 1 -1 $@ $1 %d %5s""".split(),
+    *WORDS.split(),
     *" \n\t;&|<>(){}[]$\\'\"`#*?=,~!@:/",
 ]
 
