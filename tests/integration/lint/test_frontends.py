@@ -6,7 +6,7 @@ import pytest
 
 from ds_guard.config.reading import parse_document
 from ds_guard.lint.api import LintOptions, all_rules, lint_document
-from ds_guard.lint.frontends import FILLED
+from ds_guard.lint.knowledge.frontends import FILLED
 from ds_guard.lint.rule_docs import example_text
 from ds_guard.lint.rules.examples import trainer
 from tests.integration.lint.reasons import REASONS, assert_outcome
@@ -144,7 +144,7 @@ def test_verdicts_agree_with_the_launcher(rank, top, inside, reason):
     [
         rule
         for rule in all_rules().values()
-        if rule.severity == "error" and rule.options.frontend != "deepspeed"
+        if rule.severity == "error" and rule.options.frontend in ("transformers", "accelerate")
     ],
     ids=lambda rule: rule.name,
 )

@@ -12,8 +12,8 @@ from typing import Any
 
 from ds_guard.errors import UsageError
 from ds_guard.lint.api import check_options
-from ds_guard.lint.gitignore import Patterns
 from ds_guard.lint.options import LintOptions
+from ds_guard.lint.project.gitignore import Patterns
 
 
 def _is_strings(value: Any) -> bool:
@@ -51,6 +51,17 @@ class Settings:
     def ignored_in(self, path: str) -> set[str]:
         matching = (rules for files, rules in self.per_file_ignores if files.verdict(os.path.abspath(path)))
         return {rule for rules in matching for rule in rules}
+
+
+class FixedSettings:
+    """The same options for every file, whatever a pyproject.toml says."""
+
+    def __init__(self, options: LintOptions) -> None:
+        check_options(options)
+        self._settings = Settings(options)
+
+    def for_file(self, path: str) -> Settings:
+        return self._settings
 
 
 class SettingsFinder:

@@ -1,0 +1,1 @@
+"""Follows a shell script as bash would run it, without running anything."""
