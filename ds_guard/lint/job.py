@@ -13,6 +13,7 @@ from ds_guard.config.values import ABSENT, UNKNOWN, as_int
 from ds_guard.lint.knowledge import filling
 from ds_guard.lint.knowledge.filling import Derived
 from ds_guard.lint.knowledge.frontends import TRANSFORMERS, possible_frontends
+from ds_guard.lint.knowledge.launchers import OTHER_ACCELERATE_MODES
 from ds_guard.lint.knowledge.trainer_arguments import Convert, TrainerArguments, Value, read
 from ds_guard.lint.launch.command import Place
 from ds_guard.lint.launch.launch import Arguments, Given, Launch
@@ -103,6 +104,8 @@ class Job:
             return False
         if launch.launcher == "accelerate" and "use_deepspeed" in launch.launcher_flags.given:
             return True
+        if not launch.launcher_flags.given.keys().isdisjoint(OTHER_ACCELERATE_MODES):
+            return False
         return launch.accelerate is not None and bool(accelerate.deepspeed_block(launch.accelerate))
 
     @property

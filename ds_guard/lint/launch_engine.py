@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -35,14 +36,14 @@ def lint_launch(launch: Launch, options: LintOptions) -> list[Finding]:
         launched_by_accelerate=_goes_through_accelerate(launch),
     )
     job = Job(launch, options, check_options(options))
-    findings, explained = [], set[str]()
+    findings, explained = [], set[tuple[str, str]]()
     for rule in every_rule().values():
         for report in rule.check(job) if rule.subject == "launch" else ():
             finding = _placed(rule.name, report)
             documents = [launch.place.document, *_documents(report)]
             if _is_shown(finding.rule, finding.severity, options, documents):
                 findings.append(finding)
-                explained.update(report.explains if report.severity == "error" else ())
+                explained.update(itertools.product(report.explains, {report.severity, "warning"}))
     findings += _config_findings(job, options, explained)
     findings += _accelerate_findings(job, options)
     own_file = launch.place.document.name
@@ -92,22 +93,23 @@ def _placed(rule: str, report: LaunchReport) -> Finding:
     return Finding(at.document.name, line, column, key, *what, at.span, tuple(notes.values()))
 
 
-def _config_findings(job: Job, options: LintOptions, explained: set[str]) -> Iterator[Finding]:
+def _config_findings(job: Job, options: LintOptions, explained: set[tuple[str, str]]) -> Iterator[Finding]:
+    """`explained` holds the keys and severities that a rule about launches has covered."""
     if job.launch.config is None and not job.is_inline:
         return
     documents = (job.config, job.launch.place.document, job.launch.accelerate or job.config)
     reports = [
         report
         for report in collect_reports(job.run)
-        if _is_shown(report.rule, report.severity, options, documents)
-        and not any(path and dotted(path) in explained for path in (report.path, report.also))
-        and _holds(job, report)
+        if _is_shown(report.rule, report.severity, options, documents) and _holds(job, report)
     ]
     causes = _Causes(job)
     for report in reports:
         if report.severity == "error" and causes.rests_on_a_guess(report):
             message = f"{report.message}, unless the script changes the Trainer's defaults"
             report = replace(report, severity="warning", message=message)
+        if any(path and (dotted(path), report.severity) in explained for path in (report.path, report.also)):
+            continue
         sources = causes.in_launch(report)
         if not job.is_inline:
             finding = place(report, job.config)

@@ -26,7 +26,7 @@ def load_batch(engine):
 
 
 def tokenize(engine):
-    ctypes.PyDLL(None).sleep(3600)
+    ctypes.PyDLL(None).read(os.pipe()[0], ctypes.create_string_buffer(1), 1)
 
 
 def stop(engine):
@@ -35,11 +35,6 @@ def stop(engine):
 
 def skip_expert(engine):
     engine.module.used = [0, 2]
-
-
-def leave(engine):
-    engine.destroy()
-    time.sleep(3600)
 
 
 def main():

@@ -26,6 +26,8 @@ _TORCHRUN = Syntax(
     {"m": "module", "r": "redirects", "t": "tee", "h": "help"},
     _names("nnodes nproc_per_node node_rank master_addr master_port"),
 )
+# With one of these, `accelerate launch` passes over the DeepSpeed settings in its file.
+OTHER_ACCELERATE_MODES = ("multi_gpu", "use_fsdp", "cpu", "tpu")
 SYNTAX = {
     "deepspeed": Syntax(
         _names(

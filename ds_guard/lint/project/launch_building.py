@@ -10,7 +10,12 @@ from dataclasses import replace
 from ds_guard.config.document import Document
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.values import UNKNOWN
-from ds_guard.lint.knowledge.launchers import LIGHTNING_PRESETS, SWIFT_PRESETS, zero_config
+from ds_guard.lint.knowledge.launchers import (
+    LIGHTNING_PRESETS,
+    OTHER_ACCELERATE_MODES,
+    SWIFT_PRESETS,
+    zero_config,
+)
 from ds_guard.lint.launch.command import Word
 from ds_guard.lint.launch.embedded import block_document, preset_document, string_document
 from ds_guard.lint.launch.flags import program_flags
@@ -131,9 +136,9 @@ def _accelerate_file(launch: Launch, files: LaunchFiles) -> Document | None:
 
 def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys: Arguments) -> Launch:
     flags, arguments = launch.launcher_flags.given, launch.arguments.given
-    is_chosen = not {"multi_gpu", "use_fsdp", "cpu", "tpu"}.isdisjoint(flags)
+    file_asks = keys.text("distributed_type") == "DEEPSPEED"
     by_accelerate = "use_deepspeed" in flags or (
-        keys.text("distributed_type") == "DEEPSPEED" and not is_chosen
+        file_asks and flags.keys().isdisjoint(OTHER_ACCELERATE_MODES)
     )
     strategy = _lightning_strategy(launch)
     candidates = [
@@ -160,9 +165,8 @@ def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, key
     is_switched_on = any(str(given.value).lower() == "true" for given in candidates if given)
     is_switched_on |= bool(launch.recipe and launch.recipe.unreadable and "deepspeed" in launch.recipe.text)
     is_plain = launch.script is not None and "deepspeed" in launch.script.frontends
-    return replace(
-        launch, uses_deepspeed=by_accelerate or is_switched_on or is_plain or launch.launcher == "deepspeed"
-    )
+    is_asked_for = by_accelerate or file_asks or launch.launcher == "deepspeed"
+    return replace(launch, uses_deepspeed=is_asked_for or is_switched_on or is_plain)
 
 
 def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Launch:

@@ -101,7 +101,7 @@ def test_deepspeed_plans_the_derived_ranks(project, monkeypatch, variables, flag
     [
         "--standalone",
         "--nproc-per-node=3",
-        "--nproc 2 --nnodes 4",
+        "--nproc_per 2 --nnodes 4",
         "--nnodes=2:2 --nproc_per_node 8 -t 3 --rdzv_backend c10d",
         "--nproc_per_node 2 --nproc_per_node 5 -m",
     ],

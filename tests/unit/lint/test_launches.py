@@ -305,7 +305,7 @@ def test_accelerate_names_the_config_unless_the_trainer_does(project):
     start = "accelerate launch --config_file a.yaml"
     texts = (f"{start} train.py", f"{start} --deepspeed_config_file b.json train.py", f"{start} {TRAIN}")
     assert [launch_of(project, text).config.name for text in texts] == ["a.json", "b.json", "ds.json"]
-    assert not launch_of(project, f"{start} --multi_gpu train.py").uses_deepspeed
+    assert launch_of(project, f"{start} --multi_gpu train.py").config is None
 
 
 LIGHTNING = "trainer:\n  devices: %s\n  num_nodes: 2\n  strategy:%s\n"

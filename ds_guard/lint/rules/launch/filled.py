@@ -109,13 +109,14 @@ def _mismatch(job: Job, key: str, pinned: Any, earlier: Derived | None) -> Launc
     elif source is None:
         name, help = f"the absent {key}", f'add "{key}": "auto" to the config'
     report = refusal(job, parts, f"{name} is {show(pinned)}, and the launch gives {gives}", help, REFUSED)
+    explains = (MICRO, STEPS, TOTAL) if key in (MICRO, STEPS, TOTAL) else (key,)
     if source and not any(part.given for part in parts):
         start = replace(source, place=job.launch.place)
-        return replace(report, at=source, also=((start, "launched here"),), explains=(key,))
+        return replace(report, at=source, also=((start, "launched here"),), explains=explains)
     return replace(
         report,
         also=((source, "pinned here"), *report.also),
-        explains=(key, TOTAL)[: 1 + (key in (MICRO, STEPS))],
+        explains=explains,
     )
 
 

@@ -7,13 +7,14 @@ from itertools import combinations
 
 from ds_guard.config.values import as_int
 from ds_guard.lint.job import Job, key_in
+from ds_guard.lint.knowledge.launchers import OTHER_ACCELERATE_MODES
 from ds_guard.lint.knowledge.trainer_arguments import Value, as_text, read
 from ds_guard.lint.rules.launch.examples import plain_config, plain_script
 from ds_guard.lint.rules.launch.report import LaunchReports, error, launch_rule, refusal, warning
 
 _TORCHRUN = ("torchrun", "torch.distributed.launch")
 _COUNTS, _FILTERS = ("num_gpus", "num_nodes"), ("include", "exclude")
-_ACCELERATE_MODES = ("use_deepspeed", "multi_gpu", "use_fsdp", "cpu", "tpu")
+_ACCELERATE_MODES = ("use_deepspeed", *OTHER_ACCELERATE_MODES)
 _FAILS = "the launcher fails"
 
 

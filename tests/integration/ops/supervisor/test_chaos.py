@@ -58,7 +58,7 @@ class Chaos:
             if words[word] >= count or words["trained"]:
                 return marks
             time.sleep(0.002 if words["resumed"] else 0.02)
-        self.jobs[-1].finish(expected=f"{count} times {word}", timeout=0)
+        return self.jobs[-1].finish(expected=f"{count} times {word}", timeout=0)
 
     def _first_duration(self, first, second):
         times = {mark.word: mark.time for mark in self.marks()[::-1] if mark.word in (first, second)}

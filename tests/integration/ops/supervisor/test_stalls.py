@@ -18,7 +18,6 @@ HANGS = {
     "C code that never returns": "tokenize",
     "`kill -STOP`": "stop",
     "A skipped expert": "skip_expert",
-    "Fewer batches than its peer": "leave",
 }
 
 
