@@ -39,6 +39,14 @@ srun torchrun --nnodes 2 --nproc_per_node $GPUS --rdzv_backend c10d --rdzv_endpo
     --gradient_accumulation_steps $STEPS \\
     "${OPTIONS[@]}"
 """
+TRAINING_SCRIPT = """from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+
+from data import ModelArguments, load_rows
+
+settings, arguments = HfArgumentParser((ModelArguments, TrainingArguments)).parse_args_into_dataclasses()
+model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path)
+Trainer(model, arguments, train_dataset=load_rows()).train()
+"""
 
 
 def write_launch(directory: Path) -> Path:
@@ -46,7 +54,7 @@ def write_launch(directory: Path) -> Path:
     files = {
         "job.slurm": LAUNCH,
         "ds.json": (EXAMPLES / "transformers_zero3.json").read_text(),
-        "train.py": (EXAMPLES.parent / "finetune_distilgpt2.py").read_text(),
+        "train.py": TRAINING_SCRIPT,
         "model/config.json": '{"model_type": "llama", "hidden_size": 4096}',
         "requirements.txt": "deepspeed==0.20.3\n",
     }
