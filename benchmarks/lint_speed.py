@@ -39,11 +39,13 @@ srun torchrun --nnodes 2 --nproc_per_node $GPUS --rdzv_backend c10d --rdzv_endpo
     --gradient_accumulation_steps $STEPS \\
     "${OPTIONS[@]}"
 """
-TRAINING_SCRIPT = """from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+TRAINING_SCRIPT = """
+from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
 
 from data import ModelArguments, load_rows
 
-settings, arguments = HfArgumentParser((ModelArguments, TrainingArguments)).parse_args_into_dataclasses()
+parser = HfArgumentParser((ModelArguments, TrainingArguments))
+settings, arguments = parser.parse_args_into_dataclasses()
 model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path)
 Trainer(model, arguments, train_dataset=load_rows()).train()
 """

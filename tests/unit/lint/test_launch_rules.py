@@ -1,5 +1,6 @@
 """The rules about launches, through `validate-config`."""
 
+import json
 import random
 import subprocess
 import sys
@@ -320,3 +321,26 @@ def test_linting_a_config_does_not_load_these_rules():
     code = "import sys, ds_guard; ds_guard.validate_config('ds.json'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stdout
     assert "ds_guard.lint.rules.batch" in loaded and "rules.launch" not in loaded
+
+
+def test_the_autotuner_rewrites_the_config_before_the_trainer_reads_it():
+    config = trainer_config(zero_optimization=None, autotuning={"enabled": True})
+
+    def errors(launcher):
+        return [one.rule for one in lint(trainer_script("", launcher) | config) if one.severity == "error"]
+
+    assert errors("deepspeed") == ["missing-zero-block"]
+    assert errors("deepspeed --autotuning run") == []
+
+
+def test_a_script_that_imports_the_cpu_optimizer_may_offload():
+    config = {
+        "train_batch_size": 8,
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+    }
+    files = plain_script("deepspeed") | {"ds.json": json.dumps(config)}
+    rules = [
+        [one.rule for one in lint(files | {"train.py": f"from deepspeed.ops.adam import {name}\n"})]
+        for name in ("FusedAdam", "DeepSpeedCPUAdam")
+    ]
+    assert rules == [["offload-needs-cpu-optimizer"], []]
