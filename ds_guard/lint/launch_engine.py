@@ -12,7 +12,7 @@ from ds_guard.config.values import UNKNOWN
 from ds_guard.lint.api import check_options
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.finding import Finding, Note
-from ds_guard.lint.job import Job
+from ds_guard.lint.job import Job, key_in
 from ds_guard.lint.knowledge.filling import STEPS
 from ds_guard.lint.launch.command import Script
 from ds_guard.lint.launch.launch import Given, Launch
@@ -20,7 +20,7 @@ from ds_guard.lint.options import LintOptions
 from ds_guard.lint.rule import Report, every_rule
 from ds_guard.lint.rules.launch.report import LaunchReport
 from ds_guard.lint.rules.launch.script import script_reports
-from ds_guard.lint.run import Run, dotted
+from ds_guard.lint.run import Run, dotted, is_auto
 from ds_guard.lint.suppression import suppressed_rules
 
 # What a key holds when the launch says nothing of it. Any other key is then unknown.
@@ -110,18 +110,20 @@ def _config_findings(job: Job, options: LintOptions, explained: set[tuple[str, s
             report = replace(report, severity="warning", message=message)
         if any(path and (dotted(path), report.severity) in explained for path in (report.path, report.also)):
             continue
-        sources = causes.in_launch(report)
-        if not job.is_inline:
-            finding = place(report, job.config)
-            notes = [_note(given, "with this") for given in sources]
-            yield replace(finding, notes=(*finding.notes, *notes))
-        else:
-            at = job.key(dotted(report.path or ())) or next(iter(sources), job.launch.place)
-            also = tuple((given, "with this") for given in sources)
-            yield _placed(
-                report.rule,
-                LaunchReport(report.severity, at, report.message, report.help, report.label, also),
-            )
+        yield _placed_in_launch(job, report, causes.in_launch(report))
+
+
+def _placed_in_launch(job: Job, report: Report, sources: list[Given]) -> Finding:
+    """In the config, unless the value at fault is written only in the launch."""
+    key = dotted(report.path or ())
+    is_left_open = job.launch.preset or (report.severity == "error" and is_auto(job.written(key)))
+    if not job.is_inline and not (is_left_open and job.key(key) in sources):
+        finding = place(report, job.config)
+        return replace(finding, notes=(*finding.notes, *(_note(given, "with this") for given in sources)))
+    at = job.key(key) or next(iter(sources), job.launch.place)
+    also = ((key_in(job.config, *key.split(".")), "it fills this"), *((one, "with this") for one in sources))
+    what = (report.message, report.help, report.label)
+    return _placed(report.rule, LaunchReport(report.severity, at, *what, also))
 
 
 def _holds(job: Job, report: Report) -> bool:

@@ -139,6 +139,9 @@ def filled_values(job: Job) -> dict[str, Derived]:
         is_open = is_auto(job.written(STEPS)) and steps.is_known
         return ({STEPS: Derived.of(steps)} if is_open else {}) | by_accelerate
     by_trainer = {key: derived for key, derived in job.trainer_values.items() if is_auto(job.written(key))}
+    groups = job.argument("zero_hpz_partition_size", as_int)
+    if job.launch.framework == "swift" and groups.is_known:
+        by_trainer["zero_optimization.zero_hpz_partition_size"] = Derived.of(groups)
     if any(job.written(key) is not ABSENT for key in ("sequence_parallel_size", "data_parallel_size")):
         by_trainer.pop(TOTAL, None)
     return by_accelerate | by_trainer if job.trainer_reads_config else by_trainer | by_accelerate

@@ -65,6 +65,8 @@ class Command:
     """
     written: Mapping[str, WrittenFile] = field(default_factory=dict)
     """The files written so far, by their normalised path as seen from `directory`."""
+    input: str = ""
+    """What a here-document or a pipe gives it, as far as that is known."""
 
 
 @dataclass(frozen=True)

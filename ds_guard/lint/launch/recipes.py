@@ -27,7 +27,9 @@ def recipe_framework(data: Any) -> Framework | None:
             return framework
     if isinstance(data.get("model"), str) and str(data.get("deepspeed")) in SWIFT_PRESETS:
         return "swift"
-    trainer = data.get("trainer")
+    trainer: Any = data
+    for part in _trainer_block(data):
+        trainer = trainer.get(part)
     if not isinstance(trainer, dict) or "strategy" not in trainer:
         return None
     # Other trainers have a `strategy` too, but give it neither these keys nor these neighbours.
@@ -35,6 +37,14 @@ def recipe_framework(data: Any) -> Framework | None:
     is_preset = str(trainer["strategy"]).startswith("deepspeed_stage_")
     has_neighbours = not {"devices", "accelerator", "num_nodes"}.isdisjoint(trainer)
     return "lightning" if names_class or is_preset or has_neighbours else None
+
+
+def _trainer_block(data: Any) -> tuple[str, ...]:
+    """Where Lightning's Trainer arguments stand: under a subcommand, or as a whole file of Hydra's."""
+    if "trainer" not in _keys(data) and "trainer" in _keys(data.get("fit") if _keys(data) else None):
+        return ("fit", "trainer")
+    is_whole = "strategy" in _keys(data) and str(data.get("_target_")).endswith(".Trainer")
+    return () if is_whole else ("trainer",)
 
 
 def _keys(value: Any) -> set[Any]:
@@ -52,14 +62,18 @@ def is_recipe(data: Any) -> bool:
 
 
 def document_keys(document: Document) -> Arguments:
-    """Every key of a recipe or an Accelerate file, dotted. A null leaves the default in place."""
-    given = {}
+    """Every key of a recipe or an Accelerate file, dotted. A null leaves the default in place.
+
+    Lightning's arguments are filed under `trainer`, wherever they stand.
+    """
+    given, block = {}, _trainer_block(document.data)
     for path, value in _members(document.data, ()):
         entry, name = document.entries.get(path), ".".join(map(str, path))
         if entry and entry.key and value is not None:
             is_block = document.text.find("\n", entry.key.start, entry.value.end) >= 0
             span = entry.key if is_block else Span(entry.key.start, max(entry.key.end, entry.value.end))
-            given[name] = Given(name, recipe_value(value), Place(document, span))
+            usual = ("trainer", *path[len(block) :]) if path[: len(block)] == block else path
+            given[".".join(map(str, usual))] = Given(name, recipe_value(value), Place(document, span))
     # Hydra and its kin merge other files in.
     inherits = not {"defaults", "_base_", "extends", "include", "includes"}.isdisjoint(_keys(document.data))
     return Arguments(given, not inherits)

@@ -52,10 +52,10 @@ _LAUNCHER_LINE = re.compile(
 # A script without one of these words neither writes a config nor names anything that may lead to one.
 _LAUNCH_WORDS = ("deepspeed", "zero_optimi", "torchrun", "torch.distributed", "accelerate", "ds_config")
 _RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
-_SOURCED = re.compile(r"^[ \t]*(?:source|\.) ", re.MULTILINE)
+_RUNS_A_SCRIPT = re.compile(r"^[ \t]*(?:source|\.) |^[^#\n]*\.(?:ba)?sh\b", re.MULTILINE)
 _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
-    r"""|^[ \t]+(?:strategy|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
+    r"""|^[ \t]*(?:strategy|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
     re.MULTILINE | re.IGNORECASE,
 )
 
@@ -130,6 +130,10 @@ def kind_of_named(path: str) -> Kind:
     return Kind.RECIPE if path.lower().endswith((".json", *YAML_SUFFIXES)) else Kind.CONFIG
 
 
+def mentions(path: str, word: str) -> bool:
+    return word in (_head(path) or "")
+
+
 def _head(path: str) -> str | None:
     with open(path, "rb") as file:
         return None if os.fstat(file.fileno()).st_size > MAX_BYTES else decode(file.read(HEAD_BYTES))
@@ -154,9 +158,7 @@ def _may_launch(text: str) -> bool:
     if any(word in text for word in _LAUNCH_WORDS):
         return True
     has_program = any(word in text for word in _RECIPE_WORDS)
-    return bool(has_program and (".yaml" in text or ".yml" in text)) or bool(
-        _SOURCED.search(text) and "$" in text
-    )
+    return bool(has_program and (".yaml" in text or ".yml" in text)) or bool(_RUNS_A_SCRIPT.search(text))
 
 
 def is_config_text(text: str, needs_brace: bool = True) -> bool:
@@ -195,6 +197,8 @@ def _are_deepspeed_keys(keys: dict[str, bool]) -> bool:
     has_batch_size = any(name.startswith("train_batch_s") for name in names)
     if has_precision_block:
         return mostly_known or (has_batch_size and not foreign)
+    if known != names and any(keys.get(name) is False for name in ("fp16", "bf16", "optimizer", "scheduler")):
+        return False  # a program's own hyperparameters
     if known == names and (keys.get("optimizer") or "gradient_accumulation_steps" in names):
         return not names & {"fp16", "bf16"}  # as flags, these are a trainer's arguments
     return has_batch_size and 2 * len(known) >= len(names) and not foreign

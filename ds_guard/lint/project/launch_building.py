@@ -30,7 +30,9 @@ from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 _RECIPE_SUFFIXES = (*YAML_SUFFIXES, ".json")
 _CONFIG_FLAG = re.compile(r"(?:\w+\.)?(?:deepspeed|deepscale|ds)_(?:config|cfg)(?:_file|_path|_json)?")
 _STRATEGY = "trainer.strategy"
+_STRATEGY_BLOCKS = (".init_args", ".dict_kwargs", "")
 _NOT_A_NAME = ("", "true", "false", "none", "null")
+_RESUMES_THE_LAST = ("resume_from_checkpoint", "auto_resume_from_checkpoints")
 _PATH_ARGUMENTS: dict[Role, tuple[str, ...]] = {
     "model": ("model_name_or_path", "base_model", "model_path", "model"),
     "dataset": ("train_file", "validation_file", "data_path", "dataset_dir"),
@@ -48,6 +50,8 @@ def with_program(launch: Launch, invocation: Invocation, files: LaunchFiles, roo
     elif framework is None and script and script.frontends == {"lightning"}:
         framework = "lightning"
     flags, positional = program_flags(invocation.words, overrides=framework == "llamafactory")
+    if framework is None and _STRATEGY in flags.given and not (script and script.frontends):
+        framework = "lightning"
     launch = replace(launch, framework=framework, script=script, arguments=flags)
     named = [_as_given(word) for word in positional[:1]] + [
         flags.given[n] for n in ("config", "c") if n in flags.given
@@ -104,6 +108,8 @@ def with_recipe(launch: Launch, recipe: Document) -> Launch:
 
 def completed(launch: Launch, files: LaunchFiles) -> Launch:
     """Adds the configs, the world size, the front end and the model."""
+    if launch.launcher is None and launch.framework == "lightning":
+        launch = replace(launch, launcher="lightning")
     environment = _environment(launch)
     accelerate = _accelerate_file(launch, files)
     keys = document_keys(accelerate) if accelerate else Arguments()
@@ -146,7 +152,7 @@ def _with_config(launch: Launch, files: LaunchFiles, environment: Arguments, key
         *(arguments[name] for name in arguments if _CONFIG_FLAG.fullmatch(name)),
     ]
     if strategy:
-        candidates += [arguments.get(f"{_STRATEGY}{inner}.config") for inner in (".init_args", "")]
+        candidates += [arguments.get(f"{_STRATEGY}{inner}.config") for inner in _STRATEGY_BLOCKS]
         candidates.append(environment.given.get("PL_DEEPSPEED_CONFIG_PATH"))
     if by_accelerate:
         candidates += [
@@ -242,6 +248,9 @@ def _locate_inputs(launch: Launch, files: LaunchFiles) -> Document | None:
             path = files.locate(role, given)
             if role == "model" and path and os.path.isfile(os.path.join(path, "config.json")):
                 model = model or files.project.document(os.path.join(path, "config.json"), "hjson")
+    for switch in [arguments[name] for name in _RESUMES_THE_LAST if name in arguments]:
+        if switch.value is True and not switch.name.startswith("-") and "output_dir" in arguments:
+            files.locate_last_checkpoint(switch, arguments["output_dir"])
     for given in _datasets(launch):
         items = given.value if isinstance(given.value, list) else [given.value]
         for name in [item.get("path") if isinstance(item, dict) else item for item in items]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -17,8 +18,8 @@ from ds_guard.lint.project.paths import Locator
 
 # What is downloaded or trained is seldom committed, so its absence alone says nothing.
 _LARGE_ROLES = ("model", "dataset", "checkpoint")
-_WRITE_THEIR_LAST_ARGUMENT = frozenset({"cp", "mv", "ln", "rsync", "scp", "tee", "wget", "curl", "install"})
-_EDIT_IN_PLACE = frozenset({"sed", "perl", "yq"})
+_WRITE_THEIR_LAST_ARGUMENT = frozenset({"rsync", "scp", "wget", "curl", "install"})
+_TRAINS = re.compile(r"--deepspeed|--ds_config|--trainer\.|--model|torch\.distributed|fit$")
 
 
 def written_text(given: Given) -> str | None:
@@ -51,7 +52,9 @@ class LaunchFiles:
     def locate(self, role: Role, given: Given, name: str | None = None) -> str | None:
         """Finds a path, and records it. `name` stands for the value, where that holds more than one."""
         name = name or written_text(given)
-        if name is None or os.path.normpath(name) in self._written or self._is_rewritten(name):
+        if name is None or os.path.normpath(name) in self._written:
+            return None
+        if role not in ("script", "model") and self._is_rewritten(name):
             return None
         is_known = given.value is not UNKNOWN
         path = self.locator.find(name, is_known)
@@ -67,15 +70,28 @@ class LaunchFiles:
         self.paths.append(NamedPath(role, given, None, is_missing, near if is_missing else None))
         return None
 
+    def locate_last_checkpoint(self, switch: Given, output: Given) -> None:
+        """Records the checkpoint that Trainer takes from its output directory."""
+        name = written_text(output)
+        directory = self.locator.find(name) if name and output.value is not UNKNOWN else None
+        found = glob.glob(os.path.join(glob.escape(directory), "checkpoint-[0-9]*")) if directory else []
+        numbered = {int(number): path for path in found if (number := path.rpartition("-")[2]).isdecimal()}
+        if numbered:
+            self.paths.append(NamedPath("checkpoint", switch, self.project.name(numbered[max(numbered)])))
+
     def _has_parent(self, name: str) -> bool:
         return "/" in name and self.locator.find(os.path.dirname(name)) is not None
 
     def _is_rewritten(self, name: str) -> bool:
+        """By a program whose effect the shell reader does not know."""
+        name = os.path.normpath(name)
+        mention = re.compile(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])")
         for command in self._earlier:
             program, texts = os.path.basename(command.words[0].text), [word.text for word in command.words]
-            edits = program in _EDIT_IN_PLACE and any(re.match(r"-\w*i|--in-?place", text) for text in texts)
-            targets = texts[1:] if edits else texts[-1:] if program in _WRITE_THEIR_LAST_ARGUMENT else []
-            if os.path.normpath(name) in map(os.path.normpath, targets):
+            if program in _WRITE_THEIR_LAST_ARGUMENT and os.path.normpath(texts[-1]) == name:
+                return True
+            is_tool = program.startswith("python") and not any(map(_TRAINS.match, texts))
+            if is_tool and any(map(mention.search, [*texts[2:], command.input])):
                 return True
         return False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from ds_guard.lint.launch_engine import lint_launch, lint_script
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.project.discovery import is_config_data
 from ds_guard.lint.project.files import ProjectFiles
-from ds_guard.lint.project.launches import LaunchReader
+from ds_guard.lint.project.launches import LaunchReader, ScriptContents
 
 
 @dataclass
@@ -52,6 +53,8 @@ class LaunchSet:
         self._reader = LaunchReader(self._files, walked)
         self._warn = warn
         self._noted_pins: set[str] = set()
+        self._rewritten: set[str] = set()
+        """The names of the files that scripts change before their launches."""
         self._linted: list[_Linted] = []
         self._concerned: dict[str, list[int]] = {}
         """The launches that use a file, or have a finding in it."""
@@ -66,16 +69,38 @@ class LaunchSet:
     def name(self, path: str) -> str:
         return self._files.name(path)
 
-    def add_script_file(self, path: str, options: LintOptions, is_named: bool) -> None:
-        self.add_script(self._files.text(path), options, is_named)
+    def add_script_files(self, files: Sequence[tuple[str, LintOptions, bool]]) -> None:
+        """Each path comes with its options, and whether the user named it.
 
-    def add_script(
-        self, document: Document, options: LintOptions, is_named: bool, runs_here: bool = False
-    ) -> None:
+        A script that another one starts or sources is judged only with the values that it is given there.
+        """
+        documents = [self._files.text(path) for path, _, _ in files]
+        contents = {one.name: self._reader.in_script(one) for one in documents if not one.unreadable}
+        reached = {
+            name: {launch.place.document.name for launch in found.launches} - {name}
+            for name, found in contents.items()
+        }
+        # Two scripts that start each other must not both be left out.
+        started = {one for name in reached for one in reached[name] if name not in reached.get(one, ())}
+        for document, (_, options, is_named) in zip(documents, files, strict=True):
+            if document.unreadable:
+                self._add_findings(document, lint_document(document, options))
+            elif is_named or document.name not in started or contents[document.name].script.slurm:
+                self._add_contents(document, contents[document.name], options, is_named)
+
+    def add_typed(self, document: Document, options: LintOptions, runs_here: bool = False) -> None:
+        """A command line, or a script from stdin."""
         if document.unreadable:
             self._add_findings(document, lint_document(document, options))
-            return
-        script, launches, loose_configs = self._reader.in_script(document, is_named, runs_here)
+        else:
+            self._add_contents(document, self._reader.in_script(document, runs_here), options, is_named=True)
+
+    def _add_contents(
+        self, document: Document, contents: ScriptContents, options: LintOptions, is_named: bool
+    ) -> None:
+        script, launches, loose_configs = contents
+        commands = [launch.command for launch in launches if launch.command]
+        self._rewritten.update(os.path.basename(path) for command in commands for path in command.written)
         is_ours = any(launch.uses_deepspeed for launch in launches) or bool(loose_configs)
         # A script that bash cannot read may hide its launch.
         may_be_ours = script.problems and "deepspeed" in document.text.replace("\0", "")
@@ -103,8 +128,11 @@ class LaunchSet:
             return is_other or not is_named
         launch = self._reader.in_recipe(recipe)
         if launch.uses_deepspeed:
-            self.listed[recipe.name] = [launch]
-            if recipe.name not in self.documents:  # else a script runs it, and may override its keys
+            runs = [one.launch for one in self._linted if one.launch.recipe is recipe]
+            if not runs or _config_name(launch) in map(_config_name, runs):
+                self.listed[recipe.name] = [launch]
+            # A script that runs it may override its keys, or edit it first.
+            if not runs and (is_named or os.path.basename(path) not in self._rewritten):
                 self._add(launch, options)
         elif is_named and recipe.name not in self.documents:
             self._warn(f"found no DeepSpeed launch in {recipe.name}")
@@ -170,6 +198,10 @@ class LaunchSet:
         """Takes a fixed config, so that the scripts after it are judged by what it holds now."""
         for index in self._concerned.get(document.name, ()):
             self._linted[index] = self._linted[index].with_file(document)
+
+
+def _config_name(launch: Launch) -> str | None:
+    return launch.config.name if launch.config else None
 
 
 def _is_config(document: Document) -> bool:

@@ -62,15 +62,14 @@ class LaunchReader:
         launcher = FRAMEWORK_LAUNCHERS.get(launch.framework or "", launch.framework)
         return completed(replace(launch, launcher=launcher, pinned=self.files.pins(starts)), files)
 
-    def in_script(self, document: Document, is_named: bool = True, runs_here: bool = False) -> ScriptContents:
-        """`runs_here` is for a command line, which starts in the working directory and nowhere else.
-
-        Only a named script is followed into those that it starts, since a walk meets them anyway.
-        """
+    def in_script(self, document: Document, runs_here: bool = False) -> ScriptContents:
+        """`runs_here` is for a command line, which starts in the working directory and nowhere else."""
         from ds_guard.lint.launch.shell.reader import read_script  # recipes need no shell parser
 
         starts = self._starts_for(document.name)
-        script = read_script(document, starts[-1], follows_scripts=is_named)
+        script = read_script(document, starts[-1], follows_scripts=True, name_of=self.files.name)
+        if any(problem.over_limit for _, problem in script.problems):  # a sweep may start hundreds
+            script = read_script(document, starts[-1], name_of=self.files.name)
         commands = [command for command in script.commands if command.words]
         header = launcher_flags(script.slurm, SYNTAX["srun"])[0]
         launches = []
@@ -105,7 +104,8 @@ def _mentions_deepspeed(command: Command) -> bool:
     """Plain `python` starts many things. It is a launch only with a flag for DeepSpeed, or a recipe."""
     texts = [word.text for word in command.words[1:]]
     return any(
-        text.startswith(("--deepspeed", "--ds_config", "deepspeed")) or text.endswith(YAML_SUFFIXES)
+        text.startswith(("--deepspeed", "--ds_config", "deepspeed", "--trainer.strategy"))
+        or text.endswith(YAML_SUFFIXES)
         for text in texts
     )
 

@@ -59,8 +59,11 @@ class Locator:
         self._bases = sorted(counts, key=lambda base: -counts[base])
         # `cd /path/to/project` leads to a copy of a directory here if the name or the files agree.
         last = os.path.basename((directory or "").rstrip("/"))
+        may_be_a_copy = directory is None or os.path.isabs(directory) or directory.startswith("..")
         self._sure_bases = [
-            base for base in self._bases if entered or counts[base] >= 2 or os.path.basename(base) == last
+            base
+            for base in self._bases
+            if entered or (may_be_a_copy and counts[base] >= 2) or os.path.basename(base) == last
         ]
 
     def find(self, name: str, is_known: bool = True) -> str | None:

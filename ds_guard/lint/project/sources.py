@@ -21,6 +21,7 @@ from ds_guard.lint.project.discovery import (
     is_script,
     kind_of_found,
     kind_of_named,
+    mentions,
     walk,
 )
 from ds_guard.lint.project.settings import FixedSettings, Settings, SettingsFinder
@@ -117,6 +118,8 @@ class Sources:
         self._warn = warn
         self._piped = _read_stdin() if STDIN in paths else None
         self._files = self._find([path for path in paths if path != STDIN], discover)
+        if discover:
+            self._files += self._lightning_launches()
         self._has_piped_script = is_script("stdin.txt", (self._piped or b"").decode("utf-8-sig", "replace"))
         self._launches: LaunchSet | None = None
         if (
@@ -191,6 +194,18 @@ class Sources:
                     files.setdefault(os.path.abspath(path), _File(path, kind, is_named))
         return list(files.values())
 
+    def _lightning_launches(self) -> list[_File]:
+        """Only Lightning runs a config without a batch size, and a hook is given just the changed files."""
+        configs = [file.path for file in self._files if file.kind is Kind.CONFIG]
+        names = [os.path.basename(path) for path in configs if not mentions(path, "batch_size")]
+        known = {os.path.abspath(file.path) for file in self._files}
+        return [
+            file
+            for file in (self._find([os.curdir], discover=True) if names else [])
+            if file.kind is not Kind.CONFIG and os.path.abspath(file.path) not in known
+            if mentions(file.path, "strategy") and any(mentions(file.path, name) for name in names)
+        ]
+
     def _read_launches(self, walked: list[str], command: str | None) -> LaunchSet:
         # Linting plain configs must not pay for these.
         from ds_guard.lint.project.files import text_document
@@ -198,14 +213,11 @@ class Sources:
 
         launches = LaunchSet([file.path for file in self._files], walked, self._warn)
         if command is not None:
-            launches.add_script(
-                Document(COMMAND, None, command), self._options(COMMAND), True, runs_here=True
-            )
+            launches.add_typed(Document(COMMAND, None, command), self._options(COMMAND), runs_here=True)
         if self._piped and self._has_piped_script:
-            launches.add_script(text_document(self._piped, STDIN), self._options(STDIN), True)
-        for path, kind, is_named in self._files:
-            if kind is Kind.SCRIPT:
-                launches.add_script_file(path, self._options(path), is_named)
+            launches.add_typed(text_document(self._piped, STDIN), self._options(STDIN))
+        scripts = [file for file in self._files if file.kind is Kind.SCRIPT]
+        launches.add_script_files([(path, self._options(path), is_named) for path, _, is_named in scripts])
         for index, (path, kind, is_named) in enumerate(self._files):
             if kind is Kind.RECIPE and not launches.add_recipe(path, self._options(path), is_named):
                 self._files[index] = _File(path, Kind.CONFIG, is_named)

@@ -11,7 +11,7 @@ from ds_guard.lint.launch.shell.context import FROM_OUTSIDE, NAME, Context
 from ds_guard.lint.launch.shell.expansion import Expander, Field
 from ds_guard.lint.launch.shell.state import ARGUMENTS, UNSURE, Variable
 from ds_guard.lint.launch.shell.syntax import Assignment, Literal, Parts, RawWord
-from ds_guard.lint.launch.shell.text import Kind, Text, as_list, is_known
+from ds_guard.lint.launch.shell.text import Kind, Text, as_list, as_scalar, is_known
 
 _KEPT_ATTRIBUTES = frozenset("xaAilun")
 _READ_OPTIONS_WITH_VALUE = "dinNptu"
@@ -184,8 +184,9 @@ def shift(shell: Context, arguments: list[Field]) -> None:
 
 
 def read(shell: Context, arguments: list[Field]) -> None:
-    """Follows `read -a` and one name for each field. Any other use gives unknown values."""
+    """Follows `read -a`, `read -rd ''` and one name for each field. Any other use gives unknown values."""
     options, names, rest = "", [], [argument.chars for argument in arguments]
+    reads_all = False
     while rest:
         word = rest.pop(0)
         if not word.startswith("-"):
@@ -193,10 +194,16 @@ def read(shell: Context, arguments: list[Field]) -> None:
             continue
         options += word
         if word[-1] in _READ_OPTIONS_WITH_VALUE:
+            reads_all |= word[-1] == "d" and rest[:1] == [""]
             del rest[:1]
     line, shell.input = shell.input, None
     fields = None
-    if line and is_known(line.chars) and "\\" not in line.chars and set(options) <= set("-ra"):
+    if line and reads_all and len(names) == 1 and set(options) == set("-rd"):
+        blanks = "".join(filter(str.isspace, Expander(shell).separators()))
+        fields = [
+            as_scalar(line[len(line) - len(line.chars.lstrip(blanks)) : len(line.chars.rstrip(blanks))])
+        ]
+    elif line and is_known(line.chars) and "\\" not in line.chars and set(options) <= set("-ra"):
         fields = Expander(shell).split(line[: len(line.chars.partition("\n")[0])])
     for index, name in enumerate(filter(NAME.fullmatch, names or ["REPLY"])):
         if "a" in options:

@@ -39,8 +39,10 @@ _END = r"(?=[ \t\n;&|<>()]|\\\n|\Z)"
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
 _COMMENT = re.compile(r"#.*")
 _KEYWORD = re.compile(
-    r"(?:if|then|elif|else|fi|while|until|for|select|do|done|case|esac|time(?: +-p)?|[{}!]|\[\[)" + _END
+    r"(?:if|then|elif|else|fi|while|until|for|select|do|done|case|esac|time(?: +-p)?|[{}!]|\[\["
+    r"|coproc(?: +\w+(?= +[{(]))?)" + _END
 )
+_OPENING_BRACE = re.compile(r"\{" + _END)
 _OPERATOR = re.compile(r";;&?|;&|&&|\|[|&]?|&(?!>)|[;()]")
 _REDIRECT = re.compile(r"([0-9]*|\{\w+\})(<<<|<<-?|&>>?|>>|[<>]&|>\||<>|[<>](?!\())")
 _FUNCTION = re.compile(r"function[ \t]+([\w:.@+/-]+)(?:[ \t]*\([ \t]*\))?|([\w:.@+/-]+)[ \t]*\([ \t]*\)")
@@ -66,6 +68,8 @@ class Outline(WordReader):
         """Those of compound statements, by where the statement ends."""
         self._here_documents: list[Redirect] = []
         self._open_cases: list[CaseItem | None] = []
+        self._open_braces: list[str] = []
+        """What closes each, in the outline."""
         self._subshells = 0
 
     def skip_commands(self) -> None:
@@ -141,6 +145,9 @@ class Outline(WordReader):
     def _keyword(self, keyword: str, start: int) -> None:
         if keyword in ("for", "select"):
             self._emit("for x in x;", start, self._loop_header(keyword, start))
+            if self.take(_OPENING_BRACE):  # bash takes braces for `do` and `done`
+                self._emit("do", start)
+                self._open_braces.append("done")
         elif keyword == "case":
             self._emit("case x in", start, Case(self._required_word()))
             self._skip_lines()
@@ -150,7 +157,11 @@ class Outline(WordReader):
             self._case_item()
         elif keyword == "[[":
             self._emit("x", start, self._test(start))
-        elif not keyword.startswith("time"):
+        elif not keyword.startswith(("time", "coproc")):
+            if keyword == "{":
+                self._open_braces.append("}")
+            elif keyword == "}" and self._open_braces:
+                keyword = self._open_braces.pop()
             if keyword in ("then", "do", "done", "fi", "else", "elif", "}") and self.text.endswith(
                 ("x", ")", "}", "fi", "done", "esac")
             ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from ds_guard.config.document import Document, Problem, Span
 from ds_guard.lint.launch.command import Command, Script, Word, WrittenFile
@@ -14,13 +15,16 @@ from ds_guard.lint.launch.shell.state import ARGUMENTS
 from ds_guard.lint.launch.shell.text import Kind
 
 
-def read_script(document: Document, root: str, follows_scripts: bool = False) -> Script:
+def read_script(
+    document: Document, root: str, follows_scripts: bool = False, name_of: Callable[[str], str] = str
+) -> Script:
     """Follows `document.text`, and reads only files under `root`. Bad input is recorded, never raised.
 
     `follows_scripts` also reads the project's scripts that it starts, with the arguments that it gives them.
+    `name_of` gives the name by which findings know another file.
     """
     budget = Budget()
-    sources = Sources(document, root, budget)
+    sources = Sources(document, root, budget, name_of)
     shell = Interpreter(sources, budget, follows_scripts)
     header: tuple[Word, ...] = ()
     written: tuple[WrittenFile, ...] = ()

@@ -40,7 +40,8 @@ class Results:
         }
         words = tuple(self.word(field.chars, field.span, field.may_split) for field in fields)
         directory = state.directory if is_known(state.directory) else None
-        return Command(words, shell.sources.place(shell.span), environment, unexported, directory, written)
+        place, input = shell.sources.place(shell.span), shell.input.chars if shell.input else ""
+        return Command(words, place, environment, unexported, directory, written, input)
 
     def word(self, chars: str, span: Span, may_split: bool = False) -> Word:
         before, start, path = chars.partition(START)

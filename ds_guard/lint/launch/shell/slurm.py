@@ -9,6 +9,7 @@ from ds_guard.lint.launch.shell.text import START, Text
 _LINE = re.compile(r".+")
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s#])+|#.*""")
 _QUOTED = re.compile(r"""(["'])(.*?)\1""")
+_EXPORTED = re.compile(r"(\w+)=([^,]*)")
 _VARIABLES = {
     r"(?:--nodes[= ]|-N ?)(\d+)": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     r"(?:--ntasks[= ]|-n ?)(\d+)": ("SLURM_NTASKS", "SLURM_NPROCS"),
@@ -45,6 +46,9 @@ def job_variables(words: list[Text]) -> dict[str, Text]:
     for pattern, names in _VARIABLES.items():
         for match in re.finditer(rf"(?<!\S){pattern}(?!\S)", line.chars):
             variables |= dict.fromkeys(names, line[match.start(1) : match.end(1)])
+    for option in re.finditer(r"(?<!\S)--export[= ](\S+)", line.chars):
+        for match in _EXPORTED.finditer(line.chars, *option.span(1)):
+            variables[match[1]] = line[match.start(2) : match.end(2)]
     if any(word.chars == "--exclusive" for word in words):  # the job gets all of a node's GPUs
         variables.pop("SLURM_GPUS_ON_NODE", None)
     return variables

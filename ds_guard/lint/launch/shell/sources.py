@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 
 from ds_guard.config.document import BOM, Document, Problem, Span
 from ds_guard.lint.launch.command import Place
@@ -21,7 +22,8 @@ _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*["'\\]?(\w+)""")
 class Sources:
     """Also collects the problems, since each belongs to one of the files."""
 
-    def __init__(self, script: Document, root: str, budget: Budget) -> None:
+    def __init__(self, script: Document, root: str, budget: Budget, name_of: Callable[[str], str]) -> None:
+        self._name_of = name_of
         self.script = script
         self.problems: list[tuple[Document, Problem]] = []
         self.cuts: list[tuple[Document, Problem]] = []
@@ -88,7 +90,7 @@ class Sources:
                     data = file.read(MAX_SCRIPT_BYTES + 1)
             except OSError:
                 return None
-            name = path if os.path.isabs(self.script.name) else os.path.relpath(path)
+            name = self._name_of(path)
             if os.path.abspath(self.script.name) == path:
                 self._opened[path] = self.add(self.script)
             else:

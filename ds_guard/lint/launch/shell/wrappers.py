@@ -56,10 +56,13 @@ def unwrap(fields: list[Field]) -> tuple[list[Field], list[Field]] | None:
 
 
 def carried_from(fields: list[Field]) -> int | None:
-    """Where the shell or `env` begins that `srun`, or a program like it, is told to start."""
+    """Where the shell, script or `env` begins that `srun`, or a program like it, is told to start."""
     if program(fields[0]) in _CARRIERS:
-        for index, field in enumerate(fields[1:-1], 1):
-            if program(field) in SHELLS or (program(field) == "env" and "=" in fields[index + 1].chars):
+        for index, field in enumerate(fields[1:], 1):
+            if field.chars.endswith(".py"):  # what follows is that program's
+                break
+            is_env = program(field) == "env" and "=" in "".join(one.chars for one in fields[index + 1 :][:1])
+            if program(field) in SHELLS or is_env or is_script_path(field):
                 return index
     return None
 

@@ -16,7 +16,7 @@ from ds_guard.lint.rules.launch.report import Files, LaunchReports, error, launc
 
 _OPTIMIZER_SHARD = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,9})_mp_rank_(\d+)_optim_states\.pt")
 _MODEL_STATES = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt")
-_RESUMING = ("resume_from_checkpoint", "ckpt_path")
+_RESUMING = ("resume_from_checkpoint", "auto_resume_from_checkpoints", "ckpt_path")
 _FAILS = "the run fails once the model is loaded"
 _RESUME = "--resume_from_checkpoint saved/checkpoint-1"
 
