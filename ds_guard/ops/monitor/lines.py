@@ -60,8 +60,11 @@ _REPORT_ROW = re.compile(r"  (?!\d%\|)\S+  ")  # a bar below 10% is indented ali
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{3})?")
 _OTHER_WORK = re.compile(
     r"eval|valid|\bval\b|test|predict|infer|generat|load|fetch|writ|sav|token|\bmap\b|filter|process|pack"
-    r"|convert|extract|resolv|shard|sanity|build|comput|format|cast|truncat|apply"
+    r"|convert|extract|resolv|shard|sanity|build|comput|format|cast|truncat|apply|captur|dataset"
 )
+_NUMBERED_EPOCH = re.compile(r"epoch(?<![\w-]epoch)[ :\[]*(\d{1,9})(?![\d.])(?: */ *(\d{1,9}))?")
+# As in "Step 1/3: preparing the dataset".
+_STAGE_TITLE = re.compile(r"\d[:.)\]] +[a-z]{3,}ing\b\D*$|\d: +[a-z]+ +[a-z]+\D*$")
 
 
 class Bar(NamedTuple):
@@ -72,6 +75,8 @@ class Bar(NamedTuple):
     is_other_work: bool
     """It is labelled as something else, or nested under another bar as Trainer's evaluation is."""
     is_labelled_training: bool
+    epochs_left: float = 0
+    """Infinite if it is one epoch's, of an unknown number."""
 
 
 class Metrics(NamedTuple):
@@ -110,6 +115,7 @@ def split_bar(line: str, is_nested: bool) -> tuple[Bar | None, str, str]:
         rate=1 / speed if speed and inverted else speed,
         is_other_work=is_other_work or (is_nested and not is_training),
         is_labelled_training=is_training,
+        epochs_left=epochs_left(label, if_unknown=math.inf),
     )
     return bar, f"{label} {postfix}", line[match.end() :]
 
@@ -117,7 +123,7 @@ def split_bar(line: str, is_nested: bool) -> tuple[Bar | None, str, str]:
 @lru_cache(maxsize=64)
 def _read_label(label: str, unit: str) -> tuple[bool, bool]:
     """Whether a bar says that it is about something else, and whether it says that it is training."""
-    if label.lstrip().startswith("train"):
+    if label.lstrip().startswith("train") and "dataset" not in label:
         return False, True
     is_other_work = bool(_OTHER_WORK.search(label)) or unit.strip().startswith(("examples", "file"))
     return is_other_work, not is_other_work and ("train" in label or "step" in label)
@@ -163,8 +169,17 @@ def find_step(line: str) -> tuple[int, int | None] | None:
     return (int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
+def epochs_left(text: str, if_unknown: float = 0) -> float:
+    """How many follow the one that a lower-case text names, as in "epoch 2/5"."""
+    match = _NUMBERED_EPOCH.search(text) if "epoch" in text else None
+    if match is None:
+        return 0
+    return max(0, int(match[2]) - int(match[1])) if match[2] else if_unknown
+
+
 def announces_step(line: str) -> bool:
-    return ("step" in line or "iter" in line) and bool(_STEP_MESSAGE.match(line))
+    is_numbered = ("step" in line or "iter" in line) and bool(_STEP_MESSAGE.match(line))
+    return is_numbered and not _STAGE_TITLE.search(line[:300])
 
 
 def is_table_row(line: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Literal
@@ -28,6 +29,9 @@ _RESTART = re.compile(r"ds_guard: restart \d+ of ")
 _KILLED_RANK = re.compile(r"failed \(exitcode: -(\d{1,2})\) local_rank: (\d+)")  # from torchrun
 _KILLED = re.compile(r"code(?: =|:) -|Killed|signal|SIG|CANCELLED|Out Of Memory")
 _DIAGNOSIS = re.compile(r"ds_guard: (?:(attempt \d+ failed \(\w+\): )|(?=ranks? \d|the ranks ))(.+)")
+_EVALUATION = re.compile(r"\*{5} running (?!training)|(?:evaluating|validating)\b\D{0,20}\d+ */ *\d")
+# Python prints these tracebacks and goes on.
+_SURVIVED = ("--- logging error ---", "exception ignored", "in _run_finalizers")
 _GUARD_STEP = re.compile(r"ds_guard: step (\d{1,12}) skipped")
 
 
@@ -79,7 +83,8 @@ class LogParser:
         self._bar_is_confirmed = False
         self._recent_bar: Bar | None = None
         self._own_skips = self._guard_skips = self._restarts = self._unnumbered_steps = 0
-        self._in_guard_report = False
+        self._in_guard_report = self._survives_next_error = False
+        self._epochs_left = 0.0
         self._last_overflow: str | None = None
 
     @property
@@ -129,7 +134,7 @@ class LogParser:
             status.state, status.message = "diverged", redact_text(self.failure_message)
         elif reason := self.divergence(max_nonfinite) or self.stuck.zero_loss(max_nonfinite):
             status.state, status.message = "diverged", reason
-        elif not is_dead and (self.has_ended or self._is_at_last_step()):
+        elif not is_dead and self.is_complete:
             status.state = "finished"
         elif self.failure or is_dead:
             status.state, status.message = "stopped", redact_text(self._why_stopped())
@@ -146,8 +151,16 @@ class LogParser:
         was_killed = _KILLED.search(self.launcher_exit or "")
         return "\n".join(filter(None, reversed(causes) if was_killed else causes))
 
-    def _is_at_last_step(self) -> bool:
-        return bool(self._status.total_steps and (self._status.step or 0) >= self._status.total_steps)
+    @property
+    def may_be_complete(self) -> bool:
+        """The count is full, though it may be one epoch's, or some other job's before training."""
+        is_full = self._status.total_steps and (self._status.step or 0) >= self._status.total_steps
+        return bool(is_full) and self._epochs_left in (0, 1, math.inf)  # epochs may be counted from 0
+
+    @property
+    def is_complete(self) -> bool:
+        is_training = self._bar is None or self._bar_is_confirmed or self._bar.is_labelled_training
+        return self.has_ended or (self.may_be_complete and is_training and not self._epochs_left)
 
     def add_line(self, data: bytes) -> None:
         raw = data.decode(errors="replace")
@@ -204,7 +217,7 @@ class LogParser:
             self._status.skipped_steps = self._own_skips = int(match[1])
         elif match := _KILLED_RANK.search(line):
             self.killed_rank = f"local rank {match[2]} was killed by signal {match[1]}"
-        elif "train_runtime" in line:
+        elif "train_runtime" in line or "`trainer.fit` stopped" in line:
             self.has_ended = self._bar_is_confirmed = True
             self.stuck.end_stage()
             self.tally.forget_steps()
@@ -212,12 +225,17 @@ class LogParser:
         elif match := _SAVING.search(text.rstrip()):
             self.saved = [*self.saved[-7:], Path(match[1] or match[2])]
             self._enter("saving")
-        elif "***** running" in line and "training" not in line:
+        elif _EVALUATION.search(line) and "training" not in line:
             self._enter("evaluation")
+        elif any(words in line for words in _SURVIVED):
+            self._survives_next_error = True
         elif lines.announces_step(line) and (step := lines.find_step(line)):
             self._add_step(*step, line)
 
     def _add_exception(self, rank: str | None, name: str, message: str) -> None:
+        if self._survives_next_error:
+            self._survives_next_error = False
+            return
         self.tally.forget_steps()
         if name.endswith("NonFiniteError") or message.startswith("Current loss scale already at minimum"):
             self.failure = "nonfinite"
@@ -251,7 +269,7 @@ class LogParser:
     def _follow_bar(self, bar: Bar) -> None:
         if self._bar and bar.step < self._bar.step:
             self.tally.forget_steps()
-        self._bar = bar
+        self._bar, self._epochs_left = bar, bar.epochs_left
         self._move_to(bar.step, bar.total)
 
     def _add_metrics(self, metrics: Metrics, line: str, is_evaluation: bool) -> None:
@@ -280,6 +298,7 @@ class LogParser:
         if self._bar is None:
             if step != self._status.step and (moment := lines.find_time(line)):
                 self._pace.add(moment, step)
+            self._epochs_left = lines.epochs_left(line)
             self._move_to(step, total)
 
     def _move_to(self, step: int, total: int | None) -> None:
@@ -296,6 +315,7 @@ class LogParser:
 
     def _forget_ending(self) -> None:
         self.launcher_exit, self._diagnosis, self._attempt_has_failed = None, None, False
+        self._survives_next_error = False
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase

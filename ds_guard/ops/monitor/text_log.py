@@ -41,7 +41,7 @@ class TextLog:
                 self._pace.add(self._advanced_at, status.step)
         status.steps_per_second = status.steps_per_second or self._pace.steps_per_second
         if status.state == "running" and stall_timeout and (status.idle_seconds or 0) > stall_timeout:
-            status.state = "stalled"
+            status.state = "finished" if self._parser.may_be_complete else "stalled"
         # A full bar may be one epoch's, or some other job's before training: wait for quiet to be sure.
         has_gone_quiet = bool(stall_timeout) and (status.idle_seconds or 0) > stall_timeout
         self.is_over = self._parser.has_ended or (

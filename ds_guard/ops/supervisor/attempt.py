@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from ds_guard.events.supervision import Plan
 from ds_guard.ops.supervisor.crashes.blame import explain
 from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
@@ -49,7 +51,7 @@ class Attempt:
         self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks)
         self._runner = RunnerLog()
         self._looked_at = 0.0
-        self._has_outlived_launcher = False
+        self._has_outlived_launcher = self._has_tee = False
 
     @property
     def is_guarded(self) -> bool:
@@ -109,6 +111,8 @@ class Attempt:
         members = tree.members()
         self._ranks.refresh(members)
         self._roll.update(members)
+        with contextlib.suppress(psutil.Error):
+            self._has_tee = self._has_tee or any(process.name() == "tee" for process in members)
         self._evidence.look(self.step)
         while self._stops.warnings:
             self._preemption.add(self._stops.warnings.pop(0), self.step)
@@ -140,7 +144,7 @@ class Attempt:
     def _explain(self, outcome: Outcome | None, exit_code: int | None) -> Outcome:
         if self._stops.received:
             return Outcome("signal")
-        if outcome is None and exit_code == 0:
+        if outcome is None and exit_code == 0 and not self._has_pipe_hidden_a_failure():
             # A diverged run that ran out of steps before we could end it has not succeeded.
             return self._divergence() or self._departure(has_failed=False) or self._unless_cut_short()
         stop = self._history.attempt_stop
@@ -156,11 +160,23 @@ class Attempt:
         log = self._output.log
         if log.failure in ("config", "nonfinite"):
             return Outcome(log.failure, log.failure_message)
-        return self._divergence() or self._departure(has_failed=True) or self._crash(exit_code)
+        return self._divergence() or self._departure(has_failed=True) or self._crash(exit_code or None)
+
+    def _is_complete(self) -> bool:
+        total = self._history.total_steps if self.is_guarded else None
+        return self.step >= total if total else self._output.log.is_complete
+
+    def _has_pipe_hidden_a_failure(self) -> bool:
+        """Without `pipefail`, `train | tee log` exits with tee's status."""
+        log = self._output.log
+        if not self._has_tee or not (log.launcher_exit or log.failure) or self._is_complete():
+            return False
+        # A traceback without a rank may only have been logged, unless the steps broke off with it.
+        has_broken_off = log.status(self._options.max_nonfinite).total_steps and not log.may_be_complete
+        return bool(has_broken_off) or explain(self._evidence.gather(None)).is_certain
 
     def _departure(self, has_failed: bool) -> Outcome | None:
-        total = self._history.total_steps or self._output.log.status(self._options.max_nonfinite).total_steps
-        number = self._preemption.reason_to_leave(self.step, bool(total and self.step >= total), has_failed)
+        number = self._preemption.reason_to_leave(self.step, self._is_complete(), has_failed)
         if number is None:
             return None
         message = f"the job left after {signal.Signals(number).name}; the same command continues it"

@@ -15,6 +15,7 @@ from ds_guard.ops.supervisor.ranks import Death
 # A launcher ends the other ranks with SIGTERM, and an abort follows an error that was printed.
 _SECONDARY_SIGNALS = (signal.SIGTERM, signal.SIGABRT)
 _SILENT_ADVICE = "read the last lines that it printed"
+_LEFT_ADVICE = "the launcher may have ended it while it was cleaning up; log its exception before any cleanup"
 _EARLY_ADVICE = "give every rank the same number of batches, and let none leave the loop alone"
 _SENT_ADVICE = "look in the scheduler's and the system's logs for what sent the signal"
 _NATIVE_ADVICE = "native code failed; set PYTHONFAULTHANDLER=1 to see under which Python line"
@@ -152,6 +153,10 @@ class _Blame:
             if self._evidence.printed.has_oom_kill:
                 return Crash(self._ending(who, -signal.SIGKILL))
             return Crash(f"{who} ended first, and no error of its own is known\n{_SILENT_ADVICE}")
+        if (silent := self._only_silent_rank()) is not None:
+            return Crash(
+                f"rank {silent} printed no error, but its peers lost their connection\n{_LEFT_ADVICE}"
+            )
         if self._errors:
             return self._of_error(self._errors[0][0])
         return Crash(self._ending(self._command(), self._evidence.exit_code or 0))
@@ -176,7 +181,9 @@ class _Blame:
     def _ending(self, who: str, code: int) -> str:
         number = _signal_of(code)
         if number is None:
-            return f"{who} exited with status {code}\n{_SILENT_ADVICE}"
+            logged = [raised for _, cause, raised in self._errors if cause is not causes.ECHO]
+            after = f", after this was logged: {causes.quote(logged[-1])}" if logged and code else ""
+            return f"{who} exited with status {code}{after}\n{_SILENT_ADVICE}"
         killed = f"signal {number} ({signal.Signals(number).name})"
         if number != signal.SIGKILL:
             return f"{who} was killed by {killed}\n{_SIGNAL_ADVICE.get(number, _SENT_ADVICE)}"

@@ -17,6 +17,8 @@ _LABELS = re.compile(
 _RANK_LABEL = re.compile(r"\[rank\d{1,7}\]:")
 # The original traceback is a data-loader worker's, quoted in its rank's message.
 _HEADING = re.compile(r"(?<!Original )Traceback \(most recent call last\):")
+# What Python draws around the parts of an exception group.
+_GROUP_MARGIN = re.compile(r"^ +(?:\| |\+[-+\d ]+$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _FRAME = re.compile(r' +File "(.*)", line (\d+)(?:, in (.*))?')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*([A-Za-z_]\w*)(?::(?: (.*))?)?")
@@ -181,6 +183,7 @@ class _Tracebacks:
         return self._frames is not None
 
     def add(self, line: str) -> None:
+        line = _GROUP_MARGIN.sub("", line)
         if not line.strip():
             return
         frame = _FRAME.match(line)

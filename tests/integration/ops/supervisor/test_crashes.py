@@ -91,3 +91,18 @@ while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
     time.sleep(0.05)
 """
     assert not supervise(tmp_path, [sys.executable, "-c", script]).finish().events("restart")
+
+
+@pytest.mark.parametrize(("steps", "status"), [(2, 1), (9, 0)])
+def test_tee_hides_no_crash_of_unfinished_training(tmp_path, steps, status):
+    script = f"""
+import os, time
+roll = "run/supervisor/processes.json"
+while not (os.path.exists(roll) and open(roll).read().count('"pid"') >= 4):
+    time.sleep(0.05)
+print("step {steps}/9 loss 1.0")
+raise KeyError("labels")
+"""
+    (tmp_path / "job.py").write_text(script)
+    job = supervise(tmp_path, ["bash", "-c", f"{sys.executable} job.py 2>&1 | tee log"], "--max-restarts", 0)
+    assert first_lines(job.finish(expected=status)) == ["the command failed: KeyError: 'labels'"] * status

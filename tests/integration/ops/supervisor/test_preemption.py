@@ -150,3 +150,21 @@ def test_a_job_that_trains_on(tmp_path, handling, sign, ending, status, crashes)
     job.wait_for(sign)
     (tmp_path / "leave").touch()
     assert len(first_lines(job.finish(expected=status))) == crashes
+
+
+@pytest.mark.parametrize(("epochs", "status"), [(5, 128 + signal.SIGUSR1), (1, 0)])
+def test_a_job_that_leaves_after_an_epoch_is_finished_only_if_that_was_its_last(tmp_path, epochs, status):
+    script = f"""
+import signal, time
+warned = []
+signal.signal(signal.SIGUSR1, lambda *_: warned.append(1))
+print("Epoch 1/{epochs} step 1/9 loss 2.0")
+while not warned:
+    time.sleep(0.02)
+for step in range(2, 10):
+    print(f"Epoch 1/{epochs} step {{step}}/9 loss {{2 / step}}")
+"""
+    job = supervise(tmp_path, [sys.executable, "-c", script])
+    job.wait_for("step 1/9")
+    job.process.send_signal(signal.SIGUSR1)
+    job.finish(expected=status)

@@ -182,3 +182,27 @@ LINES = [
 @given(st.lists(st.sampled_from(LINES) | st.text(max_size=8), max_size=30), st.integers(-64, 255) | st.none())
 def test_any_output_gets_a_cause_and_advice(lines, code):
     assert len(explain(Evidence(read_printed("\n".join(lines)), code, {0, 1})).message.splitlines()) >= 2
+
+
+def test_a_peers_echo_is_not_quoted_when_the_cause_was_ended_before_it_spoke():
+    line = first_line(traceback(ECHO, label="[rank0]: "), ranks={0, 1})
+    assert line == "rank 1 printed no error, but its peers lost their connection"
+
+
+def test_an_error_that_was_logged_before_an_exit_is_quoted():
+    text = traceback("KeyError: 'labels'") + traceback(ECHO, label="[rank0]: ")
+    text += "failed (exitcode: 1) local_rank: 1 (pid: 7)\nrank : 1 (local_rank: 1)\nexitcode : 1 (pid: 7)\n"
+    assert first_line(text) == "rank 1 exited with status 1, after this was logged: KeyError: 'labels'"
+
+
+def test_the_cause_is_found_inside_an_exception_group():
+    lines = [
+        "  + Exception Group Traceback (most recent call last):",
+        '  |   File "train.py", line 7, in <module>',
+        "  | ExceptionGroup: loaders (1 sub-exception)",
+        "  +-+---------------- 1 ----------------",
+        "    | OSError: [Errno 28] No space left on device",
+    ]
+    assert first_line("".join(f"[rank1]: {line}\n" for line in lines)).startswith(
+        "rank 1 found the disk full"
+    )
