@@ -96,10 +96,13 @@ while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
 @pytest.mark.parametrize(("steps", "status"), [(2, 1), (9, 0)])
 def test_tee_hides_no_crash_of_unfinished_training(tmp_path, steps, status):
     script = f"""
-import os, time
+import os, subprocess, time
 roll = "run/supervisor/processes.json"
-while not (os.path.exists(roll) and open(roll).read().count('"pid"') >= 4):
-    time.sleep(0.05)
+# The supervisor lists the second helper at a later look than the first, when tee has long started.
+for _ in range(2):
+    helper = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
+        time.sleep(0.05)
 print("step {steps}/9 loss 1.0")
 raise KeyError("labels")
 """
