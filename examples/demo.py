@@ -3,6 +3,8 @@
 torchrun --standalone --nproc-per-node 2 examples/demo.py
 """
 
+import time
+
 import torch
 from cpu_setup import prepare_deepspeed
 from torch import Tensor, nn
@@ -65,6 +67,7 @@ def main() -> None:
         print(f"done: {engine.skipped_steps} of {STEPS} steps skipped, weights finite: {finite}")
     engine.destroy()
     torch.distributed.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts a process that ends while its thread is freeing the last tensor
     if not mean < 0.5:
         raise SystemExit("the model did not learn")
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -37,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def validate_config_main(argv: Sequence[str] | None = None) -> int:
+    # The collections that Python runs as it exits would take a tenth of a short run.
+    atexit.register(gc.freeze)
     return _run("validate-config", "validate-config", sys.argv[1:] if argv is None else argv)
 
 

@@ -196,7 +196,7 @@ def assert_complete_only_with_every_file(tag):
         aside.rename(shard)
 
 
-@pytest.mark.skipif(RELEASE < (0, 17), reason="this release has no Ulysses of its own")
+@pytest.mark.skipif(RELEASE < (0, 18), reason="this release cannot save with its own Ulysses")
 def test_ulysses(tmp_path):
     with contextlib.closing(Ranks(2)) as ranks:  # its groups stay behind in DeepSpeed's globals
         for stage in (2, 3):
