@@ -13,6 +13,13 @@ ZERO_STATES = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_state
 _MAX_SHARDS = 2**20
 
 
+def entry_at(value: Any, *keys: str) -> Any:
+    """Within nested dicts. None where a key is absent, or a level is no dict."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 class RankFiles(NamedTuple):
     """The files that one rank loads."""
 
@@ -55,10 +62,7 @@ class Description:
         return cls(step, data_parallel, model_parallel, has_zero_states, config, experts)
 
     def setting(self, *keys: str) -> Any:
-        value = self.config
-        for key in keys:
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return entry_at(self.config, *keys)
 
     @property
     def is_node_local(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+from ds_guard.checkpoints.description import entry_at
 from ds_guard.checkpoints.pickles import Tensor, find_tensors
 from ds_guard.checkpoints.shards import Shard
 
@@ -27,7 +28,7 @@ class ModelSigns:
         root = shard.root
         self.step = int(root["global_steps"])
         self.updates = self.step - int(root.get("skipped_steps") or 0)
-        self.recorded_updates = _entry(root, GUARD_STATE_KEY, UPDATES_KEY)
+        self.recorded_updates = entry_at(root, GUARD_STATE_KEY, UPDATES_KEY)
         self._shard = shard
         self._weights = {path[0]: tensor for path, tensor in find_tensors(root["module"]) if len(path) == 1}
         self._covered: Counter[str] = Counter()
@@ -70,7 +71,7 @@ def count_updates(shard: Shard) -> int | None:
 
 
 def parameter_groups(shard: Shard) -> Any:
-    return _entry(_inner_state(shard), "param_groups") or ()
+    return entry_at(_inner_state(shard), "param_groups") or ()
 
 
 def _inner_state(shard: Shard) -> Any:
@@ -85,12 +86,6 @@ def _steps(state: Any, depth: int = 3) -> Iterator[Any]:
     elif depth and isinstance(state, dict | list):
         for part in state.values() if isinstance(state, dict) else state:
             yield from _steps(part, depth - 1)
-
-
-def _entry(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _is_comparable(tensor: Tensor) -> bool:

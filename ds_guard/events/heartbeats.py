@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -109,6 +110,11 @@ class Heartbeat(Record):
     modules: ModuleCalls | None = None
     silent_neighbours: list[Silence] = []
     pace: Pace | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the rank runs on the reader's own node."""
+        return self.host == socket.gethostname()
 
 
 class HeartbeatFile:

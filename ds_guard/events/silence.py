@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 
 import psutil
@@ -46,7 +45,7 @@ class SilentRank:
 
     def _find_process(self) -> psutil.Process | None:
         """The signal would kill any other process. One that has the stack file open has the handler too."""
-        if self._beat.host == socket.gethostname() and not self._beat.is_closed:
+        if self._beat.is_local and not self._beat.is_closed:
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(self._beat.pid)
                 if os.path.realpath(self._path) in [file.path for file in process.open_files()]:

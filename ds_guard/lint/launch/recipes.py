@@ -41,9 +41,10 @@ def recipe_framework(data: Any) -> Framework | None:
 
 def _trainer_block(data: Any) -> tuple[str, ...]:
     """Where Lightning's Trainer arguments stand: under a subcommand, or as a whole file of Hydra's."""
-    if "trainer" not in _keys(data) and "trainer" in _keys(data.get("fit") if _keys(data) else None):
+    data = data if isinstance(data, dict) else {}
+    if "trainer" not in data and "trainer" in _keys(data.get("fit")):
         return ("fit", "trainer")
-    is_whole = "strategy" in _keys(data) and str(data.get("_target_")).endswith(".Trainer")
+    is_whole = "strategy" in data and str(data.get("_target_")).endswith(".Trainer")
     return () if is_whole else ("trainer",)
 
 

@@ -102,7 +102,4 @@ class LaunchFiles:
             (n for n in range(1, len(parts)) if not self.locator.find("/".join(parts[:n]) or "/")), len(parts)
         )
         sign = re.compile(rf"(?:^|[/=]){re.escape(parts[absent - 1])}(?:$|[/.])")
-        makers = (
-            command for command in self._earlier if command.words[0].text not in ("echo", "printf", "cat")
-        )
-        return any(sign.search(word.text) for command in makers for word in command.words[1:])
+        return any(sign.search(word.text) for command in self._earlier for word in command.words[1:])

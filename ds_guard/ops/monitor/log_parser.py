@@ -26,10 +26,9 @@ _SAVING = re.compile(r"Saving model checkpoint(?:: (.+)/[^/]+| to (.+))$")
 _OVERFLOW = re.compile(r"overflow!(?: rank 0)? skipping|grad overflow on iteration:? (\d+)")
 _SKIPPED = re.compile(r"\bskipped=(\d{1,12})")
 _RESTART = re.compile(r"ds_guard: restart \d+ of ")
-_KILLED_RANK = re.compile(r"failed \(exitcode: -(\d{1,2})\) local_rank: (\d+)")  # from torchrun
 _KILLED = re.compile(r"code(?: =|:) -|Killed|signal|SIG|CANCELLED|Out Of Memory")
 _DIAGNOSIS = re.compile(r"ds_guard: (?:(attempt \d+ failed \(\w+\): )|(?=ranks? \d|the ranks ))(.+)")
-_EVALUATION = re.compile(r"\*{5} running (?!training)|(?:evaluating|validating)\b\D{0,20}\d+ */ *\d")
+_EVALUATION = re.compile(r"\*{5} running |(?:evaluating|validating)\b\D{0,20}\d+ */ *\d")
 # Python prints these tracebacks and goes on.
 _SURVIVED = ("--- logging error ---", "exception ignored", "in _run_finalizers")
 _GUARD_STEP = re.compile(r"ds_guard: step (\d{1,12}) skipped")
@@ -62,8 +61,6 @@ class LogParser:
         """Grows whenever the run is seen to get on."""
         self.failure: Literal["nonfinite", "config", "error"] | None = None
         self.failure_message = ""
-        self.killed_rank: str | None = None
-        """The launcher's word on a rank that left no traceback; the others' errors only follow from it."""
         self.launcher_exit: str | None = None
         """The launcher's word that the job is dead, until the run takes a step again."""
         self.inherited_skips: int | None = None
@@ -215,8 +212,6 @@ class LogParser:
                 if step[0] and self.inherited_skips is None:
                     self.inherited_skips = max(0, int(match[1]) - self._own_skips)
             self._status.skipped_steps = self._own_skips = int(match[1])
-        elif match := _KILLED_RANK.search(line):
-            self.killed_rank = f"local rank {match[2]} was killed by signal {match[1]}"
         elif "train_runtime" in line or "`trainer.fit` stopped" in line:
             self.has_ended = self._bar_is_confirmed = True
             self.stuck.end_stage()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,10 +25,6 @@ def read_heartbeats(directory: Path) -> list[Heartbeat]:
             with contextlib.suppress(OSError, ValueError):
                 beats.append(Heartbeat.model_validate_json(path.read_bytes()))
     return beats
-
-
-def is_local(beat: Heartbeat) -> bool:
-    return beat.host == socket.gethostname()
 
 
 def post_signal(directory: Path, beat: Heartbeat, number: int) -> bool:
@@ -67,5 +62,5 @@ def _possibly_alive(directories: Sequence[Path]) -> list[tuple[Path, Heartbeat]]
 
 def _has_ended_here(beat: Heartbeat) -> bool:
     with contextlib.suppress(psutil.Error):
-        return is_local(beat) and not is_running(psutil.Process(beat.pid))
-    return is_local(beat)
+        return beat.is_local and not is_running(psutil.Process(beat.pid))
+    return beat.is_local

@@ -19,6 +19,7 @@ from ds_guard.events.models import (
 from ds_guard.events.reader import EventFollower
 from ds_guard.events.summary import RunSummary
 from ds_guard.events.writer import EventWriter
+from ds_guard.ops.paths import checkpoint_path
 from ds_guard.ops.supervisor.resume_point import save_directory
 
 
@@ -111,7 +112,7 @@ class History:
         elif isinstance(event, CheckpointEvent) and event.action == "saved":
             self.saved_since_restart = True
             self.save_directories.add(save_directory(Path(event.directory)))
-            self.checkpoints.add((Path(event.directory, event.tag or ""), event.step))
+            self.checkpoints.add((checkpoint_path(event), event.step))
         elif isinstance(event, CheckpointEvent):
             self.save_directories |= {save_directory(Path(event.directory))} & self._saved_to_earlier
         elif isinstance(event, RestartEvent):

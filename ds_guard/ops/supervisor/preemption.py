@@ -11,7 +11,7 @@ import psutil
 
 from ds_guard.events.supervision import Plan
 from ds_guard.ops.supervisor import handlers
-from ds_guard.ops.supervisor.distant import is_local, post_signal, read_heartbeats
+from ds_guard.ops.supervisor.distant import post_signal, read_heartbeats
 from ds_guard.ops.supervisor.processes import is_running, send
 
 # A job may finish the step that it is in, and still be leaving.
@@ -95,7 +95,7 @@ class Preemption:
         directory, known = self._plan.heartbeat_dir, set(ranks)
         by_pid = {process.pid: process for process in (*known, *members)}
         for beat in read_heartbeats(directory):
-            if is_local(beat) and beat.pid in by_pid:
+            if beat.is_local and beat.pid in by_pid:
                 known.add(by_pid[beat.pid])
             elif beat.rank not in warning.distant_ranks and post_signal(directory, beat, warning.number):
                 warning.distant_ranks.add(beat.rank)

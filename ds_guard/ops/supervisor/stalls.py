@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -29,7 +28,6 @@ class Heartbeats:
         self.beats = self._reader.beats
         self.highest_step = 0
         self._directory = directory
-        self._host = socket.gethostname()
         self._seen_running: set[int] = set()
 
     def refresh(self) -> bool:
@@ -77,7 +75,7 @@ class Heartbeats:
         return diagnosis
 
     def _has_exited(self, beat: Heartbeat) -> bool:
-        if beat.host != self._host:
+        if not beat.is_local:
             return False
         if psutil.pid_exists(beat.pid):
             self._seen_running.add(beat.pid)

@@ -61,7 +61,7 @@ def carried_from(fields: list[Field]) -> int | None:
         for index, field in enumerate(fields[1:], 1):
             if field.chars.endswith(".py"):  # what follows is that program's
                 break
-            is_env = program(field) == "env" and "=" in "".join(one.chars for one in fields[index + 1 :][:1])
+            is_env = program(field) == "env" and index + 1 < len(fields) and "=" in fields[index + 1].chars
             if program(field) in SHELLS or is_env or is_script_path(field):
                 return index
     return None
