@@ -71,5 +71,7 @@ test-releases: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/lint_speed.py
 	$(TWO_RANKS) -m benchmarks.step_overhead
+	$(BIN)/python -m benchmarks.fit_speed
+	$(BIN)/python -m benchmarks.fit_error
 	$(BIN)/python benchmarks/monitor_log.py
 	$(BIN)/python benchmarks/report_size.py

@@ -26,7 +26,10 @@ setup(
         "tree-sitter>=0.25",
         "tree-sitter-bash>=0.25,<0.26",  # the shell reader names this grammar's nodes
     ],
-    extras_require={"train": ["deepspeed>=0.16", "torch>=2.5"]},
+    extras_require={
+        "train": ["deepspeed>=0.16", "torch>=2.5"],
+        "fit": ["deepspeed>=0.16", "torch>=2.5", "transformers>=4.56", "peft>=0.17"],
+    },
     entry_points={
         "console_scripts": [
             "validate-config = ds_guard.cli.main:validate_config_main",

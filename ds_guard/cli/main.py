@@ -16,6 +16,7 @@ from ds_guard.errors import UsageError
 # Each names a module here with `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
     "validate-config": "find mistakes in DeepSpeed configs",
+    "fit": "estimate whether a job fits in memory",
     "rule": "explain a lint rule",
     "schema": "print a JSON Schema for editor completion",
     "check-checkpoint": "scan checkpoints for NaN and inf",

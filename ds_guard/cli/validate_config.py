@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ds_guard.cli.values import gibibytes
 from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.errors import UsageError
 from ds_guard.escaping import printable
@@ -19,7 +20,10 @@ from ds_guard.lint.output.reporter import FORMATS, Totals, fails, open_reporter
 from ds_guard.lint.project.settings import SettingsFinder
 from ds_guard.lint.project.sources import STDIN, Source, Sources
 
-_SETTING_FLAGS = ("strict", "advice", "world_size", "frontend", "deepspeed_version", "select", "ignore")
+_SETTING_FLAGS = (
+    *("strict", "advice", "world_size", "frontend", "deepspeed_version", "select", "ignore"),
+    *("gpu_memory", "host_memory"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", default=None, help="fail on warnings too")
     add("--advice", action="store_true", default=None, help="show harmless advice too")
     add("--world-size", type=int, metavar="N", help="the number of ranks that the run will have")
+    add("--gpu-memory", type=gibibytes, metavar="GIB", help="report a launch that cannot fit on such a GPU")
+    add("--host-memory", type=gibibytes, metavar="GIB", help="report one that offloads more than a node has")
     add("--frontend", choices=FRONTENDS, help="what hands the config to DeepSpeed (default: auto)")
     add("--deepspeed-version", metavar="X.Y[.Z]", help="default: the installed release, else the newest")
     add("--select", action="extend", type=_rule_names, metavar="RULE[,RULE]", help="report only these rules")

@@ -1,4 +1,4 @@
-"""Argument types for the commands that watch a run."""
+"""Argument types that commands share."""
 
 from __future__ import annotations
 
@@ -14,6 +14,16 @@ def seconds(text: str) -> float:
         value = math.nan
     if not 0 <= value <= 1e9:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return value
+
+
+def gibibytes(text: str) -> float:
+    try:
+        value = float(text.lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+    except ValueError:
+        value = math.nan
+    if not 0.001 <= value <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in GiB")
     return value
 
 

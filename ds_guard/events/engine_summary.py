@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ds_guard.events.models import IncidentEvent, ProgressEvent, StartEvent, StopEvent
+from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent, StartEvent, StopEvent
 
 _DEFAULT_LIMIT = 10
 
@@ -56,6 +56,8 @@ class EngineSummary:
     total_steps: int | None = None
     loss: float | None = None
     loss_scale: float | None = None
+    memory: MemoryUse | None = None
+    """The highest peak of any attempt. A script may reset the counters in between."""
     consecutive: int = 0
     skips: SkipCount = field(default_factory=SkipCount)
     has_finished: bool = False
@@ -83,6 +85,8 @@ class EngineSummary:
         self.total_steps = event.total_steps or self.total_steps
         self.loss = self.loss if event.loss is None else event.loss
         self.loss_scale, self.consecutive = event.loss_scale, event.consecutive
+        if event.memory and (self.memory is None or event.memory.peak >= self.memory.peak):
+            self.memory = event.memory
         self.skips.add_progress(event)
         self.move_to(event.step)
 

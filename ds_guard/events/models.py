@@ -14,6 +14,7 @@ from ds_guard.events.variables import RUN_DIR_VARIABLE as RUN_DIR_VARIABLE
 
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
+_Bytes = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 def current_attempt() -> int:
@@ -42,6 +43,16 @@ class StartEvent(BaseEvent):
     git_commit: str | None = None
 
 
+class MemoryUse(Record):
+    """Bytes, of the writing rank."""
+
+    device: str
+    """The card's name, or "host" for a run on the CPU."""
+    peak: _Bytes
+    reserved: _Bytes | None = None
+    capacity: _Bytes
+
+
 class ProgressEvent(BaseEvent):
     type: Literal["progress"] = "progress"
     total_steps: int | None = None
@@ -54,6 +65,7 @@ class ProgressEvent(BaseEvent):
     absmax: float | None = None
     layers: dict[str, float] | None = None
     """The writing rank's gradient absmax by layer. Only some events carry it."""
+    memory: MemoryUse | None = None
 
 
 class IncidentEvent(BaseEvent):

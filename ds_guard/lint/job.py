@@ -47,6 +47,7 @@ class Job:
     def __init__(self, launch: Launch, options: LintOptions, release: Release) -> None:
         """`options` already holds the launch's front end and world size."""
         self.launch = launch
+        self.options = options
         self.release = release
         self.frontends = possible_frontends(options)
         self.is_trainer = self.frontends == TRANSFORMERS
@@ -154,6 +155,25 @@ class Job:
     @cached_property
     def stage(self) -> Value:
         return Value(self.run.stage, self.key("zero_optimization.stage")) if self.has_config else Value()
+
+    @cached_property
+    def splits_ranks(self) -> bool:
+        """A flag or the script asks for tensor, pipeline or sequence parallelism, or may."""
+        launch = self.launch
+        if launch.script and _SPLITS_RANKS_IN_CODE.search(launch.script.document.text):
+            return True
+        flags = (*launch.arguments.given.items(), *launch.launcher_flags.given.items())
+        splits = [
+            given
+            for name, given in flags
+            if _SPLITS_RANKS.search(name) and not name.startswith(("no_", "vllm_"))
+        ]
+        if any(str(given.value).lower() not in ("0", "1", "false", "none") for given in splits):
+            return True
+        return (
+            bool(launch.accelerate)
+            and accelerate.data_parallel_size(launch.accelerate or self.config, 1) is None
+        )
 
     @cached_property
     def data_parallel_size(self) -> int | None:

@@ -27,15 +27,20 @@ from ds_guard.lint.suppression import suppressed_rules
 _NEUTRAL = {STEPS: 1, "fp16.enabled": False, "bf16.enabled": False}
 
 
-def lint_launch(launch: Launch, options: LintOptions) -> list[Finding]:
-    """The findings of one launch, in its own file, its config and its Accelerate file."""
+def job_of(launch: Launch, options: LintOptions) -> Job:
     options = replace(
         options,
         frontend=options.frontend if launch.frontend == "auto" else launch.frontend,
         world_size=launch.world_size or options.world_size,
         launched_by_accelerate=_goes_through_accelerate(launch),
     )
-    job = Job(launch, options, check_options(options))
+    return Job(launch, options, check_options(options))
+
+
+def lint_launch(launch: Launch, options: LintOptions) -> list[Finding]:
+    """The findings of one launch, in its own file, its config and its Accelerate file."""
+    job = job_of(launch, options)
+    options = job.options
     findings, explained = [], set[tuple[str, str]]()
     for rule in every_rule().values():
         for report in rule.check(job) if rule.subject == "launch" else ():

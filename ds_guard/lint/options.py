@@ -20,3 +20,6 @@ class LintOptions:
     advice: bool = False
     launched_by_accelerate: bool = False
     """An Accelerate file names this config, which rules plain DeepSpeed out."""
+    gpu_memory: float | None = None
+    host_memory: float | None = None
+    """In GiB, for one GPU and for one node."""

@@ -49,6 +49,8 @@ def _conditions(rule: Rule) -> str:
     flags = [f"--frontend {options.frontend}"]
     flags += [f"--world-size {options.world_size}"] if options.world_size else []
     flags += [f"--deepspeed-version {options.deepspeed_version}"] if options.deepspeed_version else []
+    flags += [f"--gpu-memory {options.gpu_memory:g}"] if options.gpu_memory else []
+    flags += [f"--host-memory {options.host_memory:g}"] if options.host_memory else []
     needs = f" Running them needs {rule.needs}." if rule.needs else ""
     return f"The examples are for `{' '.join(flags)}`.{needs}"
 

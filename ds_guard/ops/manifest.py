@@ -45,6 +45,7 @@ def render_manifest(run_dir: Path, hashes: bool = True) -> str:
         "message": stop.message if stop else "",
         **_settings(main.start),
         "steps": {"last": main.step, "total": main.total_steps, "skipped": summary.skipped_steps},
+        "memory": main.memory and main.memory.model_dump(),
         "starts": [_start(start, main.start) for start in summary.starts],
         "incident_counts": summary.kinds,
         "incidents": [_incident(event) for event in incidents],

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ds_guard.config.document import MAX_BYTES, Document, Problem, Span
-from ds_guard.config.reading import Syntax, read_document
+from ds_guard.config.reading import Syntax, parse_document, read_document
 from ds_guard.lint.launch.launch import TrainingScript
 from ds_guard.lint.launch.training_script import read_training_script, with_module
 from ds_guard.lint.project.requirements import nearest_pins, pins_in
@@ -18,9 +18,13 @@ _TRAINING_MODULE = re.compile(r"train|finetun|sft|main|run|tuner")
 
 
 class ProjectFiles:
-    """`names` are the paths as the user or the walk spelt them. Findings keep that spelling."""
+    """`names` are the paths as the user or the walk spelt them. Findings keep that spelling.
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
+    `edited` holds texts that are read in place of files, by name.
+    """
+
+    def __init__(self, names: Iterable[str] = (), edited: Mapping[str, str] | None = None) -> None:
+        self._edited = edited or {}
         self._names: dict[str, str] = {}
         for name in names:
             self._names.setdefault(os.path.realpath(name), name)
@@ -35,7 +39,10 @@ class ProjectFiles:
     def document(self, path: str, syntax: Syntax | None) -> Document:
         key = (self.name(path), syntax)
         if key not in self._documents:
-            self._documents[key] = read_document(path, key[0], syntax)
+            text = self._edited.get(key[0])
+            self._documents[key] = (
+                read_document(path, key[0], syntax) if text is None else parse_document(text, key[0], syntax)
+            )
         return self._documents[key]
 
     def is_whole_file(self, document: Document) -> bool:
@@ -46,6 +53,8 @@ class ProjectFiles:
 
     def text(self, path: str) -> Document:
         """A file that is not parsed as data. Bash and Python's comments accept any bytes."""
+        if self._edited and self.name(path) in self._edited:
+            return Document(self.name(path), None, self._edited[self.name(path)])
         try:
             with open(path, "rb") as file:
                 data = file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)

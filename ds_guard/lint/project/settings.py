@@ -22,11 +22,14 @@ def _is_strings(value: Any) -> bool:
 
 _FLAG = (lambda value: isinstance(value, bool), "true or false")
 _STRINGS = (_is_strings, "a list of strings")
+_SIZE = (lambda value: type(value) in (int, float) and 0 < value <= 1e6, "a size in GiB")
 _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "advice": _FLAG,
     "deepspeed_version": (lambda value: isinstance(value, str), 'a string, such as "0.20"'),
     "exclude": _STRINGS,
     "frontend": (lambda value: isinstance(value, str), "a string"),
+    "gpu_memory": _SIZE,
+    "host_memory": _SIZE,
     "ignore": _STRINGS,
     "per_file_ignores": (
         lambda value: isinstance(value, dict) and all(map(_is_strings, value.values())),
@@ -100,6 +103,8 @@ class SettingsFinder:
                 *self._overrides.get("ignore", ()),
             ),
             advice=values.get("advice", False),
+            gpu_memory=values.get("gpu_memory"),
+            host_memory=values.get("host_memory"),
         )
         check_options(options)
         per_file = table.get("per_file_ignores", {})

@@ -7,14 +7,15 @@ from importlib import resources
 from pathlib import Path
 
 from ds_guard._version import __version__
-from ds_guard.events.models import IncidentEvent, ProgressEvent
+from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent
 from ds_guard.events.reader import read_events
 from ds_guard.events.summary import RunSummary
+from ds_guard.memory.sizes import gib
 from ds_guard.ops.report import sections
 from ds_guard.ops.report.axes import StepAxis
 from ds_guard.ops.report.charts import Timeline, line_chart
 from ds_guard.ops.report.heatmap import heat_map
-from ds_guard.ops.report.markup import Markup, facts, number, tag
+from ds_guard.ops.report.markup import Markup, clip, facts, number, tag
 from ds_guard.ops.report.series import METRICS, EngineSeries
 from ds_guard.ops.report.verdict import Verdict, judge
 
@@ -82,6 +83,7 @@ def _header(name: str, verdict: Verdict, summary: RunSummary) -> Markup:
         ("Incidents", f"{summary.faults.count:,}"),
         ("fp16 overflows", f"{summary.overflows.count:,}" if summary.overflows.count else None),
         ("Restarts", f"{summary.restarts.count:,}"),
+        *_memory(main.memory),
         *_times(summary),
     ]
     words = (
@@ -95,6 +97,13 @@ def _header(name: str, verdict: Verdict, summary: RunSummary) -> Markup:
         tag("div", *words, id="verdict", class_=f"verdict {verdict.tone}"),
         facts(figures, "figures"),
     )
+
+
+def _memory(use: MemoryUse | None) -> list[tuple[str, str]]:
+    if use is None:
+        return []
+    reserved = [("Peak reserved", gib(use.reserved))] if use.reserved else []
+    return [(f"Peak memory, {clip(use.device, 40)}", f"{gib(use.peak)} of {gib(use.capacity)}"), *reserved]
 
 
 def _times(summary: RunSummary) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ from ds_guard.ops.supervisor.crashes.blame import explain
 from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
 from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper
 from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
+from ds_guard.ops.supervisor.fit_command import with_fit_command
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.leftovers import ProcessRoll
 from ds_guard.ops.supervisor.options import Options
@@ -192,4 +193,5 @@ class Attempt:
 
     def _crash(self, exit_code: int | None) -> Outcome:
         crash = explain(self._evidence.gather(exit_code))
-        return Outcome("crash", crash.message, mistake=crash.mistake)
+        message = with_fit_command(crash.message, self._options.command, self._history.summary)
+        return Outcome("crash", message, mistake=crash.mistake)

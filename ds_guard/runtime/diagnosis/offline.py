@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
-import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +16,7 @@ from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, load_repla
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
 from ds_guard.runtime.tensors.stats import TensorStats, tensor_stats
 from ds_guard.runtime.tensors.trees import tensors_in
+from ds_guard.user_code import import_named
 
 
 @dataclass
@@ -78,26 +76,13 @@ def _build_model(factory: str) -> Module:
     if not home or not name:
         raise UsageError(f"--model takes FILE.py:NAME or MODULE:NAME, not {factory!r}")
     try:
-        found = getattr(_import(home), name)
+        found = import_named(factory)
         model = found if isinstance(found, Module) else found()
     except Exception as error:
         raise UsageError(f"cannot build the model from {factory}: {type(error).__name__}: {error}") from None
     if not isinstance(model, Module):
         raise UsageError(f"{factory} gave {type(model).__name__}, not a torch module")
     return model
-
-
-def _import(home: str) -> Any:
-    if not home.endswith(".py"):
-        sys.path.insert(0, os.getcwd())
-        return importlib.import_module(home)
-    sys.path.insert(0, os.path.dirname(os.path.abspath(home)))
-    spec = importlib.util.spec_from_file_location(Path(home).stem, os.path.abspath(home))
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(spec.name, module)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _load_weights(model: Module, path: Path) -> None:

@@ -12,6 +12,7 @@ from ds_guard.events.models import ProgressEvent
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.policy import Policy
+from ds_guard.runtime.reporting.memory import memory_use
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.supervision.plan import learning_rate_factor
 
@@ -69,9 +70,9 @@ class ProgressReporter(Callback):
         self._steps_seen += 1
         due = step.number % self._settings.progress_every == 0 or step.number == self.total_steps
         if not (due or self._steps_seen == 1):
-            self._recorder.unwritten_progress = make_event
+            self._recorder.unwritten_progress = lambda: make_event(memory=memory_use(self._adapter.device))
             return
-        event = make_event()
+        event = make_event(memory=memory_use(self._adapter.device))
         if self._steps_seen >= self._next_layers:
             event.layers = self._absmax_by_layer(step)
             # Ever sparser, so that a million steps add a few thousand of these at most.

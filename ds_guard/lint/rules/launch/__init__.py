@@ -4,6 +4,7 @@ from ds_guard.lint.rules.launch import (  # noqa: F401
     filled,
     frameworks,
     launchers,
+    memory,
     paths,
     resume,
     script,

@@ -38,9 +38,11 @@ LaunchReports = Iterable[LaunchReport]
 LaunchCheck = Callable[["Job"], LaunchReports]
 
 
-def launch_rule(severity: Severity, failing: Files, passing: Files) -> Callable[[LaunchCheck], LaunchCheck]:
+def launch_rule(
+    severity: Severity, failing: Files, passing: Files, options: LintOptions | None = None
+) -> Callable[[LaunchCheck], LaunchCheck]:
     """Registers a check, as `rule` does. `passing` holds the files that differ from `failing`."""
-    return rule(severity, failing, failing | passing, subject="launch", options=LintOptions())
+    return rule(severity, failing, failing | passing, subject="launch", options=options or LintOptions())
 
 
 def error(at: Given | Place, message: str, help: str, label: str, *also: Pointer) -> LaunchReport:

@@ -1,0 +1,61 @@
+"""The whole answer to "will it fit?"."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ds_guard.fit.patches import Patcher
+from ds_guard.fit.question import Flags, Question, ask
+from ds_guard.fit.search import Suggestion, largest_micro_batch, suggest
+from ds_guard.fit.source import Source
+from ds_guard.fit.verdict import Verdict
+from ds_guard.memory.estimate import Omission
+from ds_guard.memory.estimator import Estimator
+
+
+@dataclass
+class Answer:
+    question: Question
+    verdict: Verdict
+    assumed: list[str]
+    omissions: list[Omission]
+    suggestions: list[Suggestion] | None = None
+    """None if none were looked for."""
+    largest: Verdict | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool | None:
+        """None without a size, or where what is left out could turn the answer."""
+        fits = self.verdict.fits
+        is_open = any(omission.needs_more == fits for omission in self.omissions)
+        return fits if self.verdict.has_sizes and not is_open else None
+
+
+def answer(source: Source, flags: Flags, looks_further: bool = True) -> Answer:
+    reading = source.read()
+    question = ask(reading, flags)
+    workload = question.workload
+    with Estimator() as estimator:
+        verdict = Verdict(workload, estimator.estimate(workload), question.host_bytes)
+        model = verdict.estimate.model
+        omissions = [*question.omissions, *model.omissions]
+        result = Answer(question, verdict, list(question.assumed), omissions)
+        has_device_size = workload.gpu_bytes or (workload.device == "cpu" and question.host_bytes)
+        if looks_further and result.fits is False:
+            result.suggestions = suggest(
+                verdict, estimator, Patcher(source, reading, flags, workload).patch_for
+            )
+        elif looks_further and result.fits and has_device_size and verdict.fits_clearly:
+            result.largest = largest_micro_batch(verdict, estimator)
+    if model.sequence_length and not workload.sequence_length:
+        result.assumed.insert(0, f"{model.sequence_length:,} tokens a row (--sequence-length)")
+    if reading.other_lines:
+        lines = ", ".join(map(str, list(dict.fromkeys(reading.other_lines))[:8]))
+        result.notes.append(
+            f"the script starts {len(reading.other_lines) + 1} jobs; --line chooses another ({lines})"
+        )
+    pinned = reading.job.launch.pinned.get("deepspeed")
+    if pinned and pinned != verdict.estimate.deepspeed_version:
+        result.notes.append(f"the project pins DeepSpeed {pinned}; install it here to trace that release")
+    return result

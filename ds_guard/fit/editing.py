@@ -1,0 +1,58 @@
+"""Sets one flag or key in the text that gives it. Each function returns the file's new text, or None."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ds_guard.config.document import Document, KeyPath, Span
+from ds_guard.lint.finding import Fix, SetValue
+from ds_guard.lint.fixes.applying import apply_fix
+from ds_guard.lint.launch.launch import Given, Launch
+
+Edited = tuple[Document, str] | None
+
+
+def set_key(document: Document, path: KeyPath, value: Any) -> Edited:
+    if edited := apply_fix(document, Fix((SetValue(path, value),))):
+        return document, edited.text
+    # A config inside a script or a recipe has places in that file, and cannot be parsed again on its own.
+    if path in document.entries:
+        return _spliced(document, document.entries[path].value, json.dumps(value))
+    depth = max((depth for depth in range(len(path)) if path[:depth] in document.entries), default=None)
+    start = document.entries[path[:depth]].value.start if depth is not None else 0
+    if depth is None or not document.text.startswith("{", start):
+        return None
+    for name in reversed(path[depth:]):
+        value = {name: value}
+    return _spliced(document, Span(start + 1, start + 1), f"{json.dumps(value)[1:-1]}, ")
+
+
+def set_given(given: Given, value: Any) -> Edited:
+    document, span = given.place.document, given.place.span
+    if path := next((path for path in document.entries if ".".join(map(str, path)) == given.name), None):
+        return set_key(document, path, value)
+    if not document.text.startswith(given.name, span.start):
+        return None
+    joiner = "=" if document.text.startswith("=", span.start + len(given.name)) else " "
+    return _spliced(document, span, f"{given.name}{joiner}{_as_word(value)}")
+
+
+def add_argument(launch: Launch, name: str, value: Any) -> Edited:
+    if launch.recipe:
+        return set_key(launch.recipe, (name,), value)
+    for given in reversed(list(launch.arguments.given.values())):
+        document, start = given.place.document, given.place.span.start
+        if given.name.startswith("--") and document.text.startswith(given.name, start):
+            indent = document.text[document.line_span(document.position(start)[0]).start : start]
+            gap = " " if indent.strip() else f" \\\n{indent}"
+            return _spliced(document, Span(start, start), f"--{name} {_as_word(value)}{gap}")
+    return None
+
+
+def _as_word(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _spliced(document: Document, span: Span, text: str) -> Edited:
+    return document, document.text[: span.start] + text + document.text[span.end :]

@@ -1,0 +1,177 @@
+"""Writes a choice into the job's files, wherever each setting is decided, and lints the result."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ds_guard.config.values import ABSENT
+from ds_guard.errors import UsageError
+from ds_guard.fit import editing
+from ds_guard.fit.choices import Choice
+from ds_guard.fit.question import Flags, ask
+from ds_guard.fit.source import Reading, Source
+from ds_guard.lint.fixes.writing import unified_diff
+from ds_guard.lint.job import Job
+from ds_guard.lint.knowledge import tuning
+from ds_guard.lint.knowledge.filling import ACCELERATE_OPTIONS, MICRO, STEPS
+from ds_guard.lint.knowledge.launchers import SWIFT_PRESETS
+from ds_guard.lint.launch.launch import Given
+from ds_guard.lint.run import is_auto
+from ds_guard.memory.workload import Workload
+
+_ZERO = "zero_optimization"
+_GATHERS = f"{_ZERO}.stage3_gather_16bit_weights_on_model_save"
+_CHECKPOINTING, _ATTENTION = "gradient_checkpointing", "attn_implementation"
+_ARGUMENTS = {MICRO: "per_device_train_batch_size", STEPS: STEPS}
+# Each edit moves what follows it, so it is given the job as the edits before it have left it.
+_Edit = Callable[[Job], editing.Edited]
+
+
+class Patch(NamedTuple):
+    diff: str
+    by_hand: list[str]
+    """Settings that stand in none of the job's files, or cannot be edited there."""
+
+
+class Patcher:
+    def __init__(self, source: Source, reading: Reading, flags: Flags, workload: Workload) -> None:
+        self._source, self._reading, self._flags, self._workload = source, reading, flags, workload
+        self._problems = _problems(reading)
+
+    def patch_for(self, choice: Choice) -> Patch | None:
+        """None if the linter would find something new in the edited files."""
+        settings = self._settings(choice)
+        try:
+            reading, before, after, left = self._edited(settings)
+            flags = replace(
+                self._flags,
+                micro_batch=settings[MICRO]
+                if MICRO in left
+                else None
+                if MICRO in settings
+                else self._flags.micro_batch,
+                accumulation=settings[STEPS]
+                if STEPS in left
+                else None
+                if STEPS in settings
+                else self._flags.accumulation,
+                gradient_checkpointing=None
+                if _CHECKPOINTING in settings.keys() - left
+                else choice.checkpointing or self._flags.gradient_checkpointing,
+                attention=("sdpa" if _ATTENTION in left else None)
+                if _ATTENTION in settings
+                else self._flags.attention,
+            )
+            result = ask(reading, flags).workload
+            is_right = (Choice.of(result), result.accumulation) == (
+                choice,
+                choice.applied_to(self._workload).accumulation,
+            )
+        except UsageError:
+            is_right = False
+        if not is_right:
+            return Patch("", [_in_words(name, value) for name, value in settings.items()])
+        if _problems(reading) - self._problems:
+            return None
+        lines = (line for name, text in after.items() for line in unified_diff(name, before[name], text))
+        return Patch("".join(lines), [_in_words(name, settings[name]) for name in left])
+
+    def _settings(self, choice: Choice) -> dict[str, Any]:
+        """New values, by the config's dotted key or the Trainer's argument."""
+        job, now = self._reading.job, Choice.of(self._workload)
+        settings = {".".join((_ZERO, *path)): value for path, value in choice.zero_changes(now).items()}
+        if (
+            choice.stage == 3
+            and now.stage < 3
+            and not job.run.value(f"{_ZERO}.gather_16bit_weights_on_model_save")
+        ):
+            settings[_GATHERS] = True
+        is_refused = not (job.run.is_for_hugging_face or "optimizer" in job.run.data)
+        if choice.offloads_optimizer > now.offloads_optimizer and is_refused:
+            settings["zero_force_ds_cpu_optimizer"] = False
+        if choice.micro_batch != now.micro_batch:
+            settings |= {MICRO: choice.micro_batch, STEPS: choice.applied_to(self._workload).accumulation}
+        if choice.checkpointing != now.checkpointing:
+            settings[_CHECKPOINTING] = True
+        if choice.is_eager != now.is_eager:
+            settings[_ATTENTION] = "sdpa"
+        if job.launch.preset and job.launch.framework == "swift":
+            name = f"zero{choice.stage}" + "_offload" * choice.offloads_optimizer
+            if name in SWIFT_PRESETS and name != job.launch.preset:
+                settings = {key: value for key, value in settings.items() if _ZERO not in key} | {
+                    "deepspeed": name
+                }
+        return settings
+
+    def _edited(self, settings: dict[str, Any]) -> tuple[Reading, dict[str, str], dict[str, str], list[str]]:
+        """The job afterwards, the texts before and after, and the settings that could not be written."""
+        reading, before, after, left = self._reading, dict[str, str](), dict[str, str](), []
+        for name, value in settings.items():
+            is_written = False
+            for edit in list(_edits(reading, name, value)):
+                if edited := edit(reading.job):
+                    before.setdefault(edited[0].name, edited[0].text)
+                    after[edited[0].name] = edited[1]
+                    reading, is_written = self._source.read(after, reading.index), True
+            if not is_written:
+                left.append(name)
+        return reading, before, after, left
+
+
+def _edits(reading: Reading, name: str, value: Any) -> Iterator[_Edit]:
+    job = reading.job
+    takes_arguments = reading.is_launch and job.is_trainer
+    if name in (_CHECKPOINTING, _ATTENTION, "deepspeed"):
+        yield lambda job: _set_argument(job, name, value, takes_arguments)
+        return
+    if name in _ARGUMENTS and takes_arguments:
+        yield lambda job: _set_argument(job, _ARGUMENTS[name], value, may_add=True)
+    written = job.written(name)
+    if job.is_inline or is_auto(written) or (written is ABSENT and name in job.filled):
+        if _filler(job, name) or (job.is_inline and name in ACCELERATE_OPTIONS and name != STEPS):
+            yield lambda job: _set_filler(job, name, value)
+            return
+        if name in _ARGUMENTS or job.is_inline:
+            return
+    if job.launch.config and not job.launch.preset:
+        yield lambda job: editing.set_key(
+            job.config, job.run.at(name) if job.run.has(name) else tuple(name.split(".")), value
+        )
+
+
+def _filler(job: Job, name: str) -> Given | None:
+    derived = job.filled.get(name)
+    return next((part.given for part in derived.parts if part.given), None) if derived else None
+
+
+def _set_filler(job: Job, name: str, value: Any) -> editing.Edited:
+    if given := _filler(job, name):
+        return editing.set_given(given, value)
+    file = job.launch.accelerate
+    return editing.set_key(file, ("deepspeed_config", ACCELERATE_OPTIONS[name][0]), value) if file else None
+
+
+def _set_argument(job: Job, name: str, value: Any, may_add: bool) -> editing.Edited:
+    if name == _CHECKPOINTING:
+        given = tuning.gradient_checkpointing(job).given
+        value = not (given and ("disable" in given.name or "no_" in given.name))
+    elif name == _ATTENTION:
+        given, may_add = tuning.attention(job).given, False
+    else:
+        given = (
+            job.trainer[name].given if name in _ARGUMENTS.values() else job.launch.arguments.given.get(name)
+        )
+    if given:
+        return editing.set_given(given, value)
+    return editing.add_argument(job.launch, name, value) if may_add else None
+
+
+def _in_words(name: str, value: Any) -> str:
+    return f"{name} = {json.dumps(value)}"
+
+
+def _problems(reading: Reading) -> set[tuple[str, str]]:
+    return {(finding.rule, finding.severity) for finding in reading.findings()}

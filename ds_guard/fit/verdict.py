@@ -1,0 +1,81 @@
+"""Weighs an estimate against the card and the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ds_guard.memory.estimate import Estimate, Peak
+from ds_guard.memory.sizes import GIB
+from ds_guard.memory.workload import Workload
+
+# Allowances for what no trace of tensors shows. They vary with the driver, the card and the network.
+CUDA_CONTEXT = int(0.75 * GIB)
+NCCL_BUFFERS = GIB
+_PROCESS = {"cuda": 2 * GIB, "cpu": GIB // 2}
+# The error that the estimate is held to.
+MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class Need:
+    """What the job needs in one place, and what there is."""
+
+    size: int
+    capacity: int | None
+
+    @property
+    def fits(self) -> bool:
+        return self.capacity is None or self.size <= self.capacity
+
+    @property
+    def is_close(self) -> bool:
+        return self.capacity is not None and abs(self.size - self.capacity) < MARGIN * self.size
+
+
+@dataclass(frozen=True)
+class Verdict:
+    workload: Workload
+    estimate: Estimate
+    host_bytes: int | None
+
+    @property
+    def context(self) -> int:
+        if self.workload.device == "cpu":
+            return 0
+        return CUDA_CONTEXT + NCCL_BUFFERS * (self.workload.world_size > 1)
+
+    @property
+    def gpu(self) -> Need:
+        return Need(self.estimate.needed + self.context, self.workload.gpu_bytes)
+
+    @property
+    def host_peak(self) -> Peak:
+        """Of one rank. On the CPU, everything is on the host."""
+        if self.workload.device == "cuda":
+            return self.estimate.host
+        return max(self.estimate.phases.values(), key=lambda peak: peak.size)
+
+    @property
+    def processes(self) -> int:
+        return self.workload.ranks_per_node * _PROCESS[self.workload.device]
+
+    @property
+    def host(self) -> Need:
+        return Need(self.workload.ranks_per_node * self.host_peak.size + self.processes, self.host_bytes)
+
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self.workload.gpu_bytes or self.host_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.gpu.fits and self.host.fits
+
+    @property
+    def fits_clearly(self) -> bool:
+        return self.fits and not (self.gpu.is_close or self.host.is_close)
+
+    @property
+    def is_close(self) -> bool:
+        """An error within the margin would turn the answer."""
+        return not self.fits_clearly and all(need.fits or need.is_close for need in (self.gpu, self.host))

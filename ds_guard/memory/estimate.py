@@ -1,0 +1,175 @@
+"""What a trace comes to: the peaks, and what they are made of."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple, get_args
+
+from ds_guard.memory.allocator import CachingAllocator, Piece
+from ds_guard.memory.ledger import Block, Ledger, Part, Phase
+
+PARTS: tuple[Part, ...] = get_args(Part)
+
+
+@dataclass(frozen=True)
+class Peak:
+    size: int = 0
+    phase: Phase = "start-up"
+    parts: dict[Part, int] = field(default_factory=lambda: dict.fromkeys(PARTS, 0))
+
+
+class Omission(NamedTuple):
+    """A part of the job that is not modelled."""
+
+    what: str
+    needs_more: bool
+    """Whether the real job needs more than the estimate, or less."""
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """What was traced, where the workload left it open."""
+
+    name: str
+    parameters: int
+    trainable: int
+    sequence_length: int | None = None
+    attention: str | None = None
+    checkpointable_layers: int = 0
+    omissions: tuple[Omission, ...] = ()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes, for one rank."""
+
+    model: TracedModel
+    deepspeed_version: str
+    phases: dict[Phase, Peak]
+    between_steps: int
+    reserved: int
+    """The most that the allocator takes while training, on a card with room to spare."""
+    needed: int
+    """The most that it takes on a card that is nearly full, start-up included."""
+    host: Peak
+    pinned: int
+    most_logits: int
+    growth: tuple[tuple[int, int], ...]
+    """For each moment that is the peak at some batch size: what stays as the batch grows, and what grows."""
+
+    @property
+    def peak(self) -> Peak:
+        """Of steady training."""
+        return max((peak for name, peak in self.phases.items() if name != "start-up"), key=lambda p: p.size)
+
+
+def summarize(ledger: Ledger, model: TracedModel, deepspeed_version: str, is_cuda: bool) -> Estimate:
+    device, host = _Tally(), _Tally()
+    allocators = [CachingAllocator(), CachingAllocator(is_tight=True)] if is_cuda else []
+    pinned = _PinnedCache()
+    live: dict[Block, list[Piece]] = {}
+    most_growing: dict[int, int] = {}
+    most_logits = at_start = 0
+    phase: Phase = "start-up"
+    for entry in ledger.entries:
+        if entry is None or (isinstance(entry, str) and phase == "start-up"):
+            for allocator in allocators:
+                allocator.empty_cache()
+            if entry and allocators:
+                at_start, allocators[0].peak_reserved = allocators[0].peak_reserved, allocators[0].reserved
+        if not isinstance(entry, Block):
+            phase = entry or phase
+            device.note(phase)
+        elif entry in live:
+            pieces = live.pop(entry)
+            for allocator, piece in zip(allocators, pieces, strict=False):
+                allocator.free(piece)
+            if entry.place == "pinned":
+                pinned.release(entry, host)
+            else:
+                (device if entry.place == "device" else host).add(entry.part, -entry.size)
+        elif entry.size and entry.place == "device":
+            live[entry] = [allocator.allocate(entry.size, entry.stream) for allocator in allocators]
+            device.add(entry.part, entry.size)
+            device.note(phase)
+            if phase != "start-up":
+                most_logits = max(most_logits, device.parts["logits"])
+                growing = device.parts["activations"] + device.parts["logits"]
+                most_growing[device.size - growing] = max(most_growing.get(device.size - growing, 0), growing)
+        elif entry.size:
+            live[entry] = []
+            if entry.place == "pinned":
+                pinned.take(entry, host)
+            else:
+                host.add(entry.part, entry.size)
+            host.note(phase)
+    sizes = {phase: peak.size for phase, peak in device.peaks.items()}
+    return Estimate(
+        model,
+        deepspeed_version,
+        device.peaks,
+        between_steps=device.size,
+        reserved=allocators[0].peak_reserved
+        if is_cuda
+        else max(s for p, s in sizes.items() if p != "start-up"),
+        needed=min(allocators[1].peak_reserved, max(at_start, allocators[0].peak_reserved))
+        if is_cuda
+        else max(sizes.values()),
+        host=max(host.peaks.values(), key=lambda peak: peak.size, default=Peak()),
+        pinned=pinned.size,
+        most_logits=most_logits,
+        growth=_undominated(most_growing),
+    )
+
+
+class _Tally:
+    """What is in use in one place, and its peak in each phase."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.parts = dict.fromkeys(PARTS, 0)
+        self.peaks: dict[Phase, Peak] = {"start-up": Peak()}
+
+    def add(self, part: Part, size: int) -> None:
+        self.size += size
+        self.parts[part] += size
+
+    def note(self, phase: Phase) -> None:
+        if phase not in self.peaks or self.size > self.peaks[phase].size:
+            self.peaks[phase] = Peak(self.size, phase, dict(self.parts))
+
+
+class _PinnedCache:
+    """torch rounds pinned memory up to a power of two, and keeps it for reuse when it is freed."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._spare: Counter[int] = Counter()
+
+    def take(self, block: Block, host: _Tally) -> None:
+        rounded = _power_of_two(block.size)
+        if self._spare[rounded]:
+            self._spare[rounded] -= 1
+        else:
+            self.size += rounded
+            host.add("buffers", rounded)
+        host.add("buffers", -block.size)
+        host.add(block.part, block.size)
+
+    def release(self, block: Block, host: _Tally) -> None:
+        self._spare[_power_of_two(block.size)] += 1
+        host.add(block.part, -block.size)
+        host.add("buffers", block.size)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _undominated(most_growing: dict[int, int]) -> tuple[tuple[int, int], ...]:
+    kept: list[tuple[int, int]] = []
+    for fixed, growing in sorted(most_growing.items(), reverse=True):
+        if not kept or growing > kept[-1][1]:
+            kept.append((fixed, growing))
+    return tuple(kept)

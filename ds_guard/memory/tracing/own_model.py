@@ -1,0 +1,69 @@
+"""Builds the model that a function in the user's file gives, with its example input."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ds_guard.errors import UsageError
+from ds_guard.memory.estimate import TracedModel
+from ds_guard.memory.tracing.subject import DTYPES, Subject, count_parameters, with_bucket_sizes
+from ds_guard.memory.workload import Workload
+from ds_guard.user_code import import_named
+
+
+def build(workload: Workload, device: torch.device, found: Any) -> Subject:
+    made = found
+    if callable(found) and not isinstance(found, torch.nn.Module):
+        takes_length = workload.sequence_length and "sequence_length" in inspect.signature(found).parameters
+        if workload.sequence_length and not takes_length:
+            raise UsageError(f"--sequence-length needs {workload.model} to take sequence_length")
+        made = found(sequence_length=workload.sequence_length) if takes_length else found()
+    is_pair = isinstance(made, (tuple, list)) and len(made) == 2
+    model, example = made if is_pair else (made, getattr(made, "example_input_array", None))
+    if not isinstance(model, torch.nn.Module) or example is None:
+        raise UsageError(
+            f"{workload.model} must return the model and an example input, as `return model, batch`"
+        )
+
+    def batch(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = DTYPES[workload.precision] if tensor.is_floating_point() else tensor.dtype
+        rows = tensor[:1].expand(workload.micro_batch, *tensor.shape[1:]) if tensor.dim() else tensor
+        return rows.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def loss(engine: Any) -> torch.Tensor:
+        inputs = tree_map_only(
+            torch.Tensor, batch, dict(example) if isinstance(example, Mapping) else example
+        )
+        if isinstance(inputs, dict):
+            return _loss_of(engine(**inputs))
+        return _loss_of(engine(*inputs) if isinstance(inputs, (tuple, list)) else engine(inputs))
+
+    counts = (count_parameters(model), count_parameters(model, only_trainable=True))
+    facts = TracedModel(type(model).__name__, *counts, workload.sequence_length)
+    hidden_size = getattr(getattr(model, "config", None), "hidden_size", None)
+    return Subject(
+        model.train(), with_bucket_sizes(copy.deepcopy(dict(workload.config)), hidden_size), loss, facts
+    )
+
+
+def load(workload: Workload) -> Any:
+    """Apart from `build`, since the file's imports must not be traced."""
+    return import_named(workload.model)
+
+
+def _loss_of(output: Any) -> torch.Tensor:
+    """The model's own loss, or else one that keeps the output in fp32, as most losses do."""
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    tensors = [
+        one for one in tree_leaves(output if named is None else named) if isinstance(one, torch.Tensor)
+    ]
+    first = next((one for one in tensors if one.requires_grad), None)
+    if first is None:
+        raise UsageError("no output of the model has a gradient")
+    return first.reshape(()) if first.numel() == 1 else first.float().square().mean()

@@ -1,0 +1,179 @@
+"""Builds a Transformers model from its `config.json`, as Trainer and PEFT would prepare it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+from ds_guard.errors import UsageError
+from ds_guard.memory.estimate import Omission, TracedModel
+from ds_guard.memory.tracing import four_bit, kernels
+from ds_guard.memory.tracing.subject import DTYPES, Subject, count_parameters, with_bucket_sizes
+from ds_guard.memory.workload import Workload
+
+MAX_LAYERS = 1000
+_USUAL_LENGTH = 2048
+_FUSED = "fused_without_mask"
+_AUTO_CLASSES = ("CausalLM", "ImageTextToText", "Seq2SeqLM", "MaskedLM")
+_LABELS_A_ROW = ("ForSequenceClassification",)
+_LABELS_A_TOKEN = ("LM", "LMHeadModel", "ForConditionalGeneration", "ForTokenClassification")
+_HAS_OWN_KERNELS = re.compile("Mamba|DeltaNet|LinearAttention|Rwkv")
+_OWN_FILE = "give it as --model FILE.py:NAME, with an example input"
+# Transformers refers to it weakly, and partitions a model only while it lives.
+_kept: list[Any] = []
+
+
+def build(workload: Workload, device: torch.device) -> Subject:
+    config = _read_config(workload)
+    text = config.get_text_config(decoder=True)
+    if (getattr(text, "num_hidden_layers", None) or 0) > MAX_LAYERS:
+        raise UsageError(f"the model has more than {MAX_LAYERS:,} layers, which is ds_guard's limit")
+    config.use_cache = text.use_cache = False
+    hidden_size = getattr(config, "hidden_size", None) or getattr(text, "hidden_size", None)
+    ds_config = with_bucket_sizes(copy.deepcopy(dict(workload.config)), hidden_size)
+    if workload.stage == 3 and workload.partitions_at_load and not workload.is_4bit:
+        _kept.append(HfDeepSpeedConfig(ds_config))
+    with torch.device("meta") if workload.is_4bit else contextlib.nullcontext():
+        model = _instantiate(config, workload)
+    name, parameters = type(model).__name__, count_parameters(model)
+    if "input_ids" not in inspect.signature(model.forward).parameters or model.main_input_name != "input_ids":
+        raise UsageError(f"{name} does not take tokens: {_OWN_FILE}")
+    length = _sequence_length(workload, text)
+    if workload.is_4bit:
+        # ZeRO-3 gathers weights in one buffer, so it needs them packed into the dtype of the others.
+        four_bit.quantize(model, DTYPES[workload.precision] if workload.stage == 3 else torch.uint8, device)
+    attention = _set_attention(model, workload)
+    layers = _checkpointable_layers(model)
+    if workload.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UsageError(f"{name} has no gradient checkpointing")
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    omissions = tuple(_omissions(model, workload))
+    if workload.lora:
+        model = _with_lora(model, workload, name)
+    facts = TracedModel(name, parameters, count_parameters(model, True), length, attention, layers, omissions)
+
+    def loss(engine: Any) -> Any:
+        tokens = torch.full((workload.micro_batch, length), _plain_token(text), device=device)
+        if name.endswith(_LABELS_A_ROW):
+            return engine(
+                input_ids=tokens, labels=torch.zeros_like(tokens[:, 0], dtype=_label_type(config))
+            ).loss
+        return engine(input_ids=tokens, labels=tokens).loss
+
+    return Subject(model.train(), ds_config, loss, facts, getattr(text, "vocab_size", None))
+
+
+def _read_config(workload: Workload) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            workload.model, trust_remote_code=workload.trust_remote_code
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{workload.model} needs code of its own; --trust-remote-code lets it run"
+            ) from None
+        reason = " ".join(str(error).split()).partition(". ")[0]
+        raise UsageError(f"cannot read the config.json of {workload.model}: {reason}") from None
+
+
+def _instantiate(config: Any, workload: Workload) -> Any:
+    dtype = DTYPES[workload.precision]
+    saved = getattr(config, "dtype", None)
+    if (
+        workload.device == "cuda"
+        and not workload.is_4bit
+        and (workload.loads_in_fp32 or saved == torch.float32)
+    ):
+        dtype = torch.float32  # DeepSpeed casts it, after each rank has loaded it so
+    options: dict[str, Any] = {"dtype": dtype}
+    if workload.attention in ("sdpa", "eager"):
+        options["attn_implementation"] = workload.attention
+    is_remote = workload.trust_remote_code and getattr(config, "auto_map", None)
+    for name in () if is_remote else config.architectures or ():
+        if name.endswith(_LABELS_A_ROW + _LABELS_A_TOKEN) and hasattr(transformers, name):
+            return getattr(transformers, name)._from_config(config, **options)
+    for kind in _AUTO_CLASSES:
+        auto = getattr(transformers, f"AutoModelFor{kind}")
+        if auto.__name__ in config.auto_map if is_remote else type(config) in auto._model_mapping:
+            return auto.from_config(config, trust_remote_code=workload.trust_remote_code, **options)
+    raise UsageError(f"{config.model_type} is no language model: {_OWN_FILE}")
+
+
+def _omissions(model: Any, workload: Workload) -> Iterator[Omission]:
+    for kind in ("vision", "audio"):
+        if getattr(model.config, f"{kind}_config", None):
+            yield Omission(f"the activations of the {kind} encoder", needs_more=True)
+    if getattr(model.config, "quantization_config", None) and not workload.is_4bit:
+        yield Omission("the checkpoint's quantisation", needs_more=False)
+    if workload.device == "cuda" and any(
+        _HAS_OWN_KERNELS.search(type(one).__name__) for one in model.modules()
+    ):
+        yield Omission("fused kernels for state-space and linear attention layers", needs_more=False)
+
+
+def _sequence_length(workload: Workload, text: Any) -> int:
+    longest = getattr(text, "max_position_embeddings", None)
+    # A power of two, since some models keep their first positions for padding.
+    usual = 2 ** (longest.bit_length() - 1) if isinstance(longest, int) and longest > 0 else _USUAL_LENGTH
+    return workload.sequence_length or min(usual, _USUAL_LENGTH)
+
+
+def _set_attention(model: Any, workload: Workload) -> str:
+    if workload.attention != "flash":
+        return str(model.config._attn_implementation)
+    if not model.is_backend_compatible() and not model._can_set_attn_implementation():
+        return str(model.config._attn_implementation)  # its own code for sdpa keeps nearly the same
+    # Under a name of its own, it needs no flash-attn package here, and gets no mask.
+    transformers.AttentionInterface.register(_FUSED, _flash_attention)
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), transformers.PretrainedConfig):
+            config._attn_implementation_internal = _FUSED
+    return "flash"
+
+
+def _flash_attention(
+    module: Any, query: Any, key: Any, value: Any, *args: Any, dropout: float = 0.0, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    width = value.shape[-1]
+    if width < query.shape[-1]:
+        value = torch.nn.functional.pad(value, (0, query.shape[-1] - width))
+    return kernels.flash_attention(query, key, value, dropout, True)[..., :width].transpose(
+        1, 2
+    ).contiguous(), None
+
+
+def _checkpointable_layers(model: Any) -> int:
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return max(map(len, lists), default=0) if model.supports_gradient_checkpointing else 0
+
+
+def _with_lora(model: Any, workload: Workload, name: str) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    assert workload.lora is not None
+    rank, targets, dropout = workload.lora.rank, workload.lora.targets, workload.lora.dropout
+    task = "SEQ_CLS" if name.endswith(_LABELS_A_ROW) else "CAUSAL_LM" if name.endswith("CausalLM") else None
+    chosen = "all-linear" if targets == ("all-linear",) else targets and list(targets)
+    return get_peft_model(
+        model, LoraConfig(r=rank, target_modules=chosen, lora_dropout=dropout, task_type=task)
+    )
+
+
+def _plain_token(text: Any) -> int:
+    """Models skip padding, and some treat the first and last token apart."""
+    special = [getattr(text, f"{name}_token_id", None) for name in ("pad", "bos", "eos")]
+    return next(token for token in range(4) if token not in special)
+
+
+def _label_type(config: Any) -> torch.dtype:
+    return torch.float32 if config.num_labels == 1 else torch.int64

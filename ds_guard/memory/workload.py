@@ -1,0 +1,72 @@
+"""Everything that decides how much memory a job takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Device = Literal["cuda", "cpu"]
+Attention = Literal["sdpa", "eager", "flash"]
+Optimizer = Literal["adamw", "adamw-foreach", "adamw-8bit", "adafactor", "sgd"]
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    targets: tuple[str, ...] | None = ("all-linear",)
+    """None leaves the choice to PEFT, which has a default for each architecture."""
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    """A folder with a `config.json`, a hub name, or FILE.py:NAME."""
+    config: Mapping[str, Any]
+    """With the micro-batch and the accumulation steps. "auto" is left only in the ZeRO bucket sizes."""
+    world_size: int = 1
+    ranks_per_node: int = 1
+    sequence_length: int | None = None
+    """None takes the model's longest, up to 2,048."""
+    gradient_checkpointing: bool = False
+    lora: Lora | None = None
+    is_4bit: bool = False
+    attention: Attention | None = None
+    """None takes the model's default."""
+    optimizer: Optimizer = "adamw"
+    """Used when the config names none."""
+    device: Device = "cuda"
+    loads_in_fp32: bool = False
+    partitions_at_load: bool = True
+    """Under ZeRO-3, Transformers builds the model in shards, with `zero.Init`."""
+    trust_remote_code: bool = False
+    gpu_bytes: int | None = None
+    """DeepSpeed flattens the weights on the host if the GPU has no room for a second copy."""
+
+    @property
+    def is_own_model(self) -> bool:
+        return self.model.rpartition(":")[0].endswith(".py")
+
+    @property
+    def zero(self) -> Mapping[str, Any]:
+        return self.config.get("zero_optimization") or {}
+
+    @property
+    def stage(self) -> int:
+        return int(self.zero.get("stage", 0))
+
+    @property
+    def micro_batch(self) -> int:
+        return int(self.config["train_micro_batch_size_per_gpu"])
+
+    @property
+    def accumulation(self) -> int:
+        return int(self.config["gradient_accumulation_steps"])
+
+    @property
+    def precision(self) -> str:
+        return next((name for name in ("bf16", "fp16") if self.config.get(name, {}).get("enabled")), "fp32")
+
+    def offloads(self, what: Literal["optimizer", "param"]) -> bool:
+        return (self.zero.get(f"offload_{what}") or {}).get("device") == "cpu"
