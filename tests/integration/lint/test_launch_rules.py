@@ -38,7 +38,7 @@ REASONS = {
     "unknown-flag": "unrecognized arguments: --epocs",
     "zero3-conflict": "`auto_find_batch_size` isn't supported yet",
 }
-TESTED_APART = {"resume-layout", "resume-without-state", "lightning-conflict"}
+TESTED_APART = {"resume-layout", "resume-without-state", "lightning-conflict", "exceeds-gpu-memory"}
 NEED_OTHER_SOFTWARE = {
     *("llamafactory-conflict", "axolotl-conflict", "swift-devices", "generation-batch"),
     *("fractional-bucket-size", "too-few-gpus"),

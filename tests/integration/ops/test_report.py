@@ -40,5 +40,6 @@ def test_both_tell_what_happened(two_ranks, tmp_path):
     manifest = json.loads(text)
     assert (manifest["world_size"], manifest["steps"]["last"], manifest["steps"]["skipped"]) == (2, 4, 1)
     assert [(incident["step"], incident["ranks"]) for incident in manifest["incidents"]] == [(2, [1])]
+    assert 10**8 < manifest["memory"]["peak"] < manifest["memory"]["capacity"] and "Peak memory, host" in page
     (checkpoint,) = manifest["checkpoints"]
     assert (checkpoint["path"], len(checkpoint["sha256"])) == ("saved/global_step4", 64)

@@ -49,11 +49,12 @@ def brief(files, *flags):
 
 @pytest.mark.parametrize("rule", LAUNCH_RULES, ids=lambda rule: rule.name)
 def test_each_rule_tells_its_examples_apart(rule, capsys):
-    failing = lint(rule.failing)
+    sizes = ("--gpu-memory", "16") if rule.options.gpu_memory else ("--host-memory", "64")
+    failing = lint(rule.failing, *sizes)
     assert {(one.rule, one.severity) for one in failing} == {(rule.name, rule.severity)}
     assert all(one.line and one.help for one in failing)
-    assert lint(rule.failing, "--ignore", rule.name) == [] or rule.name == "precision-mismatch"
-    assert lint(rule.passing) == []
+    assert lint(rule.failing, *sizes, "--ignore", rule.name) == [] or rule.name == "precision-mismatch"
+    assert lint(rule.passing, *sizes) == []
     assert main(["rule", rule.name]) == 0
     shown = capsys.readouterr().out
     assert all(name in shown for name in rule.passing)

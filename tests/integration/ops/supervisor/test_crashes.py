@@ -1,5 +1,6 @@
 """Crashes under real launchers, and the first line that the user gets for each."""
 
+import shlex
 import sys
 
 import pytest
@@ -43,6 +44,13 @@ def test_the_table_of_crashes_is_true_and_a_repeated_mistake_ends_the_run(tmp_pa
         assert said == first
         assert is_as_documented(first, documented[planted]), (planted, first)
         assert advice
+        if planted == "GPU out of memory":
+            words = shlex.split(restart.message.rpartition("to see what would fit: ")[2])
+            assert (words[:3], shlex.split(words[3])) == (
+                ["ds-guard", "fit", "--command"],
+                list(map(str, command)),
+            )
+        assert "ds-guard fit" not in restart.message or "memory" in restart.message.partition("\nto see")[0]
     assert "by peer" in job.output  # rank 0's own error, which is never the one quoted
     (stop,) = job.events("stop")
     assert stop.message.startswith(documented["A missing module"])

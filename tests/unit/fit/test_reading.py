@@ -1,0 +1,170 @@
+"""What `fit` takes from a job's files, and how it writes a change back. Nothing here is traced."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds_guard.cli.main import main
+from ds_guard.errors import UsageError
+from ds_guard.fit.choices import Choice, choices
+from ds_guard.fit.patches import Patcher
+from ds_guard.fit.question import Flags, ask
+from ds_guard.fit.source import Source
+from ds_guard.memory.estimate import TracedModel
+from ds_guard.memory.sizes import GIB
+from ds_guard.memory.workload import Lora
+
+AUTO = dict.fromkeys(
+    ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto"
+)
+TRAINER = AUTO | {"gradient_clipping": "auto", "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 1}}
+PLAIN = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 1}}
+FLAGS = "--model_name_or_path org/model --bf16 --do_train --per_device_train_batch_size 4"
+LAUNCH = f"torchrun --nproc_per_node 4 train.py \\\n  --deepspeed ds.json \\\n  {FLAGS}"
+ACCELERATE = """distributed_type: DEEPSPEED
+num_processes: 4
+mixed_precision: bf16
+deepspeed_config:
+  zero_stage: 1
+"""
+RECIPE = """model_name_or_path: org/model
+stage: sft
+do_train: true
+finetuning_type: full
+template: x
+bf16: true
+deepspeed: ds.json
+per_device_train_batch_size: 4
+disable_gradient_checkpointing: true
+"""
+HERE = f"cat > made.json <<EOF\n{json.dumps(TRAINER)}\nEOF\n"
+FORMS = {
+    "config": ("plain.json", {"plain.json": json.dumps(PLAIN, indent=2)}),
+    "script": ("run.sh", {"run.sh": f"{LAUNCH}\n"}),
+    "variables": (
+        "run.sh",
+        {"run.sh": f"BS=4\n{LAUNCH.replace('size 4', 'size=$BS')} --attn_implementation eager\n"},
+    ),
+    "here-document": (
+        "run.sh",
+        {"run.sh": f"{HERE}{LAUNCH.replace('ds.json', 'made.json')}\n"},
+    ),
+    "accelerate": (
+        "run.sh",
+        {"run.sh": f"accelerate launch --config_file a.yaml train.py {FLAGS}\n", "a.yaml": ACCELERATE},
+    ),
+    "recipe": ("sft.yaml", {"sft.yaml": RECIPE}),
+}
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"ds.json": json.dumps(TRAINER, indent=2)})
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).write_text(text)
+
+
+def question(script, **flags):
+    write({"run.sh": script})
+    return ask(Source("run.sh").read(), Flags(**flags))
+
+
+def test_a_slurm_job_supplies_everything():
+    header = "#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gres=gpu:a100_40gb:4\n#SBATCH --mem-per-gpu=64G\n"
+    more = "--max_seq_length 4096 --gradient_checkpointing --use_peft --lora_r 32"
+    more += " --load_in_4bit --optim adafactor --attn_implementation flash_attention_2"
+    asked = question(f"{header}{LAUNCH.replace('torchrun', 'torchrun --nnodes 2')} {more}")
+    job = asked.workload
+    assert (job.model, job.world_size, job.ranks_per_node, job.precision) == ("org/model", 8, 4, "bf16")
+    assert (job.micro_batch, job.accumulation, job.sequence_length, job.attention) == (4, 1, 4096, "flash")
+    assert (job.gradient_checkpointing, job.lora, job.is_4bit, job.optimizer) == (
+        True,
+        Lora(32),
+        True,
+        "adafactor",
+    )
+    assert (asked.gpu, asked.host_bytes, asked.assumed) == ("a100-40", 256 * GIB, ())
+
+
+def test_flags_go_before_the_launch_and_what_is_open_is_named():
+    asked = question(
+        f"{LAUNCH} --gradient_checkpointing", gradient_checkpointing=False, micro_batch=2, gpu_memory=24
+    )
+    job = asked.workload
+    assert (job.gradient_checkpointing, job.micro_batch, job.gpu_bytes) == (False, 2, 24 * GIB)
+    assumed = ask(Source("ds.json").read(), Flags(model="m")).assumed
+    for word in ("--world-size", "--micro-batch", "--accumulation", "precision", "--gradient-checkpointing"):
+        assert any(word in sentence for sentence in assumed)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "cause"),
+    [
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "", "NVMe"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "", "tensor parallelism"),
+        ({}, "--pipeline-model-parallel-size 2", "pipeline"),
+        ({}, "--load_in_8bit", "8-bit"),
+        ({}, "--optim galore_adamw", "galore_adamw is not modelled"),
+        ({"zero_optimization": {"stage": 7}}, "", "stage must be"),
+    ],
+)
+def test_what_is_not_modelled_gets_no_estimate(change, flags, cause):
+    write({"ds.json": json.dumps(TRAINER | change)})
+    with pytest.raises(UsageError, match=cause):
+        question(f"{LAUNCH} {flags}")
+
+
+def test_what_is_partly_modelled_is_named_with_its_direction():
+    asked = question(f"{LAUNCH.replace('train.py', 'run_dpo.py')} --use_liger_kernel")
+    assert [omission.needs_more for omission in asked.omissions] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.json"], "does not exist"),
+        (["."], "is a directory"),
+        ([], "name one config"),
+        (["ds.json"], "names no model"),
+        (["ds.json", "--model", "./absent"], "does not exist here"),
+        (["ds.json", "--model", "m", "--gpu", "a100"], "a100-40, a100-80"),
+        (["ds.json", "--model", "m", "--world-size", "100000"], "limit"),
+        (["--command", "echo hello"], "no DeepSpeed launch"),
+    ],
+)
+def test_bad_input_is_named(words, cause, capsys):
+    assert main(["fit", *words]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_a_patch_applies_passes_the_linter_and_keeps_the_global_batch(form, data):
+    entry, files = FORMS[form]
+    write({"ds.json": json.dumps(TRAINER, indent=2)} | files)
+    source, flags = Source(entry, world_size=4), Flags(model="m")
+    before = source.read()
+    workload = ask(before, flags).workload
+    options = list(choices(workload, TracedModel("m", 1, 1, checkpointable_layers=2), is_host_short=False))
+    if form == "accelerate":  # its file has no key for these
+        options = [one for one in options if one.has_large_buckets and not one.offloads]
+    choice = data.draw(st.sampled_from(sorted(options)))
+    patch = Patcher(source, before, flags, workload).patch_for(choice)
+    if patch.diff:
+        subprocess.run(["git", "apply"], input=patch.diff.encode(), check=True)
+    after = source.read()
+    result = ask(after, flags).workload
+    is_by_hand = form == "config" and choice.checkpointing
+    assert patch.by_hand == ["gradient_checkpointing = true"] * is_by_hand
+    assert Choice.of(result) == choice._replace(checkpointing=choice.checkpointing and not is_by_hand)
+    assert result.micro_batch * result.accumulation == workload.micro_batch * workload.accumulation
+    assert {one.rule for one in after.findings()} <= {one.rule for one in before.findings()}
