@@ -50,6 +50,10 @@ def answer(source: Source, flags: Flags, looks_further: bool = True) -> Answer:
             result.largest = largest_micro_batch(verdict, estimator)
     if model.sequence_length and not workload.sequence_length:
         result.assumed.insert(0, f"{model.sequence_length:,} tokens a row (--sequence-length)")
+    result.assumed += model.assumed
+    grave = [one for one in reading.findings() if one.severity == "error" or one.rule == "unknown-key"]
+    for finding in [one for one in grave if one.rule != "missing-path"][:3]:
+        result.notes.append(f"validate-config reports {finding.file}:{finding.line}: {finding.message}")
     if reading.other_lines:
         lines = ", ".join(map(str, list(dict.fromkeys(reading.other_lines))[:8]))
         result.notes.append(

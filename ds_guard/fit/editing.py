@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from ds_guard.config.document import Document, KeyPath, Span
@@ -10,6 +11,7 @@ from ds_guard.lint.finding import Fix, SetValue
 from ds_guard.lint.fixes.applying import apply_fix
 from ds_guard.lint.launch.launch import Given, Launch
 
+_VALUE = re.compile(r"""(=|[ \t]+)(?:"[^"\n]*"|'[^'\n]*'|\$\(\([^\n]*?\)\)+|[^\s;|&<>)"'\\]+)""")
 Edited = tuple[Document, str] | None
 
 
@@ -34,8 +36,11 @@ def set_given(given: Given, value: Any) -> Edited:
         return set_key(document, path, value)
     if not document.text.startswith(given.name, span.start):
         return None
-    joiner = "=" if document.text.startswith("=", span.start + len(given.name)) else " "
-    return _spliced(document, span, f"{given.name}{joiner}{_as_word(value)}")
+    # The place of a value that comes from a variable is that of its assignment.
+    after_name = span.start + len(given.name)
+    written = None if given.value is True else _VALUE.match(document.text, after_name)
+    end, joiner = (written.end(), written[1]) if written else (after_name, " ")
+    return _spliced(document, Span(after_name, end), f"{joiner}{_as_word(value)}")
 
 
 def add_argument(launch: Launch, name: str, value: Any) -> Edited:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ds_guard.config.values import UNKNOWN
+from ds_guard.config.values import UNKNOWN, as_bool
 from ds_guard.errors import UsageError
 from ds_guard.lint.job import Job
-from ds_guard.lint.knowledge.filling import MICRO, PRECISIONS, STEPS, TOTAL
+from ds_guard.lint.knowledge import tuning
+from ds_guard.lint.knowledge.filling import MICRO, PRECISIONS, STEPS, TOTAL, mixed_precision
+from ds_guard.lint.knowledge.frontends import HUGGING_FACE
+from ds_guard.lint.knowledge.trainer_arguments import as_text
 
 # These write files, open connections or depend on the length of the run, and hold no tensors.
 _NOT_TRACED = (
@@ -29,6 +32,7 @@ def engine_config(
     run = job.run
     config = {key: value for key, value in _known(run.data).items() if key not in _NOT_TRACED}
     micro, steps = _batch(job, world_size)
+    micro = micro or max(tuning.micro_batch(job).value or 0, 0)
     if not (micro or micro_batch):
         assumed.append("a micro-batch of 1 (--micro-batch)")
     if not (steps or accumulation):
@@ -38,10 +42,7 @@ def engine_config(
         config.setdefault("bf16", config.pop("bfloat16"))
     if all(run.value(f"{name}.enabled") for name in PRECISIONS):
         raise UsageError("the job turns on both fp16 and bf16")
-    dtype = run.dtype
-    if dtype is UNKNOWN:
-        dtype = "fp16" if run.is_off("bf16.enabled") and "fp16" in run.data else "bf16"
-        assumed.append(f"{dtype}, since the precision is left open")
+    dtype = _precision(job, assumed)
     for name in PRECISIONS:
         config[name] = _block(config, name) | {"enabled": name == dtype}
     config["zero_optimization"] = _zero(job, _block(config, "zero_optimization"), assumed)
@@ -50,6 +51,20 @@ def engine_config(
             1.0 if run.value("gradient_clipping") is UNKNOWN else run.value("gradient_clipping")
         )
     return config
+
+
+def _precision(job: Job, assumed: list[str]) -> str:
+    run = job.run
+    is_left_to_accelerate = job.frontends <= HUGGING_FACE and not mixed_precision(job).is_known
+    is_absent = run.data.keys().isdisjoint((*PRECISIONS, "bfloat16"))
+    if run.dtype is not UNKNOWN and not (run.dtype == "fp32" and is_absent and is_left_to_accelerate):
+        return str(run.dtype)
+    flagged = [name for name in PRECISIONS if job.argument(name, as_bool).value]
+    if named := next(iter(flagged), None) or job.accelerate_option("mixed_precision", as_text, None).value:
+        return str(named) if named in PRECISIONS else "fp32"
+    dtype = "fp16" if run.is_off("bf16.enabled") and "fp16" in run.data else "bf16"
+    assumed.append(f"{dtype}, since the precision is left open")
+    return dtype
 
 
 def _known(block: dict[Any, Any]) -> dict[str, Any]:

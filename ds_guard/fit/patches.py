@@ -26,6 +26,12 @@ _ZERO = "zero_optimization"
 _GATHERS = f"{_ZERO}.stage3_gather_16bit_weights_on_model_save"
 _CHECKPOINTING, _ATTENTION = "gradient_checkpointing", "attn_implementation"
 _ARGUMENTS = {MICRO: "per_device_train_batch_size", STEPS: STEPS}
+_FLAGS = {
+    MICRO: "micro_batch",
+    STEPS: "accumulation",
+    _CHECKPOINTING: _CHECKPOINTING,
+    _ATTENTION: "attention",
+}
 # Each edit moves what follows it, so it is given the job as the edits before it have left it.
 _Edit = Callable[[Job], editing.Edited]
 
@@ -46,26 +52,11 @@ class Patcher:
         settings = self._settings(choice)
         try:
             reading, before, after, left = self._edited(settings)
-            flags = replace(
-                self._flags,
-                micro_batch=settings[MICRO]
-                if MICRO in left
-                else None
-                if MICRO in settings
-                else self._flags.micro_batch,
-                accumulation=settings[STEPS]
-                if STEPS in left
-                else None
-                if STEPS in settings
-                else self._flags.accumulation,
-                gradient_checkpointing=None
-                if _CHECKPOINTING in settings.keys() - left
-                else choice.checkpointing or self._flags.gradient_checkpointing,
-                attention=("sdpa" if _ATTENTION in left else None)
-                if _ATTENTION in settings
-                else self._flags.attention,
-            )
-            result = ask(reading, flags).workload
+            # A flag of this command stays where its setting was not written into the files.
+            flags: dict[str, Any] = {
+                _FLAGS[name]: settings[name] if name in left else None for name in settings.keys() & _FLAGS
+            }
+            result = ask(reading, replace(self._flags, **flags)).workload
             is_right = (Choice.of(result), result.accumulation) == (
                 choice,
                 choice.applied_to(self._workload).accumulation,
@@ -73,11 +64,15 @@ class Patcher:
         except UsageError:
             is_right = False
         if not is_right:
-            return Patch("", [_in_words(name, value) for name, value in settings.items()])
+            return Patch("", [self._in_words(name, value) for name, value in settings.items()])
         if _problems(reading) - self._problems:
             return None
         lines = (line for name, text in after.items() for line in unified_diff(name, before[name], text))
-        return Patch("".join(lines), [_in_words(name, settings[name]) for name in left])
+        return Patch("".join(lines), [self._in_words(name, settings[name]) for name in left])
+
+    def _in_words(self, name: str, value: Any) -> str:
+        is_argument = name in _ARGUMENTS and is_auto(self._reading.job.written(name))
+        return f"{_ARGUMENTS[name] if is_argument else name} = {json.dumps(value)}"
 
     def _settings(self, choice: Choice) -> dict[str, Any]:
         """New values, by the config's dotted key or the Trainer's argument."""
@@ -127,8 +122,9 @@ def _edits(reading: Reading, name: str, value: Any) -> Iterator[_Edit]:
     if name in (_CHECKPOINTING, _ATTENTION, "deepspeed"):
         yield lambda job: _set_argument(job, name, value, takes_arguments)
         return
-    if name in _ARGUMENTS and takes_arguments:
-        yield lambda job: _set_argument(job, _ARGUMENTS[name], value, may_add=True)
+    if name in _ARGUMENTS and reading.is_launch:
+        is_trainers = takes_arguments or _ARGUMENTS[MICRO] in job.launch.arguments.given
+        yield lambda job: _set_argument(job, _ARGUMENTS[name], value, is_trainers)
     written = job.written(name)
     if job.is_inline or is_auto(written) or (written is ABSENT and name in job.filled):
         if _filler(job, name) or (job.is_inline and name in ACCELERATE_OPTIONS and name != STEPS):
@@ -167,10 +163,6 @@ def _set_argument(job: Job, name: str, value: Any, may_add: bool) -> editing.Edi
     if given:
         return editing.set_given(given, value)
     return editing.add_argument(job.launch, name, value) if may_add else None
-
-
-def _in_words(name: str, value: Any) -> str:
-    return f"{name} = {json.dumps(value)}"
 
 
 def _problems(reading: Reading) -> set[tuple[str, str]]:

@@ -74,10 +74,12 @@ def ask(reading: Reading, flags: Flags) -> Question:
     config = engine_config(job, world_size, flags.micro_batch, flags.accumulation, assumed)
     gpu, gpu_bytes, host_bytes = _machine(job, flags, ranks)
     checkpointing = tuning.gradient_checkpointing(job)
-    if flags.gradient_checkpointing is None and not (
-        checkpointing.value or (checkpointing.given and checkpointing.is_known)
-    ):
-        assumed.append("no gradient checkpointing (--gradient-checkpointing)")
+    is_said = flags.gradient_checkpointing is not None or (checkpointing.given and checkpointing.is_known)
+    if not (is_said or ".py:" in (flags.model or "")):
+        usual = (
+            "gradient checkpointing, as by default" if checkpointing.value else "no gradient checkpointing"
+        )
+        assumed.append(f"{usual} (--{'no-' * bool(checkpointing.value)}gradient-checkpointing)")
     workload = Workload(
         _model(job, flags),
         config,
@@ -159,7 +161,9 @@ def _lora(job: Job, flags: Flags, assumed: list[str]) -> Lora | None:
     if not rank:
         rank = 16 if job.trainer.uses_trl else 8
         assumed.append(f"a LoRA rank of {rank} (--lora-rank)")
-    return Lora(rank, tuning.lora_targets(job), tuning.lora_dropout(job))
+    return Lora(
+        rank, tuning.lora_targets(job), tuning.lora_dropout(job), tuning.modules_trained_beside_lora(job)
+    )
 
 
 def _optimizer(job: Job) -> Optimizer:

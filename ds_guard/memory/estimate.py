@@ -38,6 +38,7 @@ class TracedModel:
     attention: str | None = None
     checkpointable_layers: int = 0
     omissions: tuple[Omission, ...] = ()
+    assumed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Lora:
     targets: tuple[str, ...] | None = ("all-linear",)
     """None leaves the choice to PEFT, which has a default for each architecture."""
     dropout: float = 0.0
+    also_trained: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 _LENGTHS = (
     *("max_seq_length", "max_length", "model_max_length", "cutoff_len", "sequence_len", "block_size"),
-    *("max_seq_len", "seq_length", "seq_len", "max_source_length"),
+    *("max_seq_len", "seq_length", "seq_len"),
 )
+_PARTS_OF_A_ROW = (("max_source_length", "max_prompt_length"), ("max_target_length", "max_completion_length"))
 _METHODS = ("finetuning_type", "tuner_type", "train_type", "sft_type", "adapter")
 _LORA_SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora", "use_qlora", "lora")
 _LORA_BY_DEFAULT = ("llamafactory", "swift")
@@ -22,7 +23,12 @@ _FOUR_BIT_SWITCHES = ("load_in_4bit", "q_lora", "use_qlora", "use_4bit_quantizat
 _BITS = ("quantization_bit", "quant_bits", "bits")
 _FLASH_SWITCHES = ("flash_attention", "use_flash_attn", "use_flash_attention_2", "flash_attn")
 _ATTENTIONS = {"sdpa": "sdpa", "eager": "eager", "disabled": "eager", "fa2": "flash", "fa3": "flash"}
-_MAY_FREEZE = re.compile(r"lora|peft|adapter|freez|frozen|trainable|tune_|_tuning|galore|badam|apollo|lisa")
+_FREEZES = re.compile(r"(?!.*(?:vit|vis|aligner|projector|audio))(?:freeze|unfrozen|fix_llm).*|pre_seq_len")
+_FREEZES_IN_CODE = re.compile(r"get_peft_model\(|LoraConfig\(|requires_grad(?:_\(| *= *)False")
+_MAY_FREEZE = re.compile(
+    r"lora|peft|adapter|freez|frozen|trainable|tune_|_tuning|galore|badam|apollo|lisa|^fix_|prefix_|pre_seq"
+    r"|virtual_tokens|ptuning"
+)
 _MAY_FREEZE_IN_CODE = re.compile(r"lora|peft|requires_grad|freez|frozen", re.IGNORECASE)
 _MAY_SHRINK = re.compile(r"quant|[48]_?bit|^bits$|q_?lora|gptq|awq|fp8|num_hidden_layers|config_overrides")
 _MAY_SHRINK_IN_CODE = re.compile(
@@ -38,15 +44,25 @@ def first(job: Job, names: tuple[str, ...], convert: Convert) -> Value:
 
 
 def sequence_length(job: Job) -> Value:
-    return first(job, _LENGTHS, as_int)
+    if (whole := first(job, _LENGTHS, as_int)).given:
+        return whole
+    parts = [first(job, names, as_int) for names in _PARTS_OF_A_ROW]
+    return parts[0]._replace(value=sum(part.value or 0 for part in parts) or UNKNOWN)
+
+
+def micro_batch(job: Job) -> Value:
+    """For a script that cannot be seen to hand it to DeepSpeed."""
+    return first(
+        job, ("per_device_train_batch_size", "micro_batch_size", "train_micro_batch_size_per_gpu"), as_int
+    )
 
 
 def gradient_checkpointing(job: Job) -> Value:
     """TRL, LLaMA-Factory and ms-swift turn it on by default."""
     if (off := first(job, ("disable_gradient_checkpointing", "no_gradient_checkpointing"), as_bool)).is_known:
         return off._replace(value=not off.value)
-    is_default = job.trainer.uses_trl or job.launch.framework in _LORA_BY_DEFAULT
-    return job.argument("gradient_checkpointing", _as_switch, is_default)
+    given = first(job, ("activation_checkpointing", "gradient_checkpointing"), _as_switch)
+    return given if given.given else Value(job.trainer.uses_trl or job.launch.framework in _LORA_BY_DEFAULT)
 
 
 def uses_lora(job: Job) -> bool:
@@ -71,13 +87,21 @@ def lora_dropout(job: Job) -> float:
 
 def lora_targets(job: Job) -> tuple[str, ...] | None:
     """None for PEFT's default, which is TRL's."""
-    given = first(job, ("lora_target_modules", "lora_target", "target_modules"), lambda value: value).value
-    names = tuple(
-        re.findall(r"[\w.-]+", " ".join(map(str, given)) if isinstance(given, list) else str(given or ""))
-    )
+    names = _names(job, ("lora_target_modules", "lora_target", "target_modules"))
     if names and names not in (("all",), ("ALL",)) and not job.argument("lora_target_linear", as_bool).value:
         return names
     return None if job.trainer.uses_trl and not names else ("all-linear",)
+
+
+def modules_trained_beside_lora(job: Job) -> tuple[str, ...]:
+    return _names(job, ("lora_modules_to_save", "modules_to_save", "additional_target"))
+
+
+def _names(job: Job, spellings: tuple[str, ...]) -> tuple[str, ...]:
+    given = first(job, spellings, lambda value: value).value
+    return tuple(
+        re.findall(r"[\w.-]+", " ".join(map(str, given)) if isinstance(given, list) else str(given or ""))
+    )
 
 
 def quantized_bits(job: Job) -> int | None:
@@ -97,11 +121,19 @@ def attention(job: Job) -> Value:
 
 
 def freezes_some_weights(job: Job) -> bool:
-    flags = job.launch.arguments.given.items()
-    asked = any(
-        name.startswith(("freeze", "unfrozen")) and str(one.value).lower() not in _OFF for name, one in flags
+    """By a flag or in the script's code, and not through LoRA that the flags describe."""
+    flags, script = job.launch.arguments.given.items(), job.launch.script
+    is_asked = any(_FREEZES.fullmatch(name) and str(one.value).lower() not in _OFF for name, one in flags)
+    is_switched = first(job, (*_METHODS, *_LORA_SWITCHES), str).given is not None
+    is_in_code = (
+        script is not None and not is_switched and bool(_FREEZES_IN_CODE.search(script.document.text))
     )
-    return not uses_lora(job) and (asked or first(job, _METHODS, as_text).value == "freeze")
+    return not uses_lora(job) and (is_asked or is_in_code or first(job, _METHODS, as_text).value == "freeze")
+
+
+def only_evaluates(job: Job) -> bool:
+    trains, *others = (job.argument(name, as_bool) for name in ("do_train", "do_eval", "do_predict"))
+    return not trains.value and (trains.given is not None or any(other.value for other in others))
 
 
 def may_freeze_weights(job: Job) -> bool:
@@ -126,6 +158,14 @@ def may_shrink_weights(job: Job) -> bool:
 
 def _is_hinted(job: Job, in_flags: re.Pattern[str], in_code: re.Pattern[str]) -> bool:
     flags, script = job.launch.arguments.given.items(), job.launch.script
+    words = [word.text for word in job.launch.command.words] if job.launch.command else []
+    # A script that cannot be read has only its name to go by.
+    if any(
+        in_flags.search(word.rpartition("/")[2].lower().replace("tune_", ""))
+        for word in words
+        if word.endswith(".py")
+    ):
+        return True
     if any(
         in_flags.search(name) and (one.value is UNKNOWN or str(one.value).lower() not in _OFF)
         for name, one in flags

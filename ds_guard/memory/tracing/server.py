@@ -98,6 +98,8 @@ def _explained(error: BaseException) -> UsageError:
         return UsageError(f"the estimate needs {(error.name or '').partition('.')[0]}: {extra}")
     torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or os.devnull) + os.sep
     outside = [one for one in frames if one not in own and not one.filename.startswith((torch, "<"))]
+    if outside and outside[-1].name == "forward" and f"{os.sep}deepspeed{os.sep}" in outside[-1].filename:
+        outside = []  # the engine only called a model that is made of torch's own modules
     where = f" ({os.path.basename(outside[-1].filename)}:{outside[-1].lineno})" if outside else ""
     reason = " ".join(str(error).split())[:400]
     return UsageError(f"the job failed in the trace{where}: {type(error).__name__}: {reason}")

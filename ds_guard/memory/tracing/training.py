@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
@@ -87,10 +88,13 @@ def _start_engine(workload: Workload, subject: Subject) -> Any:
     for weight in trainable:
         weight.register_hook(lambda gradient: label(gradient, "gradients"))
     config = subject.config | {"gradient_accumulation_steps": min(workload.accumulation, _MOST_MICRO_BATCHES)}
+    groups: Any = trainable
+    if any(map(is_moe_param, trainable)):
+        groups = split_params_into_different_moe_groups_for_optimizer({"params": trainable, "name": "all"})
     if config.get("optimizer"):
-        given = {"model_parameters": trainable}
+        given = {"model_parameters": groups}
     else:
-        given = {"optimizer": build_optimizer(workload, trainable)}
+        given = {"optimizer": build_optimizer(workload, groups)}
         config["zero_allow_untested_optimizer"] = True
     engine = deepspeed.initialize(model=subject.module, config=config, **given)[0]
     _label_state(engine)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import copy
 import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ _AUTO_CLASSES = ("CausalLM", "ImageTextToText", "Seq2SeqLM", "MaskedLM")
 _LABELS_A_ROW = ("ForSequenceClassification",)
 _LABELS_A_TOKEN = ("LM", "LMHeadModel", "ForConditionalGeneration", "ForTokenClassification")
 _HAS_OWN_KERNELS = re.compile("Mamba|DeltaNet|LinearAttention|Rwkv")
+_POSITIONS = re.compile(r"\.(?:wpe|position_embeddings|embed_positions)$")
 _OWN_FILE = "give it as --model FILE.py:NAME, with an example input"
 # Transformers refers to it weakly, and partitions a model only while it lives.
 _kept: list[Any] = []
@@ -47,6 +50,15 @@ def build(workload: Workload, device: torch.device) -> Subject:
     if "input_ids" not in inspect.signature(model.forward).parameters or model.main_input_name != "input_ids":
         raise UsageError(f"{name} does not take tokens: {_OWN_FILE}")
     length = _sequence_length(workload, text)
+    for table_name, table in model.named_modules():
+        if (
+            isinstance(table, torch.nn.Embedding)
+            and _POSITIONS.search(table_name)
+            and length > table.num_embeddings
+        ):
+            raise UsageError(
+                f"{name} has {table.num_embeddings:,} positions, fewer than a row's {length:,} tokens"
+            )
     if workload.is_4bit:
         # ZeRO-3 gathers weights in one buffer, so it needs them packed into the dtype of the others.
         four_bit.quantize(model, DTYPES[workload.precision] if workload.stage == 3 else torch.uint8, device)
@@ -82,6 +94,9 @@ def _read_config(workload: Workload) -> Any:
             raise UsageError(
                 f"{workload.model} needs code of its own; --trust-remote-code lets it run"
             ) from None
+        file = Path(workload.model, "config.json")
+        if file.is_file() and file.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16)):
+            raise UsageError(f"{file} starts with a byte order mark, which Transformers refuses") from None
         reason = " ".join(str(error).split()).partition(". ")[0]
         raise UsageError(f"cannot read the config.json of {workload.model}: {reason}") from None
 
@@ -165,7 +180,14 @@ def _with_lora(model: Any, workload: Workload, name: str) -> Any:
     task = "SEQ_CLS" if name.endswith(_LABELS_A_ROW) else "CAUSAL_LM" if name.endswith("CausalLM") else None
     chosen = "all-linear" if targets == ("all-linear",) else targets and list(targets)
     return get_peft_model(
-        model, LoraConfig(r=rank, target_modules=chosen, lora_dropout=dropout, task_type=task)
+        model,
+        LoraConfig(
+            r=rank,
+            target_modules=chosen,
+            lora_dropout=dropout,
+            modules_to_save=list(workload.lora.also_trained) or None,
+            task_type=task,
+        ),
     )
 
 

@@ -27,6 +27,23 @@ def encoder(sequence_length=8):
     layer = torch.nn.TransformerEncoderLayer(1024, 8, batch_first=True)
     return torch.nn.TransformerEncoder(layer, 4), torch.randn(1, sequence_length, 1024)
 
+def rows_second():
+    return torch.nn.TransformerEncoderLayer(64, 8), torch.randn(2048, 1, 64)
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        self.first = torch.nn.Linear(512, 512)
+        self.experts = MoE(512, torch.nn.Linear(512, 512), 8, ep_size=4)
+
+    def forward(self, input):
+        return self.experts(self.first(input))[0]
+
+def experts(micro_batch):
+    return Experts(), torch.randn(micro_batch, 64, 512)
+
 def without_example():
     return torch.nn.Linear(2, 2)
 
@@ -96,8 +113,11 @@ def test_a_model_of_ones_own(estimator, workload, tmp_path):
     assert long.phases["forward"].parts["activations"] == pytest.approx(
         2 * short.phases["forward"].parts["activations"], rel=0.02
     )
+    experts = estimator.estimate(replace(own, model=f"{tmp_path}/own.py:experts", sequence_length=None))
+    assert experts.model.parameters == pytest.approx(3 * 512**2, rel=0.02)  # two of eight on each rank
     for name, cause in [
         ("without_example", "example input"),
+        ("rows_second", "first dimension is 2048"),
         ("picky", "values of activations"),
         ("no", "'no'"),
     ]:

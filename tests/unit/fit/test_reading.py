@@ -47,7 +47,7 @@ FORMS = {
     "script": ("run.sh", {"run.sh": f"{LAUNCH}\n"}),
     "variables": (
         "run.sh",
-        {"run.sh": f"BS=4\n{LAUNCH.replace('size 4', 'size=$BS')} --attn_implementation eager\n"},
+        {"run.sh": f"BS=4\n{LAUNCH.replace('size 4', 'size $BS')} --attn_implementation eager\n"},
     ),
     "here-document": (
         "run.sh",
@@ -92,6 +92,22 @@ def test_a_slurm_job_supplies_everything():
         "adafactor",
     )
     assert (asked.gpu, asked.host_bytes, asked.assumed) == ("a100-40", 256 * GIB, ())
+
+
+def test_a_script_that_cannot_be_seen_still_gives_its_batch_precision_and_lengths():
+    write({"a.yaml": ACCELERATE})
+    flags = "--model_name_or_path m --per_device_train_batch_size 32 --activation_checkpointing"
+    flags += " --max_source_length 64 --max_target_length 2048 --lora_r 8 --lora_modules_to_save lm_head"
+    job = question(f"accelerate launch --config_file a.yaml sft.py {flags}").workload
+    assert (job.micro_batch, job.precision, job.sequence_length) == (32, "bf16", 2112)
+    assert (job.gradient_checkpointing, job.lora.also_trained) == (True, ("lm_head",))
+    job = question("trl sft --accelerate_config a.yaml --model_name_or_path m").workload
+    assert (job.precision, job.gradient_checkpointing) == ("bf16", True)
+
+
+def test_lora_in_the_scripts_code_is_named():
+    write({"train.py": "from transformers import Trainer\nmodel = get_peft_model(model, config)\n"})
+    assert [omission.needs_more for omission in question(LAUNCH).omissions] == [False]
 
 
 def test_flags_go_before_the_launch_and_what_is_open_is_named():

@@ -31,6 +31,10 @@ def test_the_size_may_come_from_the_settings(tmp_path, monkeypatch, capsys):
         {"launch.sh": FILES["launch.sh"].replace("--bf16", f"--bf16 {flags}")}
         for flags in (
             "--lora_r 8",
+            "--do_predict",
+            "--do_train false",
+            "--pre_seq_len 128",
+            "--fix_llm True",
             "--load_in_4bit",
             "--freeze_backbone True",
             "--tensor_parallel_size 2",
@@ -38,6 +42,7 @@ def test_the_size_may_come_from_the_settings(tmp_path, monkeypatch, capsys):
         )
     ]
     + [
+        {"launch.sh": FILES["launch.sh"].replace("train.py", "finetune_lora.py")},
         {"train.py": "from peft import get_peft_model\nfrom transformers import Trainer\n"},
         {"model/config.json": json.dumps(MODEL | {"model_type": "brand_new"})},
         {"model/config.json": json.dumps(MODEL | {"quantization_config": {"bits": 4}})},

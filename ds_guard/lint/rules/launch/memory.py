@@ -39,7 +39,9 @@ def _states(job: Job) -> States | None:
     is_partly_offloaded = run.value("zero_optimization.offload_optimizer.ratio") not in (None, 1)
     return States(
         parameters,
-        trainable=0 if tuning.may_freeze_weights(job) or is_partly_offloaded else parameters,
+        trainable=0
+        if tuning.may_freeze_weights(job) or tuning.only_evaluates(job) or is_partly_offloaded
+        else parameters,
         stage=run.stage,
         world_size=ranks or math.inf,
         ranks_per_node=nodes.ranks_per_node(job) or 1,
