@@ -71,6 +71,7 @@ test-releases: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/lint_speed.py
 	$(TWO_RANKS) -m benchmarks.step_overhead
+	$(TWO_RANKS) -m benchmarks.recovery_cost
 	$(BIN)/python -m benchmarks.fit_speed
 	$(BIN)/python -m benchmarks.fit_error
 	$(BIN)/python benchmarks/monitor_log.py

@@ -9,21 +9,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ds_guard._version import __version__
-from ds_guard.errors import ConfigError, NonFiniteError, UsageError, needs_extra
+from ds_guard.errors import ConfigError, DivergenceError, NonFiniteError, UsageError, needs_extra
 
 if TYPE_CHECKING:
     from ds_guard.config.fp16_model import GuardedFP16Config
     from ds_guard.config.guard_config import GuardConfig
     from ds_guard.events.incident import Incident
-    from ds_guard.integrations.install import install, uninstall
+    from ds_guard.integrations.install import attach, install, uninstall
     from ds_guard.lint.api import validate_config
     from ds_guard.lint.finding import Finding
-    from ds_guard.runtime.entry import attach, initialize
+    from ds_guard.runtime.entry import initialize
     from ds_guard.runtime.guard import Guard
     from ds_guard.runtime.metrics.means import finite_mean, token_weighted_loss
     from ds_guard.runtime.metrics.values import check_metrics
     from ds_guard.runtime.tensors.sanitizing import sanitize
     from ds_guard.runtime.tensors.stats import tensor_stats
+    from ds_guard.runtime.tracking import track
 
 _HOMES = {
     "Finding": "lint.finding",
@@ -31,7 +32,7 @@ _HOMES = {
     "GuardConfig": "config.guard_config",
     "GuardedFP16Config": "config.fp16_model",
     "Incident": "events.incident",
-    "attach": "runtime.entry",
+    "attach": "integrations.install",
     "check_metrics": "runtime.metrics.values",
     "finite_mean": "runtime.metrics.means",
     "initialize": "runtime.entry",
@@ -39,12 +40,14 @@ _HOMES = {
     "sanitize": "runtime.tensors.sanitizing",
     "tensor_stats": "runtime.tensors.stats",
     "token_weighted_loss": "runtime.metrics.means",
+    "track": "runtime.tracking",
     "uninstall": "integrations.install",
     "validate_config": "lint.api",
 }
 
 __all__ = [
     "ConfigError",
+    "DivergenceError",
     "Finding",
     "Guard",
     "GuardConfig",
@@ -61,6 +64,7 @@ __all__ = [
     "sanitize",
     "tensor_stats",
     "token_weighted_loss",
+    "track",
     "uninstall",
     "validate_config",
 ]

@@ -36,3 +36,7 @@ class NonFiniteError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.step, self.incident)
+
+
+class DivergenceError(NonFiniteError):
+    """The values are finite, but the loss has gone wrong and stays wrong."""

@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         required=True,
-        metavar="FILE.py:NAME",
-        help="a function or class that builds the model without arguments; MODULE:NAME works too",
+        metavar="MODEL",
+        help="FILE.py:NAME or MODULE:NAME of what builds the model, or a Transformers folder or name",
     )
     parser.add_argument(
-        "--weights", type=Path, help="a state dict, a safetensors file or DeepSpeed's model states"
+        "--weights", type=Path, help="a state dict, safetensors, DeepSpeed's model states, or a LoRA adapter"
     )
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
 
@@ -77,10 +77,17 @@ def _verdict(outcome: Outcome) -> list[str]:
     from ds_guard.runtime.reporting.wording import describe_origin
 
     culprit = outcome.finding.culprit
+    is_certain = bool(outcome.replay.fingerprints) and not outcome.other_weights
     if culprit is None:
-        return ["no fault with these weights" if outcome.other_weights else str(outcome.finding.reason)]
+        doubt = "inconclusive: no fault with these weights, which may not be those that had it"
+        return [str(outcome.finding.reason) if is_certain else doubt]
     origin = Origin(phase=culprit.phase, module=culprit.module, detail=culprit.detail)
-    lines = [f"origin   {describe_origin(origin, culprit.samples or [])}"]
+    lines = (
+        [] if is_certain else ["inconclusive: these weights have a fault, which may not be the incident's"]
+    )
+    lines.append(
+        f"{'origin ' if is_certain else 'origin?'}  {describe_origin(origin, culprit.samples or [])}"
+    )
     if culprit.source:
         file, _, number = culprit.source.rpartition(":")
         lines += [f"source   {culprit.source}", f"         {linecache.getline(file, int(number)).strip()}"]

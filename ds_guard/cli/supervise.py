@@ -26,7 +26,7 @@ DEFAULT_RUN_DIR = "ds_guard_run"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND..."
-    parser.epilog = "Exits with 0 when the command finally succeeds, 1 on giving up, and 128+N on signal N."
+    parser.epilog = "Exits with 0 on success, 1 on giving up or ending diverged, and 128+N on signal N."
 
     def add(flag: str, kind: Any, metavar: str, text: str) -> None:
         default = getattr(Options, flag[2:].replace("-", "_"), None)
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recover",
         _profiles,
         "LIST",
-        f"profiles to try in order after NaN or inf: {','.join(PROFILES)} or all",
+        f"the profiles allowed after NaN or divergence: {','.join(PROFILES)} or all",
     )
     add("--on-success", str, "COMMAND", "a shell command to run once the manifest is written")
     parser.add_argument(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -21,6 +22,14 @@ class GuardConfig(BaseModel):
         default=0.5, gt=0, le=1, description="Raise when more than this share of `window` steps was bad."
     )
     window: int = Field(default=200, ge=1, description="How many recent steps the shares look at.")
+    on_divergence: Literal["warn", "raise", "rollback", "off"] = Field(
+        default="warn", description="What a finite loss that has gone wrong and stays wrong leads to."
+    )
+    snapshot_every: int = Field(default=100, ge=1, description="Steps between the snapshots for a rollback.")
+    max_rollbacks: int = Field(default=3, ge=1, description="Raise after this many rollbacks to one step.")
+    quarantine: bool = Field(default=False, description="Leave out an example that caused a fault.")
+    max_quarantined: int = Field(default=1000, ge=1, description="The most examples that are left out.")
+    show_tokens: bool = Field(default=False, description="Quote the text around an offending token.")
     run_dir: Path | None = Field(
         default=None, description="Where events are written. `DS_GUARD_RUN_DIR` is used when unset."
     )
@@ -66,3 +75,9 @@ class GuardConfig(BaseModel):
     finite_mean: bool = Field(
         default=True, description="Leave non-finite ranks out of averaged losses; False gives plain means."
     )
+
+
+def with_settings(guard: GuardConfig | None, settings: Mapping[str, Any]) -> GuardConfig | None:
+    """What a callback was given, as a config or as keywords. None if it was given nothing."""
+    given = guard.model_dump(exclude_unset=True) if guard else {}
+    return GuardConfig(**{**given, **settings}) if guard or settings else None

@@ -37,7 +37,7 @@ class SkipCount:
 
     def add_incident(self, event: IncidentEvent) -> None:
         # The step at which the guard raises is not applied either, and DeepSpeed counts it as skipped.
-        if event.incident.action in ("skipped", "raised"):
+        if event.incident.action in ("skipped", "raised", "rolled-back"):
             self._incidents += 1
             self._counted += event.step > self._counted_until
 
@@ -60,6 +60,8 @@ class EngineSummary:
     """The highest peak of any attempt. A script may reset the counters in between."""
     consecutive: int = 0
     skips: SkipCount = field(default_factory=SkipCount)
+    divergence: IncidentEvent | None = None
+    """Until the loss recovers, or the run goes back to before it."""
     has_finished: bool = False
     is_current: bool = True
     """False once it has ended and another engine has been started."""
@@ -79,6 +81,7 @@ class EngineSummary:
             self.furthest_step = 0
         self.start, self.stop, self.consecutive = event, None, 0
         self.total_steps = event.total_steps or self.total_steps
+        self.divergence = None if event.guard.get("on_divergence") == "off" else self.divergence
         self.move_to(event.step)
 
     def add_progress(self, event: ProgressEvent) -> None:
@@ -88,12 +91,21 @@ class EngineSummary:
         if event.memory and (self.memory is None or event.memory.peak >= self.memory.peak):
             self.memory = event.memory
         self.skips.add_progress(event)
-        self.move_to(event.step)
+        self.train_from(event.step)
 
     def add_incident(self, event: IncidentEvent) -> None:
         self.consecutive = event.incident.consecutive
         self.skips.add_incident(event)
         self.move_to(event.step)
+        if event.incident.action == "rolled-back":
+            self.divergence, self.consecutive = None, 0
+        elif event.incident.kind == "divergence":
+            self.divergence = event
+
+    def train_from(self, step: int) -> None:
+        if self.divergence and step <= (self.divergence.incident.healthy_until or 0):
+            self.divergence = None
+        self.move_to(step)
 
     def move_to(self, step: int) -> None:
         if self.stop and step > self.stop.step:  # the script caught the error and went on

@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Kind = Literal["gradient", "overflow", "loss", "input", "spike"]
-Action = Literal["skipped", "raised", "masked", "applied"]
-Phase = Literal["input", "forward", "loss", "backward", "reduction"]
+Kind = Literal["gradient", "overflow", "loss", "input", "spike", "divergence"]
+Action = Literal["skipped", "raised", "masked", "applied", "rolled-back"]
+Phase = Literal["input", "forward", "loss", "backward", "reduction", "reference", "generation"]
 
 
 class Record(BaseModel):
@@ -37,6 +37,27 @@ class Origin(Record):
     detail: str = ""
 
 
+class Example(Record):
+    """The example that stood in a faulty row. None stands for what is not known."""
+
+    index: int | None = None
+    """In the dataset, or the place in a stream."""
+    position: int | None = None
+    """The first offending token, from 0 within the example."""
+    rank: int = 0
+    row: int = 0
+    part: int | None = None
+    """In a packed row, how many examples stand before it."""
+    side: Literal["chosen", "rejected"] | None = None
+    is_from_stream: bool = False
+    loader_index: int | None = None
+    """It differs from `index` where a trainer has packed or reordered the user's dataset."""
+    dataset_size: int | None = None
+    """Of the loader's dataset."""
+    is_quarantined: bool = False
+    text: str | None = None
+
+
 class Incident(Record):
     step: int
     kind: Kind
@@ -53,6 +74,9 @@ class Incident(Record):
     """Why `origin` is None."""
     samples: list[int] = []
     """Rows of the faulty micro-batch, from 0."""
+    examples: list[Example] = []
+    is_data_fault: bool | None = None
+    """Whether these examples fail where others do not. None if that was not tried."""
     loss: float | None = None
     loss_scale: float | None = None
     consecutive: int = 0
@@ -60,3 +84,7 @@ class Incident(Record):
     summary: str = ""
     hint: str = ""
     replay_file: str | None = None
+    healthy_until: int | None = None
+    """After divergence or a rollback: the last step whose weights were healthy."""
+    last_good_checkpoint: str | None = None
+    rolled_back_to: int | None = None

@@ -72,12 +72,25 @@ class IncidentEvent(BaseEvent):
     type: Literal["incident"] = "incident"
     incident: Incident
 
+    @property
+    def message(self) -> str:
+        incident = self.incident
+        good = incident.last_good_checkpoint
+        healthy = f"the weights were healthy until step {incident.healthy_until}; " + (
+            f"the last checkpoint from then is {good}" if good else "no checkpoint from then is left"
+        )
+        return "\n".join(
+            filter(
+                None, [incident.summary, None if incident.healthy_until is None else healthy, incident.hint]
+            )
+        )
+
 
 class NoticeEvent(BaseEvent):
-    """A tensor near overflow, a suspect metric, ranks left out of a mean, or a rank that lags."""
+    """A tensor near overflow, a suspect metric, ranks left out of a mean, a lagging rank, or a recovery."""
 
     type: Literal["notice"] = "notice"
-    topic: Literal["range", "metric", "left-out", "hang", "slow-rank", "zero-loss"]
+    topic: Literal["range", "metric", "left-out", "hang", "slow-rank", "zero-loss", "recovered"]
     message: str
     ranks: list[int] = []
     consecutive: int = 0
@@ -94,7 +107,7 @@ class CheckpointEvent(BaseEvent):
 
 class StopEvent(BaseEvent):
     type: Literal["stop"] = "stop"
-    reason: Literal["finished", "nonfinite", "config", "error", "signal", "gave-up"]
+    reason: Literal["finished", "nonfinite", "diverged", "config", "error", "signal", "gave-up"]
     message: str = ""
     source: Literal["guard", "supervisor"] = "guard"
 
@@ -103,7 +116,7 @@ class RestartEvent(BaseEvent):
     """Written by the supervisor when attempt `attempt` has failed and another follows."""
 
     type: Literal["restart"] = "restart"
-    cause: Literal["nonfinite", "crash", "stall"]
+    cause: Literal["nonfinite", "diverged", "crash", "stall"]
     message: str = ""
     exit_code: int | None = None
     profiles: list[str] = []

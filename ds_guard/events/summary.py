@@ -100,6 +100,14 @@ class RunSummary:
         return max(self.main.consecutive, self._metric_streak)
 
     @property
+    def divergence(self) -> IncidentEvent | None:
+        return next(filter(None, (engine.divergence for engine in self.engines.values())), None)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.divergence is not None or (self.stop is not None and self.stop.reason == "diverged")
+
+    @property
     def guard_stop(self) -> StopEvent | None:
         """One engine's failure outranks another's orderly exit, and the guard's own outranks its echoes."""
         failures = (engine.stop for engine in self.engines.values() if engine.stop)
@@ -110,13 +118,15 @@ class RunSummary:
         return self.supervisor_stop or self.guard_stop
 
     @property
-    def trouble(self) -> StopEvent | RestartEvent | NoticeEvent | None:
+    def trouble(self) -> StopEvent | RestartEvent | NoticeEvent | IncidentEvent | None:
         """The event that best explains why the run is not training well."""
         stop = self.stop
         if stop is None:
-            return self.hang or self.pending_restart or self.zero_loss or self.slow_rank
+            return self.hang or self.pending_restart or self.divergence or self.zero_loss or self.slow_rank
         if stop.reason == "finished":
-            return self.zero_loss
+            return self.divergence or self.zero_loss
+        if stop.reason == "diverged" and stop.source == "supervisor":
+            return self.divergence or stop
         # A timeout or a signal that ends a hang says less than the diagnosis of it.
         return self.hang if self.hang and stop.reason in ("error", "signal") else stop
 
@@ -239,6 +249,8 @@ class RunSummary:
             self.slow_rank = event
         elif topic == "zero-loss":
             self.zero_loss = event
+        elif topic == "recovered":
+            self._engine(event).divergence = None
         elif topic == "metric":
             self.nonfinite_metrics += 1
             self._metric_streak = event.consecutive
@@ -253,7 +265,7 @@ class RunSummary:
         else:
             engine = self._engine(event)
             engine.skips.start_over(from_zero=False)
-            engine.move_to(event.step)
+            engine.train_from(event.step)
 
     def _add_stop(self, event: StopEvent) -> None:
         if event.source == "supervisor":

@@ -32,6 +32,9 @@ class Plan(Record):
     overlay: dict[str, Any] = {}
     learning_rate_factor: float = 1.0
     reset_optimizer: bool = False
+    quarantine: bool = False
+    bad_steps_to_pass: int = 0
+    """How many steps may be skipped past the limits, while the data are at fault."""
     supervisor: ProcessId | None = None
     slurm_job: str | None = None
 

@@ -1,14 +1,25 @@
-"""`install` and `uninstall`: every change that ds_guard makes to other libraries' modules and classes."""
+"""`attach`, `install` and `uninstall`: the ways to guard an engine that a framework builds."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from ds_guard.integrations.frameworks import join_frameworks
 from ds_guard.integrations.trainer_restarts import release_trainers, supervise_trainers
-from ds_guard.runtime.entry import Settings, replace_initialize, restore_initialize
+from ds_guard.integrations.trl import forget_packing, remember_packing
+from ds_guard.runtime.entry import Settings, attach_guard, replace_initialize, restore_initialize
+from ds_guard.runtime.guard import Guard
+
+
+def attach(engine: Any, guard: Settings = None) -> Guard:
+    """Guard an engine that exists already. Call it on every rank. An engine keeps its first guard."""
+    return attach_guard(engine, guard, join_frameworks)
 
 
 def install(guard: Settings = None) -> None:
     """Make every later `deepspeed.initialize` behave as `ds_guard.initialize`, whoever calls it."""
-    replace_initialize(guard)
+    replace_initialize(guard, join_frameworks)
+    remember_packing()
     supervise_trainers()
 
 
@@ -16,3 +27,4 @@ def uninstall() -> None:
     """Undo `install`, and any change to Trainer's class. Engines that have a guard keep it."""
     restore_initialize()
     release_trainers()
+    forget_packing()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -12,13 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
-from ds_guard.config.guard_config import GuardConfig
+from ds_guard.config.guard_config import GuardConfig, with_settings
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.files import replace_file
+from ds_guard.integrations.frameworks import calling, join_frameworks
 from ds_guard.integrations.trainer_restarts import supervise_trainers
+from ds_guard.integrations.trl import remember_packing
 from ds_guard.runtime.adapters.optimizers import is_partitioned
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.collectives import RankGroup, group_size, own_rank
@@ -43,8 +44,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, guard: GuardConfig | None = None, **settings: Any) -> None:
-        given = guard.model_dump(exclude_unset=True) if guard else {}
-        self._given = GuardConfig(**{**given, **settings}) if guard or settings else None
+        self._given = with_settings(guard, settings)
         self.guard: Guard | None = None
         """The engine's guard, once training has begun under DeepSpeed."""
         self._trainer: Any = None
@@ -58,6 +58,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._overwrites = OverwriteNotes()
         self._patches = Patches()
         supervise_trainers()
+        remember_packing()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._join_trainer()
@@ -67,7 +68,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._metrics = None
         self._overwrites = OverwriteNotes()
         if self._trainer is not None and self._trainer.is_deepspeed_enabled:
-            from ds_guard.runtime.entry import attach
+            from ds_guard.integrations.install import attach
 
             engine = self._trainer.model_wrapped
             self.guard = guard_of(engine) or attach(engine, self._given)
@@ -131,7 +132,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         return self._recorder
 
     def _join_trainer(self) -> None:
-        trainer = _calling_trainer()
+        trainer = calling("transformers.trainer", "Trainer")
         if trainer is None or trainer is self._trainer:
             return
         self._trainer, self.guard, self._save_check = trainer, None, None
@@ -148,7 +149,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         """The engine is built, and a checkpoint loaded into it, before any callback hears of training."""
         from ds_guard.runtime.entry import initialize_replaced
 
-        with initialize_replaced(self._given):
+        with initialize_replaced(self._given, join_frameworks):
             return train(*args, **kwargs)
 
     def _around_training_step(self, step: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -209,13 +210,3 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._trainer.model, self._settings, recorder, RankGroup()
         )
         return self._save_check
-
-
-def _calling_trainer() -> Any:
-    """Callbacks are given neither the Trainer nor its engine, but the Trainer is always a caller."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None

@@ -39,10 +39,13 @@ def render_manifest(run_dir: Path, hashes: bool = True) -> str:
             saves[checkpoint_path(event)] = event
     main, stop = summary.main, summary.stop
     incidents = sorted([*summary.faults, *summary.overflows], key=lambda event: event.time)
+    has_ended_diverged = summary.has_diverged and stop is not None and stop.reason in ("finished", "diverged")
+    good = summary.divergence and summary.divergence.incident.last_good_checkpoint
     account = {
         "version": FORMAT_VERSION,
-        "outcome": stop.reason if stop else "unfinished",
-        "message": stop.message if stop else "",
+        "outcome": "diverged" if has_ended_diverged else stop.reason if stop else "unfinished",
+        "message": summary.explanation if has_ended_diverged else stop.message if stop else "",
+        "last_good_checkpoint": good and shown_path(good, run_dir),
         **_settings(main.start),
         "steps": {"last": main.step, "total": main.total_steps, "skipped": summary.skipped_steps},
         "memory": main.memory and main.memory.model_dump(),

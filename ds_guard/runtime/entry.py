@@ -19,6 +19,8 @@ from ds_guard.runtime.guard import Guard, guard_of
 from ds_guard.runtime.supervision.plan import current_plan, with_recovery_overlay
 
 Settings = GuardConfig | Mapping[str, Any] | None
+Join = Callable[[Any], None]
+"""Called with each engine that a framework has built, while that framework is still among the callers."""
 
 
 @dataclass
@@ -27,10 +29,14 @@ class _Replacement:
 
     original: Callable[..., Any]
     settings: GuardConfig | None = None
+    join: Join | None = None
     patches: Patches = field(default_factory=Patches)
 
     def around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return _initialize(original, args, kwargs, self.settings)
+        result = _initialize(original, args, kwargs, self.settings)
+        if self.join:
+            self.join(result[0])
+        return result
 
 
 _replacement: _Replacement | None = None
@@ -47,8 +53,7 @@ def initialize(*args: Any, guard: Settings = None, **kwargs: Any) -> tuple[Any, 
     return _initialize(_replacement.original, args, kwargs, _as_settings(guard) or _replacement.settings)
 
 
-def attach(engine: Any, guard: Settings = None) -> Guard:
-    """Guard an engine that exists already. Call it on every rank. An engine keeps its first guard."""
+def attach_guard(engine: Any, guard: Settings, join: Join) -> Guard:
     if not is_engine(engine):
         raise TypeError(f"attach takes a DeepSpeed engine, not {type(engine).__name__}")
     existing = guard_of(engine)
@@ -57,18 +62,19 @@ def attach(engine: Any, guard: Settings = None) -> Guard:
     settings = preflight.resolve_settings(config_of(engine), _as_settings(guard))
     if existing is None:
         engine.ds_guard = existing = Guard(engine, settings)
+        join(engine)
     elif guard is not None and settings.model_dump() != existing.settings.model_dump():
         existing.recorder.warn("this engine has a guard already, which keeps its settings")
     return existing
 
 
-def replace_initialize(guard: Settings) -> None:
+def replace_initialize(guard: Settings, join: Join | None) -> None:
     global _replacement
     settings = _as_settings(guard)
     if _replacement is None:
         _replacement = _Replacement(deepspeed.initialize)
         _replacement.patches.wrap(deepspeed, "initialize", _replacement.around)
-    _replacement.settings = settings
+    _replacement.settings, _replacement.join = settings, join
 
 
 def restore_initialize() -> None:
@@ -79,15 +85,15 @@ def restore_initialize() -> None:
 
 
 @contextmanager
-def initialize_replaced(guard: GuardConfig | None) -> Iterator[None]:
+def initialize_replaced(guard: GuardConfig | None, join: Join | None = None) -> Iterator[None]:
     """For the length of a block. An earlier replacement is kept."""
     earlier = _replacement
-    settings = earlier.settings if earlier else None
-    replace_initialize(guard or settings)
+    settings, earlier_join = (earlier.settings, earlier.join) if earlier else (None, None)
+    replace_initialize(guard or settings, join)
     try:
         yield
     finally:
-        replace_initialize(settings) if earlier else restore_initialize()
+        replace_initialize(settings, earlier_join) if earlier else restore_initialize()
 
 
 def _as_settings(guard: Settings) -> GuardConfig | None:

@@ -8,16 +8,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.errors import NonFiniteError
+from ds_guard.errors import ConfigError, NonFiniteError
 from ds_guard.events.incident import Action, Incident, TensorReport
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
 from ds_guard.runtime.adapters.seam import Seam
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import group_members, own_rank
+from ds_guard.runtime.diagnosis.examples import ExampleFinder
 from ds_guard.runtime.diagnosis.held import InputHolder
 from ds_guard.runtime.diagnosis.investigation import Investigator
 from ds_guard.runtime.diagnosis.live import LiveReplay
 from ds_guard.runtime.diagnosis.origin import OriginFinder
+from ds_guard.runtime.diagnosis.outside import OutsideValues
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.observation.activations import ActivationSampler
@@ -27,6 +29,9 @@ from ds_guard.runtime.observation.stages import StageBorders
 from ds_guard.runtime.observation.totals import LossReader, ReducedGradientReader
 from ds_guard.runtime.policy import Policy, StepFacts
 from ds_guard.runtime.recovery.buffers import BufferKeeper
+from ds_guard.runtime.recovery.quarantine import Quarantine
+from ds_guard.runtime.recovery.remedies import Remedies
+from ds_guard.runtime.recovery.rollback import Rollback
 from ds_guard.runtime.reporting.charts import MonitorCharts
 from ds_guard.runtime.reporting.incidents import report_incident
 from ds_guard.runtime.reporting.progress import ProgressReporter
@@ -37,6 +42,7 @@ from ds_guard.runtime.saves.state import CheckpointState
 from ds_guard.runtime.settings import reconcile
 from ds_guard.runtime.status import gather_status
 from ds_guard.runtime.supervision.callbacks import supervision_callbacks
+from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.kernels import kernel_for
 
 MAX_INCIDENTS = 100
@@ -67,12 +73,34 @@ class Guard:
         if conflict:
             self.recorder.stop("config", str(conflict))
             raise conflict
+        if (plan := current_plan()) and plan.quarantine:
+            self.settings = self.settings.model_copy(update={"quarantine": True})
         self._policy = Policy(self.settings, adapter.unsafe_to_skip)
+        self._set_up_remedies()
         self._metrics = MetricStreaks(self.settings, self.recorder)
         self._seam = Seam(adapter)
+        self.patches = self._seam.patches
+        """An integration adds its own wraps, which then end with the guard."""
         self._kernel = kernel_for(adapter.device, deferred)
         self._seam.open(self._make_callbacks(), self._update)
         self._announce()
+
+    def _set_up_remedies(self) -> None:
+        """Either may refuse, on all ranks, before anything has been wrapped."""
+        adapter, settings = self._adapter, self.settings
+        self._rollback = (
+            Rollback(adapter, settings, self._policy) if settings.on_divergence == "rollback" else None
+        )
+        try:
+            if self._rollback:
+                self.recorder.warn(self._rollback.describe_or_refuse())
+            self._quarantine = (
+                Quarantine(settings, self.recorder, adapter.ranks) if settings.quarantine else None
+            )
+        except ConfigError as error:
+            self.recorder.stop("config", str(error))
+            raise
+        self._remedies = Remedies(self._policy, self._quarantine, self._rollback)
 
     def _make_callbacks(self) -> list[Callback]:
         """They are called in this order. One that is None is not needed by this engine."""
@@ -85,16 +113,23 @@ class Guard:
         self.save_check = SaveCheck(engine.module, settings, recorder, adapter.ranks, engine)
         buffers, tracer = BufferKeeper(engine.module, settings), RealPassTracer(adapter, passes)
         activations = ActivationSampler(adapter) if threshold and adapter.computes_in_fp16 else None
+        replay, examples = LiveReplay(adapter, settings, buffers), ExampleFinder(adapter, settings)
         origins = OriginFinder(
-            adapter, settings, LiveReplay(adapter, settings, buffers), tracer, recorder.run_dir
+            adapter, settings, replay, tracer, recorder.run_dir, examples, self._is_quarantining
         )
-        self._investigator = Investigator(adapter, settings, gradients.names, origins)
+        self._investigator = Investigator(adapter, settings, gradients.names, origins, examples)
+        self._buffers, self.outside_values = buffers, OutsideValues()
         holds_inputs = (settings.diagnose or settings.save_replays) and not adapter.is_pipeline
         callbacks = [
             *supervision_callbacks(engine, recorder.run_dir),
             buffers,
             InputSanitizer(engine, settings, kernel) if settings.sanitize_inputs else None,
             InputHolder(adapter, settings.max_held_bytes) if holds_inputs else None,
+            replay if replay.keeps_healthy_batch else None,
+            examples,
+            self.outside_values,
+            self._quarantine,
+            self._rollback,
             activations,
             StageBorders(engine) if adapter.is_pipeline else None,
             gradients,
@@ -108,7 +143,16 @@ class Guard:
             recorder,
         ]
         needed = [callback for callback in callbacks if callback is not None]
-        return [*needed, CheckpointState(engine, recorder, policy, needed)]
+        self._checkpoints = CheckpointState(engine, recorder, policy, needed)
+        return [*needed, self._checkpoints]
+
+    def _is_quarantining(self) -> bool:
+        return self._quarantine is not None and self._quarantine.has_room
+
+    @property
+    def healthy_until(self) -> int | None:
+        """While the run has diverged, or may have: the last step whose weights were healthy."""
+        return self._policy.divergence.healthy_until
 
     @property
     def is_attached(self) -> bool:
@@ -157,6 +201,7 @@ class Guard:
         verdict = policy.judge(facts)
         if verdict.kind:
             step.incident = self._investigator.investigate(step, verdict)
+            verdict = self._remedies.revise(verdict, step.incident)
 
         # Where a skip of ours is unsafe, a routine overflow is left to DeepSpeed.
         if verdict.skip and (verdict.stop or not adapter.unsafe_to_skip):
@@ -166,15 +211,31 @@ class Guard:
         if not step.applied and step.incident is None:
             verdict = policy.revise_as_bad(facts)
             step.incident = self._investigator.after_deepspeed_skipped(step, verdict)
+            verdict = self._remedies.revise(verdict, step.incident)
 
         self.recorder.step = step.number
         self._seam.notify("after_update", step)
+        if policy.has_recovered and own_rank() == adapter.ranks.leader:
+            self.recorder.notice("recovered", "the loss is back at its earlier level, and has stayed there")
         if (incident := step.incident) is None:
             return None
         incident.action = "raised" if verdict.stop else self._action(incident, step.applied)
         incident.consecutive = policy.consecutive if verdict.counted else 0
+        if incident.kind == "divergence":
+            self._name_last_good_checkpoint(incident)
+        if self._rollback and incident.rolled_back_to is not None:
+            self._rollback.restore(incident.rolled_back_to)
+            self._buffers.after_weights_loaded()
+            policy.go_back_to(incident.rolled_back_to)
+            incident.action = "rolled-back"
         self._remember(incident)
         return report_incident(incident, verdict, adapter, self.settings, self.recorder)
+
+    def _name_last_good_checkpoint(self, incident: Incident) -> None:
+        """As the leader's disk has it. All ranks must call it."""
+        incident.healthy_until = step = self.healthy_until or 0
+        ranks, own = self._adapter.ranks, self._checkpoints.last_checkpoint_until(step)
+        (incident.last_good_checkpoint,) = ranks.share_from([ranks.leader], own)
 
     def _compare_with_other_ranks(self, step: Step) -> None:
         adapter = self._adapter
@@ -205,6 +266,7 @@ class Guard:
             masked_share=status.masked_tokens / (status.supervised_tokens or math.inf),
             loss=status.mean_loss(),
             grad_norm=step.grad_norm,
+            number=step.number,
         )
 
     def _action(self, incident: Incident, applied: bool) -> Action:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Action, Kind
+from ds_guard.runtime.recovery.divergence import DivergenceDetector
 
 _SPIKE_HISTORY = 100
 _SPIKE_WARM_UP = 10
@@ -31,6 +33,7 @@ class StepFacts:
     masked_share: float = 0.0
     loss: float | None = None
     grad_norm: float | None = None
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Verdict:
     stop: str | None = None
     """Why every rank raises after this step."""
     detail: str = ""
+    is_at_limit: bool = False
+    """The stop is for trouble that has lasted, so a remedy may take its place."""
 
     @property
     def action(self) -> Action:
@@ -97,8 +102,61 @@ class Policy:
         factor = settings.spike_factor
         watched = ("loss", "gradient norm") if factor else ()
         self._spikes = {name: SpikeDetector(factor or 0, settings.spike_patience) for name in watched}
+        self.divergence = DivergenceDetector()
+        self.has_recovered = False
+        """Whether the last step has cleared a verdict of divergence."""
+        self._has_reported_divergence = False
+        self._last_step = self._streak_began = 0
+
+    @property
+    def healthy_until(self) -> int | None:
+        """The last step whose weights were healthy, or None if nothing speaks against the present ones."""
+        # A step's gradients come from the weights of the step before it.
+        steps = (self.divergence.healthy_until, self._streak_began - 2 if self.consecutive else None)
+        return min((step for step in steps if step is not None), default=None)
 
     def judge(self, facts: StepFacts) -> Verdict:
+        self._last_step = facts.number
+        self._follow_loss(facts)
+        verdict = self._judge_values(facts)
+        is_news = self.divergence.verdict and not self._has_reported_divergence
+        return self._judge_divergence() if is_news and verdict.kind in (None, "spike") else verdict
+
+    def _follow_loss(self, facts: StepFacts) -> None:
+        loss, norm = facts.loss, facts.grad_norm or 0.0
+        if self._settings.on_divergence != "off" and loss is not None and math.isfinite(loss):
+            self.divergence.add(facts.number, loss, norm if math.isfinite(norm) else 0.0)
+        self.has_recovered = self._has_reported_divergence and self.divergence.verdict is None
+        self._has_reported_divergence &= not self.has_recovered
+
+    def _judge_divergence(self) -> Verdict:
+        found, wanted = self.divergence.verdict, self._settings.on_divergence
+        assert found is not None
+        self._has_reported_divergence = True
+        self.counts["divergence"] = self.counts.get("divergence", 0) + 1
+        detail = f"the loss went from {found.usual:.3g} to {found.loss:.3g}, high since step {found.since}"
+        stop = None if wanted == "warn" else f'on_divergence is "{wanted}"'
+        return Verdict("divergence", bool(stop), False, stop, detail, is_at_limit=wanted == "rollback")
+
+    def excuse(self, verdict: Verdict) -> None:
+        """The step that was just judged is not to count as bad."""
+        if verdict.counted:
+            self._recent_bad -= self._recent.pop()
+            self.consecutive = self._streak_before
+        self._masked_streak = 0
+
+    def forget_streak(self) -> None:
+        self.consecutive = self._masked_streak = self._recent_bad = 0
+        self._recent.clear()
+
+    def go_back_to(self, step: int) -> None:
+        self.forget_streak()
+        self.divergence.go_back_to(step)
+        self._has_reported_divergence = False
+        for detector in self._spikes.values():
+            detector.history.clear()
+
+    def _judge_values(self, facts: StepFacts) -> Verdict:
         kind, harmful, counted = self._classify(facts)
         detail = ""
         if kind is None and (detail := self._find_spike(facts)):
@@ -115,13 +173,16 @@ class Policy:
         if self._settings.on_nonfinite == "warn":
             return Verdict(kind, counted=counted, detail=detail)
         stop = self._reason_to_stop(facts, counted)
-        return Verdict(kind, harmful or stop is not None, counted, stop, detail)
+        must_raise = counted and (self._settings.on_nonfinite == "raise" or bool(self._unsafe_to_skip))
+        return Verdict(
+            kind, harmful or stop is not None, counted, stop, detail, bool(stop) and not must_raise
+        )
 
     def revise_as_bad(self, facts: StepFacts) -> Verdict:
         """The step was just judged healthy, but DeepSpeed skipped it."""
         self._recent.pop()
         self.consecutive = self._streak_before
-        return self.judge(replace(facts, bad_gradients=True))
+        return self._judge_values(replace(facts, bad_gradients=True))
 
     @staticmethod
     def _classify(facts: StepFacts) -> tuple[Kind | None, bool, bool]:
@@ -148,6 +209,7 @@ class Policy:
 
     def _count(self, bad: bool) -> None:
         self._streak_before = self.consecutive
+        self._streak_began = self._streak_began if self.consecutive else self._last_step
         self.consecutive = self.consecutive + 1 if bad else 0
         if len(self._recent) == self._recent.maxlen:
             self._recent_bad -= self._recent[0]
@@ -180,6 +242,8 @@ class Policy:
         """Plain values only, so that a checkpoint loads where ds_guard is not installed."""
         return {
             "consecutive": self.consecutive,
+            "streak_began": self._streak_began,
+            "divergence": self.divergence.state_dict(),
             "counts": dict(self.counts),
             "masked_streak": self._masked_streak,
             "recent": "".join("1" if bad else "0" for bad in self._recent),
@@ -191,6 +255,11 @@ class Policy:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.consecutive = int(state.get("consecutive", 0))
+        self._streak_began = int(state.get("streak_began", 0))
+        self.divergence.load_state_dict(
+            state.get("divergence", {}) if self._settings.on_divergence != "off" else {}
+        )
+        self._has_reported_divergence = False
         self.counts = dict(state.get("counts", {}))
         self._masked_streak = int(state.get("masked_streak", 0))
         self._recent = deque((flag == "1" for flag in state.get("recent", "")), maxlen=self._settings.window)

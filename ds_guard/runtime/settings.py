@@ -21,6 +21,7 @@ MAY_DIFFER = frozenset(
         "max_replay_bytes",
         "sanitize_inputs",
         "feature_names",
+        "show_tokens",
     }
 )
 """Each rank acts on these alone. On any other, ranks that differed would part ways at a collective."""

@@ -6,8 +6,7 @@ from pathlib import Path
 from tests.support.cpu import prepare_deepspeed
 
 
-def _fit(path, arguments):
-    import pytorch_lightning as lightning
+def strategy_on_this_rank(**options):
     import torch
     from pytorch_lightning.strategies import DeepSpeedStrategy
 
@@ -19,6 +18,13 @@ def _fit(path, arguments):
 
         def _configure_launcher(self):
             """The rank is already running."""
+
+    return OnTheRanksCpu(**options)
+
+
+def _fit(path, arguments):
+    import pytorch_lightning as lightning
+    import torch
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -34,7 +40,7 @@ def _fit(path, arguments):
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    strategy = OnTheRanksCpu(config=path)
+    strategy = strategy_on_this_rank(config=path)
     trainer = lightning.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, **quiet, **arguments)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=2))
     assert strategy.deepspeed_engine.global_steps >= 2

@@ -66,9 +66,13 @@ class RunRecord:
     def _state(self, is_idle: bool) -> State:
         summary, stop = self._summary, self._summary.stop
         if stop and stop.reason == "finished":
-            return "diverged" if summary.zero_loss else "finished"
+            return "diverged" if summary.zero_loss or summary.has_diverged else "finished"
         was_stopped_for_it = any(one and one.reason == "nonfinite" for one in (stop, summary.guard_stop))
-        if was_stopped_for_it or summary.consecutive_nonfinite >= summary.main.max_consecutive:
+        if (
+            was_stopped_for_it
+            or (summary.has_diverged and (stop or not is_idle))
+            or summary.consecutive_nonfinite >= summary.main.max_consecutive
+        ):
             return "diverged"
         if stop:
             return "stopped"

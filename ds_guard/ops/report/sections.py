@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_guard.events.ends import Ends
+from ds_guard.events.examples import describe_example
 from ds_guard.events.incident import Incident
 from ds_guard.events.models import IncidentEvent, RestartEvent
 from ds_guard.events.redaction import redact
@@ -19,7 +20,7 @@ _MOST_TENSORS = 16
 _MOST_NUMBERS = 16
 _OPEN_INCIDENTS = 3
 _INCIDENT_BYTES = 2_000_000
-_CAUSES = {"nonfinite": "NaN or inf", "crash": "crash", "stall": "stall"}
+_CAUSES = {"nonfinite": "NaN or inf", "diverged": "divergence", "crash": "crash", "stall": "stall"}
 
 
 def incident_id(event: IncidentEvent) -> str:
@@ -60,7 +61,14 @@ def _card(event: IncidentEvent, summary: RunSummary, is_open: bool) -> Markup:
         tag("span", clip(incident.summary or incident.kind)),
     )
     details = [
-        ("Origin", _origin(incident)),
+        ("Origin", None if incident.kind == "divergence" else _origin(incident)),
+        *(("Example", clip(describe_example(example))) for example in incident.examples[:_MOST_NUMBERS]),
+        ("Healthy until step", incident.healthy_until),
+        ("Rolled back to step", incident.rolled_back_to),
+        (
+            "Last good checkpoint",
+            incident.last_good_checkpoint and tag("code", clip(incident.last_good_checkpoint)),
+        ),
         ("Kind", incident.kind),
         ("Ranks", _listing(incident.ranks, incident.rank_count)),
         ("Samples", _listing(incident.samples)),
@@ -90,7 +98,7 @@ def _origin(incident: Incident) -> Markup | str:
 
 def _tensors(incident: Incident) -> Markup | None:
     shown = incident.tensors[:_MOST_TENSORS]
-    if not shown:
+    if not shown or (len(shown) > 1 and all(tensor.nan == tensor.numel for tensor in shown[:8])):
         return None
     rows = (
         (

@@ -44,7 +44,13 @@ def _unfinished(summary: RunSummary) -> Verdict:
         return Verdict("mixed", f"Restarted after step {trouble.step:,}: {cause}", details, rest)
     if trouble is summary.slow_rank:
         return Verdict("open", f"Slowed at {step}: {cause}", details, rest)
-    opening = _hung(summary) if trouble is summary.hang else f"Diverged by {step}"
+    opening = (
+        _hung(summary)
+        if trouble is summary.hang
+        else f"At {step}"
+        if trouble is summary.divergence
+        else f"Diverged by {step}"
+    )
     return Verdict("bad", f"{opening}: {cause}", details, rest)
 
 
@@ -60,6 +66,10 @@ def _stopped(summary: RunSummary, stop: StopEvent) -> Verdict:
     details = [clip(text, 1500) for text in dict.fromkeys(others) if text not in trouble.message]
     if trouble is summary.hang:
         return Verdict("bad", f"{_hung(summary)}: {cause}", details, rest)
+    if stop.reason == "diverged":
+        return Verdict(
+            "bad", f"{'Ended' if stop.source == 'supervisor' else 'Stopped'} at {step}: {cause}", [], rest
+        )
     if stop.reason in ("nonfinite", "config"):
         ranks = f" on {summary.faulty_ranks}" if summary.faulty_ranks else ""
         nonfinite = f"Stopped at {step}: NaN or inf values{ranks}"
@@ -86,8 +96,8 @@ def _finished(summary: RunSummary) -> Verdict:
         headline += f", through {survived}"
     if summary.applied_nonfinite:
         return Verdict("bad", f"{headline}, but the weights may be damaged", details)
-    if summary.zero_loss:
-        cause, rest = _cause_and_rest(summary.zero_loss.message)
+    if trouble := summary.divergence or summary.zero_loss:
+        cause, rest = _cause_and_rest(trouble.message)
         return Verdict("bad", f"{headline}, but {cause}", details, rest)
     if survived or ended_early or summary.topics["metric"]:
         return Verdict("mixed", headline, details)
@@ -102,6 +112,8 @@ def _harm(summary: RunSummary) -> list[str]:
         routine = min(skipped, summary.overflows.count)
         search = f" ({routine:,} in fp16's routine search for a loss scale)" if routine else ""
         sentences.append(f"Skipped {count(skipped, 'bad step')}{search}.")
+    if rollbacks := summary.actions["rolled-back"]:
+        sentences.append(f"Rolled back {count(rollbacks, 'time')}.")
     if masked := summary.actions["masked"]:
         sentences.append(f"Masked non-finite inputs in {count(masked, 'step')}.")
     if summary.applied_nonfinite:
@@ -128,7 +140,11 @@ def _way_on(summary: RunSummary, run_dir: Path) -> list[str]:
         arose = f" It arose in {clip(module, 200)}." if module else ""
         hint = f" Advice: {clip(incident.hint)}" if incident.hint else ""
         sentences.append(f"Last incident: {clip(incident.summary or incident.kind)}.{arose}{hint}")
-    if saved := summary.last_saved:
+    if summary.divergence and (good := summary.divergence.incident.last_good_checkpoint):
+        sentences.append(
+            f"The last checkpoint from before the divergence is {clip(shown_path(good, run_dir))}."
+        )
+    elif saved := summary.last_saved:
         path = clip(shown_path(checkpoint_path(saved), run_dir))
         sentences.append(f"The last checkpoint saved is {path}, at step {saved.step:,}.")
     elif summary.main.step:

@@ -37,8 +37,15 @@ _LOST_LAUNCHER = (
 
 class Attempt:
     def __init__(
-        self, options: Options, plan: Plan, history: History, stops: StopRequests, say: Callable[[str], None]
+        self,
+        options: Options,
+        plan: Plan,
+        history: History,
+        stops: StopRequests,
+        say: Callable[[str], None],
+        ends_on_divergence: bool,
     ) -> None:
+        self._ends_on_divergence = ends_on_divergence
         self.survivors: list[int] = []
         self._options = options
         self._plan = plan
@@ -140,6 +147,9 @@ class Attempt:
             self._output.record(is_last)
 
     def _divergence(self) -> Outcome | None:
+        found = self._history.summary.divergence
+        if found and self._ends_on_divergence and found.attempt == self._history.attempt:
+            return Outcome("diverged", found.incident.summary)
         return self._output.divergence(self.is_guarded)
 
     def _explain(self, outcome: Outcome | None, exit_code: int | None) -> Outcome:
@@ -149,7 +159,7 @@ class Attempt:
             # A diverged run that ran out of steps before we could end it has not succeeded.
             return self._divergence() or self._departure(has_failed=False) or self._unless_cut_short()
         stop = self._history.attempt_stop
-        if stop and stop.reason in ("config", "nonfinite"):
+        if stop and stop.reason in ("config", "nonfinite", "diverged"):
             return Outcome(
                 stop.reason, stop.message.partition("\n")[0] if stop.reason != "config" else stop.message
             )

@@ -54,6 +54,22 @@ class History:
         self.saved_since_restart = False
         self.save_directories = set()
         self.checkpoints: set[tuple[Path, int | None]] = set()
+        self._saved_at: dict[Path, tuple[int, int]] = {}
+        self._rolled_back: set[Path] = set()
+
+    @property
+    def diverged_checkpoints(self) -> list[Path]:
+        """Those with weights that went wrong, whether or not the run has since been rolled back."""
+        divergence = self.summary.divergence
+        return sorted(self._rolled_back | (self._saved_after(divergence) if divergence else set()))
+
+    def _saved_after(self, event: IncidentEvent) -> set[Path]:
+        healthy_until = event.incident.healthy_until or 0
+        return {
+            path
+            for path, (engine, step) in self._saved_at.items()
+            if engine == event.engine and step > healthy_until
+        }
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -73,7 +89,7 @@ class History:
     def attempt_stop(self) -> StopEvent | None:
         """The guard's own reason for ending this attempt."""
         stop = self.summary.guard_stop
-        return stop if stop and stop.reason in ("config", "nonfinite") else None
+        return stop if stop and stop.reason in ("config", "nonfinite", "diverged") else None
 
     def begin_attempt(self) -> None:
         self.attempt += 1
@@ -107,12 +123,18 @@ class History:
         elif isinstance(event, ProgressEvent | IncidentEvent):
             engine = self.summary.engines[event.engine]
             self._steps[event.engine] = max(self._steps.get(event.engine, 0), engine.step)
+            if isinstance(event, IncidentEvent) and event.incident.action == "rolled-back":
+                self._rolled_back |= self._saved_after(event)
             if engine.only_warns and engine.consecutive >= engine.max_consecutive:
                 self.unchecked_streak = engine.consecutive
         elif isinstance(event, CheckpointEvent) and event.action == "saved":
             self.saved_since_restart = True
             self.save_directories.add(save_directory(Path(event.directory)))
             self.checkpoints.add((checkpoint_path(event), event.step))
+            directory = Path(event.directory)
+            folder = checkpoint_path(event) if save_directory(directory) == directory else directory
+            self._saved_at[folder] = (event.engine, event.step)
+            self._rolled_back.discard(folder)
         elif isinstance(event, CheckpointEvent):
             self.save_directories |= {save_directory(Path(event.directory))} & self._saved_to_earlier
         elif isinstance(event, RestartEvent):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Ending = Literal["finished", "nonfinite", "crash", "stall", "config", "signal"]
+Ending = Literal["finished", "nonfinite", "diverged", "crash", "stall", "config", "signal"]
 
 
 @dataclass

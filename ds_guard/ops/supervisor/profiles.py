@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ds_guard.events.supervision import Plan, with_overlay
+from ds_guard.ops.supervisor.diagnosis import Diagnosis
 
 Config = dict[str, Any]
 Linter = Callable[[Config], list[str]]
 """Gives the errors in a config."""
 
 LEARNING_RATE_FACTOR = 0.5
+BAD_STEPS_TO_PASS = 1000
 _HALF = ("fp16", "float16", "half", "torch.float16", "torch.half")
 
 
@@ -54,7 +56,22 @@ def _reset_optimizer(config: Config) -> tuple[Config, str]:
     return {}, "the optimizer's state is reset; weights and step are kept"
 
 
-PROFILES = {"clip": _clip, "lower-lr": _lower_lr, "bf16": _bf16, "reset-optimizer": _reset_optimizer}
+def _quarantine(_config: Config) -> tuple[Config, str]:
+    return {}, "examples that cause a fault are left out from then on"
+
+
+def _skip_data(_config: Config) -> tuple[Config, str]:
+    return {}, f"up to {BAD_STEPS_TO_PASS:,} bad steps are skipped while the data are at fault"
+
+
+PROFILES = {
+    "quarantine": _quarantine,
+    "skip-data": _skip_data,
+    "clip": _clip,
+    "lower-lr": _lower_lr,
+    "bf16": _bf16,
+    "reset-optimizer": _reset_optimizer,
+}
 
 
 @dataclass
@@ -77,16 +94,21 @@ class Recovery:
             "overlay": self.overlay,
             "learning_rate_factor": LEARNING_RATE_FACTOR if "lower-lr" in self.in_force else 1.0,
             "reset_optimizer": "reset-optimizer" in self.in_force,
+            "quarantine": "quarantine" in self.in_force,
+            "bad_steps_to_pass": BAD_STEPS_TO_PASS * ("skip-data" in self.in_force),
         }
         return plan.model_copy(update=changes)
 
-    def advance(self, config: Config | None) -> list[str]:
-        """Put the next profile that suits `config` in force. Returns what to tell the user."""
+    def advance(self, config: Config | None, diagnosis: Diagnosis) -> list[str]:
+        """Put the next profile that suits both in force. Returns what to tell the user."""
         if config is None and self.untried:
             return ["no recovery profile can apply: ds_guard has recorded no config in the run directory"]
-        notes = []
-        while config is not None and self.untried:
-            name = self.untried.pop(0)
+        notes, fitting = [], diagnosis.ordered(self.untried)
+        if self.untried and not fitting:
+            return [f"{diagnosis.why}, which {' or '.join(self.untried)} cannot help"]
+        for name in fitting if config is not None else ():
+            assert config is not None
+            self.untried.remove(name)
             try:
                 overlay, effect = PROFILES[name](config)
                 self._check(config, overlay)
@@ -94,7 +116,7 @@ class Recovery:
                 notes.append(f"profile {name} is passed over: {reason}")
             else:
                 self.in_force[name] = overlay
-                return [*notes, f"profile {name}: {effect}"]
+                return [*notes, f"profile {name}: {effect}, because {diagnosis.why}"]
         return notes
 
     def carry_over(self, names: Sequence[str], overlay: Config) -> None:

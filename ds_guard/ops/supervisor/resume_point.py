@@ -53,6 +53,17 @@ def _likely_save_directories(command: Sequence[str], run_dir: Path, since: float
                 yield folder
 
 
+def set_aside_diverged(paths: Sequence[Path], say: Callable[[str], None]) -> None:
+    """`repair` then points `latest` at the one before. If there is none, the run starts over."""
+    moved = list(filter(Path.exists, paths))
+    for path in moved:
+        say(f"{path} was saved after the run had diverged; moved it to {set_aside(path)}")
+    for directory in {path.parent for path in moved}:
+        is_dangling = (tag := read_latest(directory)) is not None and directory / tag in moved
+        if is_dangling and not find_checkpoints(directory):
+            set_aside(directory / LATEST)
+
+
 def repair(directory: Path, choice: Choice, move_folders: bool, say: Callable[[str], None]) -> None:
     latest, chosen = read_latest(directory), choice.checkpoint
     for checkpoint, problem in choice.rejected:

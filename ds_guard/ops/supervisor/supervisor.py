@@ -27,13 +27,14 @@ from ds_guard.ops.manifest import write_manifest
 from ds_guard.ops.report.page import REPORT_FILE, render_report
 from ds_guard.ops.supervisor.attempt import Attempt
 from ds_guard.ops.supervisor.crashes.blame import is_same_mistake
+from ds_guard.ops.supervisor.diagnosis import DIVERGENCE, Diagnosis, diagnose
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.leftovers import end_leftovers
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, identify, write_all
 from ds_guard.ops.supervisor.profiles import Linter, Recovery
-from ds_guard.ops.supervisor.resume_point import repair, save_directories
+from ds_guard.ops.supervisor.resume_point import repair, save_directories, set_aside_diverged
 
 MAX_BACKOFF_SECONDS = 300.0
 
@@ -68,6 +69,7 @@ class Supervisor:
         self._resume_points: set[tuple[Path, int | None]] = set()
         self._resume_from: Checkpoint | None = None
         self._profile_on_trial: str | None = None
+        self._diagnosis: Diagnosis | None = None
         self._last_mistake: str | None = None
         self._warning: int | None = None
 
@@ -94,13 +96,17 @@ class Supervisor:
         history.begin_attempt()
         known_checkpoints = len(history.checkpoints) + len(self._resume_points)
         plan = self._plan()
-        attempt = Attempt(self._options, plan, history, self._stops, say)
+        attempt = Attempt(
+            self._options, plan, history, self._stops, say, bool(DIVERGENCE.ordered(self._recovery.untried))
+        )
         outcome = attempt.run()
         self._step, self._warning = attempt.step or self._step, outcome.warning
         problem = self._clear_up(attempt, plan, outcome)
         if outcome.ending in ("finished", "signal"):
             if problem:
                 say(problem)
+            if outcome.ending == "finished" and (divergence := history.summary.divergence):
+                return StopEvent(reason="diverged", message=divergence.message)
             return StopEvent(reason=outcome.ending, message=outcome.message)
         if problem:
             return _gave_up(problem, outcome)
@@ -165,9 +171,13 @@ class Supervisor:
         if self._restarts >= options.max_restarts:
             return _gave_up(f"the limit of {options.max_restarts} restarts is reached", outcome)
         self._expire_reset()
-        if outcome.ending == "nonfinite" or notes:
+        if outcome.ending in ("nonfinite", "diverged"):
+            self._diagnosis = (
+                DIVERGENCE if outcome.ending == "diverged" else diagnose(history.summary, history.attempt)
+            )
+        if self._diagnosis and (outcome.ending in ("nonfinite", "diverged") or notes):
             before = set(recovery.in_force)
-            notes += recovery.advance(history.config)
+            notes += recovery.advance(history.config, self._diagnosis)
             self._profile_on_trial = next(iter(set(recovery.in_force) - before), None)
         fruitless_restarts = min(self._fruitless, self._restarts)
         if fruitless_restarts >= options.max_fruitless and not self._profile_on_trial:
@@ -179,7 +189,7 @@ class Supervisor:
         history.write(
             RestartEvent(
                 step=self._step,
-                cause=outcome.ending if outcome.ending in ("nonfinite", "stall") else "crash",
+                cause=outcome.ending if outcome.ending in ("nonfinite", "diverged", "stall") else "crash",
                 message=redact_text("\n".join([outcome.message, *notes])),
                 exit_code=outcome.exit_code,
                 profiles=list(recovery.in_force),
@@ -208,6 +218,9 @@ class Supervisor:
 
         found = []
         try:
+            start = history.summary.main.start
+            if options.recover or (start and start.guard.get("on_divergence") in ("raise", "rollback")):
+                set_aside_diverged(history.diverged_checkpoints, say)
             for directory in save_directories(options, history.save_directories, history.began):
                 choice = choose(directory, verdict_dir(options.run_dir), tick=check_for_signal)
                 # With ds_guard inside, Trainer is steered past bad folders and they can stay in place.
@@ -224,7 +237,9 @@ class Supervisor:
         stop.source, stop.step, stop.message = "supervisor", self._step, redact_text(stop.message)
         self._history.attempt = max(self._history.attempt, 0)
         self._history.write(stop)
-        headline = {"finished": "finished", "gave-up": "gave up"}.get(stop.reason, "stopped")
+        headline = {"finished": "finished", "diverged": "ended diverged", "gave-up": "gave up"}.get(
+            stop.reason, "stopped"
+        )
         details = [stop.message] if stop.message else []
         if stop.reason == "gave-up" and self._resume_from:
             details.append(f"newest clean checkpoint: {self._resume_from.path}")

@@ -17,20 +17,22 @@ _MOMENT = re.compile(
 )
 
 
-def _optimizers(engine: Any) -> Iterator[Any]:
+def inner_optimizers(engine: Any) -> Iterator[Any]:
     return filter(None, [engine.basic_optimizer, getattr(engine.optimizer, "backup_optimizer", None)])
 
 
 def count_updates(engine: Any) -> int | None:
     """The optimizer's own count of its steps. Fused optimizers keep it in their groups."""
-    holders = [holder for one in _optimizers(engine) for holder in (*one.state.values(), *one.param_groups)]
+    holders = [
+        holder for one in inner_optimizers(engine) for holder in (*one.state.values(), *one.param_groups)
+    ]
     return max((int(holder["step"]) for holder in holders if "step" in holder), default=None)
 
 
 def reset_moments(engine: Any) -> bool:
     """Whether there were any. It zeroes them in place, since DeepSpeed holds views of them."""
     found = False
-    for optimizer in _optimizers(engine):
+    for optimizer in inner_optimizers(engine):
         for state in optimizer.state.values():
             moments = [value for name, value in state.items() if _is_moment(name, value)]
             for moment in moments:

@@ -25,7 +25,7 @@ class LossScale:
         """False where DeepSpeed keeps a scale but never multiplies the loss by it (fp16 with ZeRO-0)."""
 
     @property
-    def _torch_scaler(self) -> Any:
+    def torch_scaler(self) -> Any:
         scaler = self._outer_scaler or self._inner_scaler
         return scaler if scaler is not None and scaler.is_enabled() else None
 
@@ -37,11 +37,11 @@ class LossScale:
 
     @property
     def in_use(self) -> bool:
-        return self.kept_by_deepspeed or self._torch_scaler is not None
+        return self.kept_by_deepspeed or self.torch_scaler is not None
 
     @property
     def dynamic(self) -> bool:
-        if self._torch_scaler is not None:
+        if self.torch_scaler is not None:
             return True
         if not self.kept_by_deepspeed or getattr(self._optimizer, "custom_loss_scaler", False):
             return False
@@ -59,7 +59,7 @@ class LossScale:
         """torch's own scaler keeps its scale on the device, where it stays until the step's sync."""
         if getattr(self._optimizer, "custom_loss_scaler", False):
             return float(self._optimizer.external_loss_scale)
-        if (scaler := self._torch_scaler) is not None:
+        if (scaler := self.torch_scaler) is not None:
             return scaler._init_scale if scaler._scale is None else scaler._scale  # type: ignore[no-any-return]
         return float(self._state.cur_scale) if self.kept_by_deepspeed else 1.0
 

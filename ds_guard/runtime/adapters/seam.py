@@ -28,7 +28,7 @@ class Seam:
 
     def __init__(self, adapter: EngineAdapter) -> None:
         self._adapter = adapter
-        self._patches = Patches()
+        self.patches = Patches()
         self.passes = PassTracker(adapter, self.notify)
         self._listening: dict[str, list[Callback]] = {}
         self._in_engine_forward = self._in_public_step = False
@@ -57,7 +57,7 @@ class Seam:
                 log_failure(f"{type(callback).__name__}.{event}", error)
 
     def _wrap_engine(self) -> None:
-        adapter, engine, wrap = self._adapter, self._adapter.engine, self._patches.wrap
+        adapter, engine, wrap = self._adapter, self._adapter.engine, self.patches.wrap
         # Plain loops, Accelerate and pipelines all come through here, once an optimizer step.
         wrap(engine, "_take_model_step", self._around_update)
         if adapter.is_pipeline:
@@ -77,7 +77,7 @@ class Seam:
             wrap(engine.optimizer, "step", self._within("around_optimizer_step"))
         if (reduction := adapter.optimizer.reduction_method()) is not None:
             wrap(*reduction, self._around_reduction)
-        adapter.optimizer.add_overflow_flag(self._patches)
+        adapter.optimizer.add_overflow_flag(self.patches)
 
     def _hook_model(self) -> None:
         """Pipelines, and loops that call `engine.module`, never reach `engine.forward`.
@@ -107,7 +107,7 @@ class Seam:
                 model.register_forward_hook(after),
                 model.register_load_state_dict_post_hook(loaded),
             ):
-                self._patches.on_undo(handle.remove)
+                self.patches.on_undo(handle.remove)
 
     def _is_direct_call(self) -> bool:
         is_ours = self._in_engine_forward or replaying.is_replaying
@@ -225,7 +225,7 @@ class Seam:
     def _around_destroy(self, destroy: Method, /, *args: Any, **kwargs: Any) -> Any:
         self.is_open = False
         self.notify("close")
-        self._patches.undo()
+        self.patches.undo()
         return destroy(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.adapters.redirection import redirected_method
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
 from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness, host_randomness_moved
 from ds_guard.runtime.tensors.copies import map_tensors
@@ -36,9 +37,11 @@ class HeldCall:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     """What came back from the loss, by output."""
     oversized_gradients: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Only the range of those past the cap."""
+    """Only the range of those past the cap, over their last dimension."""
     training: bool | None = None
     """The model's mode, which the loop may have changed since."""
+    method: str | None = None
+    """What stood in for the model's `forward`, as Lightning's `training_step` does."""
 
 
 @dataclass(eq=False)
@@ -126,6 +129,7 @@ class InputHolder(Callback):
             capture_randomness(self._adapter.device, with_host),
             autocast,
             training=self._adapter.engine.module.training,
+            method=redirected_method(self._adapter.engine.module),
         )
         holding.size = size
         self._holdings.add(holding)
@@ -150,7 +154,9 @@ class InputHolder(Callback):
                 held.gradients[path] = gradient.detach().clone()
                 holding.size += _size(gradient)
             else:
-                held.oversized_gradients[path] = extremes(gradient)
+                is_dense = gradient.layout is torch.strided and gradient.ndim > 1
+                low, high = gradient.detach().aminmax(dim=-1) if is_dense else extremes(gradient)
+                held.oversized_gradients[path] = (low, high)
 
         call.listeners.append(note_gradient)
 

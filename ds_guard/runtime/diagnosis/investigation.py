@@ -8,9 +8,10 @@ from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Incident, Origin
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Step
+from ds_guard.runtime.diagnosis.examples import ExampleFinder
 from ds_guard.runtime.diagnosis.live import has_bad_loss
 from ds_guard.runtime.diagnosis.origin import OriginFinder
-from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES
+from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows
 from ds_guard.runtime.diagnosis.tensor_reports import (
     MAX_REPORTING_RANKS,
     MAX_TENSORS,
@@ -31,8 +32,14 @@ class Investigator:
     """Every branch here follows from the step's status, which all ranks share, so their collectives match."""
 
     def __init__(
-        self, adapter: EngineAdapter, settings: GuardConfig, names: Sequence[str], origins: OriginFinder
+        self,
+        adapter: EngineAdapter,
+        settings: GuardConfig,
+        names: Sequence[str],
+        origins: OriginFinder,
+        examples: ExampleFinder,
     ) -> None:
+        self._examples = examples
         self._adapter = adapter
         self._settings = settings
         self._names = names
@@ -44,6 +51,8 @@ class Investigator:
         if verdict.kind == "spike":
             incident.summary = f"spike, {verdict.detail}"
             incident.origin_reason = "no value was non-finite"
+        elif verdict.kind == "divergence":
+            incident.summary = f"the run has diverged: {verdict.detail}"
         elif verdict.kind == "input":
             self._look_at_inputs(incident, step)
         elif status.reduced_ranks and not status.gradient_ranks and status.saw_local_gradients:
@@ -77,14 +86,17 @@ class Investigator:
         return self._adapter.ranks.share_from(ranks[:MAX_REPORTING_RANKS], own)
 
     def _look_at_inputs(self, incident: Incident, step: Step) -> None:
-        status, own = step.status, RankFaultReport()
+        status, own, rows = step.status, RankFaultReport(), Rows()
         with never_failing("counting bad inputs"):
             if poisoned := poisoned_features(step.passes):
                 # Reversed, so that a feature's earliest bad micro-batch is the one that stays.
                 own = RankFaultReport.of({feature.name: feature.stats for feature in poisoned[::-1]}, 1.0)
                 own.micro_batch = poisoned[0].micro_batch
-                rows = {row for f in poisoned if f.micro_batch == own.micro_batch for row in f.rows}
-                own.samples = sorted(rows)[:MAX_SAMPLES]
+                first = [feature.rows for feature in poisoned if feature.micro_batch == own.micro_batch]
+                own.samples = sorted({row for bad in first for row in bad})[:MAX_SAMPLES]
+                rows = Rows(
+                    own.samples, {row: at for bad in first[::-1] for row, at in bad.positions.items()}
+                )
         ranks = sorted({*status.masking_ranks, *status.harmful_input_ranks})
         reports = self._share(ranks, own)
         _name_ranks(incident, ranks)
@@ -92,6 +104,13 @@ class Investigator:
         incident.counts_from = "hook"
         incident.origin = Origin(phase="input", rank=ranks[0], micro_batch=reports[0].micro_batch)
         incident.samples = reports[0].samples
+        backward = next((one for one in step.passes if one.micro_batch == own.micro_batch), None)
+        named = [
+            row for row in self._examples.find(ranks[:MAX_REPORTING_RANKS], backward, rows) if row.example
+        ]
+        incident.examples = [row.example for row in named if row.example]
+        # Features that the loop computes may be bad for any example.
+        incident.is_data_fault = True if named and all(row.is_bad_in_data for row in named) else None
         incident.summary = f"non-finite inputs on {name_ranks(ranks)}"
         if not status.harmful_input_ranks:
             incident.summary += (

@@ -15,24 +15,25 @@ from torch.nn import Module
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.adapters import autograd, modules, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
-from ds_guard.runtime.callbacks import BackwardPass
+from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
 from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
 from ds_guard.runtime.diagnosis.randomness import randomness_kept, without_host_randomness
-from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
+from ds_guard.runtime.diagnosis.rerun import GRADIENT_NOT_HELD, NOT_REPRODUCIBLE, Finding, Rerun
 from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
 from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
 from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
 from ds_guard.runtime.recovery.buffers import BufferKeeper
+from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
 _TOO_LITTLE_MEMORY = "too little memory for a replay"
 _RANKS_PARTED = "the ranks made different collective calls in the replay, so it was stopped"
 
 
-class LiveReplay:
+class LiveReplay(Callback):
     """Runs a held micro-batch again under the tracer, and can save it to a file."""
 
     def __init__(self, adapter: EngineAdapter, settings: GuardConfig, buffers: BufferKeeper) -> None:
@@ -41,6 +42,9 @@ class LiveReplay:
         self._buffers = buffers
         self._model: Module = adapter.engine.module
         self._fingerprints: dict[str, str] = {}
+        self._healthy_calls: list[HeldCall] = []
+        # It costs memory, so only a run that acts on the difference keeps one.
+        self.keeps_healthy_batch = settings.quarantine or current_plan() is not None
 
     @property
     def standing_refusal(self) -> str | None:
@@ -53,19 +57,49 @@ class LiveReplay:
             return "DeepCompile reduces gradients inside the compiled graph, so a replay would leave a trace"
         return None
 
+    def after_update(self, step: Step) -> None:
+        if self.keeps_healthy_batch and step.incident is None and step.passes:
+            calls, _ = held_calls(step.passes[-1])
+            self._healthy_calls = calls or self._healthy_calls
+
+    def healthy_batch_fails_too(self) -> bool | None:
+        """Replays the last healthy micro-batch on today's weights. All ranks must call it.
+
+        None if some rank has none, or cannot replay it.
+        """
+        ranks = self._adapter.ranks
+        if ranks.ranks_where(not self._healthy_calls):
+            return None
+        fingerprints = self._fingerprints
+        finding = self._replay(self._healthy_calls, None, False, (), will_save=False)
+        self._fingerprints = fingerprints
+        if ranks.ranks_where(bool(finding.culprit or finding.gradients)):
+            return True
+        return (
+            None if ranks.ranks_where(finding.reason not in (NOT_REPRODUCIBLE, GRADIENT_NOT_HELD)) else False
+        )
+
     def diagnose(self, backward: BackwardPass | None, mended: Collection[str], will_save: bool) -> Finding:
         """This rank's own finding. All ranks must call it. `mended` gradients are not looked into."""
+        return self._replay(*held_calls(backward), has_bad_loss(backward), mended, will_save)
+
+    def _replay(
+        self,
+        calls: list[HeldCall],
+        failure: str | None,
+        loss_was_bad: bool,
+        mended: Collection[str],
+        will_save: bool,
+    ) -> Finding:
         ranks, lockstep = self._adapter.ranks, Lockstep(self._adapter.ranks)
-        calls, failure = held_calls(backward)
         failure = failure or self._passing_refusal()
-        with_backward = not ranks.ranks_where(any(call.oversized_gradients for call in calls))
         rerun = Rerun(self._model, self._adapter.device, mended)
-        loss_was_bad, finding, self._fingerprints = has_bad_loss(backward), None, {}
+        finding, self._fingerprints = None, {}
         try:
             if failure is None:
                 with self._leaving_no_trace(calls, lockstep, will_save) as calls:
                     rerun.clear_carried_state()
-                    finding = contextvars.copy_context().run(rerun.run, calls, with_backward, loss_was_bad)
+                    finding = contextvars.copy_context().run(rerun.run, calls, loss_was_bad)
         except RanksPartedError:
             pass
         except IrreversibleError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ds_guard.config.guard_config import GuardConfig
@@ -11,13 +11,18 @@ from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import local_part
 from ds_guard.runtime.callbacks import BackwardPass, Step
 from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.diagnosis.examples import ExampleFinder
 from ds_guard.runtime.diagnosis.live import LiveReplay, has_bad_loss
+from ds_guard.runtime.diagnosis.outside import outside_culprit
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
+from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows
 from ds_guard.runtime.diagnosis.tensor_reports import MAX_REPORTING_RANKS, RankFaultReport, take_tensors
+from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Verdict
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import name_ranks
+from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.stats import is_finite
 
 _RATE_LIMITED = "diagnosis is rate-limited; see the earlier incidents"
@@ -33,13 +38,19 @@ class OriginFinder:
         replay: LiveReplay,
         tracer: RealPassTracer,
         run_dir: Path | None,
+        examples: ExampleFinder,
+        wants_every_origin: Callable[[], bool],
     ) -> None:
+        self._examples = examples
+        self._wants_every_origin = wants_every_origin
         self._adapter = adapter
         self._settings = settings
         self._replay = replay
         self._tracer = tracer
         self._run_dir = run_dir
         self._replays = {kind: RateLimit(burst=5, refill_steps=100) for kind in ("gradient", "loss")}
+        self._rows = Rows()
+        self._has_trusted_tokens = False
         self._last_bad_step: dict[Kind, int] = {}
 
     def explain(
@@ -53,6 +64,8 @@ class OriginFinder:
         reason = self._why_no_replay(step.number, verdict)
         if reason is None:
             reason = self._ask_replay(incident, step, backward, micro_batch, mended)
+            if incident.origin and self._replay.keeps_healthy_batch:
+                self._compare_with_healthy_batch(incident)
         if incident.origin is None and self._tracer.is_tracing:
             self._ask_tracer(incident, backward, micro_batch)
         if incident.origin is None:
@@ -70,7 +83,8 @@ class OriginFinder:
             return refusal
         continues_streak = self._last_bad_step.get(verdict.kind) == step - 1
         self._last_bad_step[verdict.kind] = step
-        is_granted = verdict.stop or (not continues_streak and self._replays[verdict.kind].take(step))
+        is_granted = verdict.stop or self._wants_every_origin()
+        is_granted = is_granted or (not continues_streak and self._replays[verdict.kind].take(step))
         return None if is_granted else _RATE_LIMITED
 
     def _ask_replay(
@@ -86,7 +100,7 @@ class OriginFinder:
         finding = self._replay.diagnose(backward, mended, will_save)
         own = RankFaultReport.of(finding.gradients, step.scale)
         own.culprit, own.reason = finding.culprit, finding.reason
-        reports = self._take_origin(incident, own, micro_batch)
+        reports = self._take_origin(incident, own, micro_batch, backward)
         if not incident.tensors and any(report.tensors for report in reports):
             take_tensors(incident, reports)
             incident.counts_from = "replay"
@@ -101,11 +115,14 @@ class OriginFinder:
                 own.culprit = self._tracer.find_culprit(
                     backward, has_bad_loss(backward) or has_no_finite_loss
                 )
-        self._take_origin(incident, own, micro_batch)
+        self._take_origin(incident, own, micro_batch, backward)
 
     def _take_origin(
-        self, incident: Incident, own: RankFaultReport, micro_batch: int
+        self, incident: Incident, own: RankFaultReport, micro_batch: int, backward: BackwardPass | None
     ) -> list[RankFaultReport]:
+        if own.culprit is None or own.culprit.phase == "loss":
+            with never_failing("looking at what went into the loss"):
+                own.culprit = outside_culprit(backward) or own.culprit
         sources = incident.ranks[:MAX_REPORTING_RANKS]
         reports = self._adapter.ranks.share_from(sources, own)
         culprits = {rank: one.culprit for rank, one in zip(sources, reports, strict=True) if one.culprit}
@@ -124,8 +141,37 @@ class OriginFinder:
         incident.origin = Origin(
             phase=culprit.phase, module=module, rank=rank, micro_batch=micro_batch, detail=detail
         )
-        incident.samples = culprit.samples or []
+        self._rows = Rows(culprit.samples or [])
+        incident.samples = list(self._rows)
+        blamed = [other for other, cause in culprits.items() if _may_be_in_data(cause)]
+        if blamed:
+            rows = Rows(own.culprit.samples or []) if own.culprit else Rows()
+            incident.examples = [
+                row.example for row in self._examples.find(blamed, backward, rows) if row.example
+            ]
+        elif culprit.stored:
+            incident.is_data_fault = False
         return reports
+
+    def _compare_with_healthy_batch(self, incident: Incident) -> None:
+        assert incident.origin is not None
+        if incident.origin.phase == "input":
+            incident.is_data_fault = True
+        elif incident.is_data_fault is None and incident.origin.phase in ("forward", "backward"):
+            fails = self._replay.healthy_batch_fails_too()
+            incident.is_data_fault = self._had_clean_company(incident) or None if fails is None else not fails
+
+    def _had_clean_company(self, incident: Incident) -> bool:
+        """Before the first healthy step, only the step itself can show that other data pass."""
+        assert incident.origin is not None
+        rows, plan = self._rows, current_plan()
+        if plan and plan.quarantine:
+            return True  # an earlier attempt has shown it, and this one may have resumed among those data
+        if (incident.origin.micro_batch or 1) > 1 or 0 < len(rows) < min(rows.total, MAX_SAMPLES):
+            return True
+        # The tokens before the fault passed. But so they would if it struck every row at that length.
+        is_first, self._has_trusted_tokens = not self._has_trusted_tokens, True
+        return is_first and incident.rank_count == len(rows) == 1 and any(rows.positions.values())
 
     def _owners_of_bad(self, name: str) -> list[int]:
         """ZeRO-3 gathers one rank's bad shard to all."""
@@ -138,3 +184,7 @@ class OriginFinder:
             with never_failing("saving the micro-batch"):
                 path = self._replay.save(self._run_dir, step.number, backward)
         incident.replay_file = self._adapter.ranks.share_from([saver], str(path) if path else None)[0]
+
+
+def _may_be_in_data(culprit: Culprit) -> bool:
+    return not (culprit.stored or culprit.from_peer)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ds_guard.runtime.adapters import autograd
+from ds_guard.runtime.adapters.redirection import redirecting
 from ds_guard.runtime.diagnosis.held import HeldCall, copy_input
 from ds_guard.runtime.diagnosis.kept_tensors import kept_tensors
 from ds_guard.runtime.diagnosis.randomness import restore_randomness
@@ -25,7 +26,7 @@ NOT_REPRODUCIBLE = (
     "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "
     "hardware or a race (or at a loss term from outside the model, or a change to the model since)"
 )
-GRADIENT_NOT_HELD = "the forward pass is clean, and the output's gradient is larger than max_held_bytes"
+GRADIENT_NOT_HELD = "the output's gradient is larger than max_held_bytes, and a stand-in for it ran clean"
 SHARED_GRAPH = "the forward pass is clean, and a backward pass would run into the graph of another call"
 NO_GRADIENT = "the forward pass is clean, and no gradient was seen to come back to the model's outputs"
 
@@ -57,12 +58,12 @@ class Rerun:
         self._outputs_differ = False
         self._bad_gradients: dict[str, TensorStats] = {}
 
-    def run(self, calls: Sequence[HeldCall], backward: bool, loss_was_bad: bool) -> Finding:
-        self._why_no_backward = None if backward else GRADIENT_NOT_HELD
+    def run(self, calls: Sequence[HeldCall], loss_was_bad: bool) -> Finding:
+        self._why_no_backward = GRADIENT_NOT_HELD if any(call.oversized_gradients for call in calls) else None
         with self.tracer.following_modules(), self._watching_gradients(), torch.set_grad_enabled(True):
             # One at a time, as memory allows no more. Their gradients are independent once held.
             for call in calls:
-                self._run_call(call, backward)
+                self._run_call(call)
         return self._conclude(loss_was_bad)
 
     def clear_carried_state(self) -> None:
@@ -80,7 +81,7 @@ class Rerun:
         )
         return Finding(culprit, None if culprit else reason, self._bad_gradients)
 
-    def _run_call(self, call: HeldCall, backward: bool) -> None:
+    def _run_call(self, call: HeldCall) -> None:
         first_node = autograd.next_node_number()
         args, kwargs = map_tensors(self._fresh_input, (call.args, call.kwargs))
         self.tracer.take_inputs(args, kwargs)
@@ -91,7 +92,7 @@ class Rerun:
         autocast = torch.autocast(
             self._device.type, call.autocast, call.autocast is not None, cache_enabled=False
         )
-        with self.tracer, autocast:
+        with redirecting(self._model, call.method), self.tracer, autocast:
             outputs = graph_outputs(self._run_forward(args, kwargs))
         used = {
             path: outputs[path] for path in (*call.gradients, *call.oversized_gradients) if path in outputs
@@ -100,7 +101,7 @@ class Rerun:
         for _, _, tensor in kept_tensors(self._model):
             if tensor.grad_fn is not None and autograd.node_number(tensor.grad_fn) >= first_node:
                 self._in_attributes.append(self.tracer.blame(tensor))
-        if not (call.gradients or call.oversized_gradients):
+        if not used:
             call, used = self._without_gradients(call, outputs)
         roots, gradients = [], []
         for path, output in _outermost(used).items():
@@ -109,11 +110,12 @@ class Rerun:
             if path in call.gradients:
                 roots.append(output)
                 gradients.append(self._returning_gradient(call.gradients[path], output))
-            elif not all(math.isfinite(bound) for bound in call.oversized_gradients.get(path, ())):
-                self._in_loss.append(Culprit(0, "loss", None, "its gradient is non-finite"))
+            elif path in call.oversized_gradients:
+                roots.append(output)
+                gradients.append(self._stand_in(*call.oversized_gradients[path], output))
         if any(autograd.node_number(node) < first_node for node in autograd.nodes_behind(roots, first_node)):
             self._why_no_backward = SHARED_GRAPH
-        elif backward and roots:
+        elif roots:
             with self.tracer:
                 torch.autograd.backward(roots, gradients)
 
@@ -136,11 +138,27 @@ class Rerun:
         return copy_input(tensor).clone()
 
     def _returning_gradient(self, held: Tensor, output: Tensor) -> Tensor:
-        gradient = held.to(output.device, output.dtype, copy=True)
+        return self._blaming_the_loss(held.to(output.device, output.dtype, copy=True))
+
+    def _blaming_the_loss(self, gradient: Tensor) -> Tensor:
         if not is_finite(gradient):
             detail = "its gradient is non-finite, though the model's output is not"
             self._in_loss.append(self.tracer.accuse(gradient, "loss", None, detail))
         return gradient
+
+    def _stand_in(self, low: Tensor, high: Tensor, output: Tensor) -> Tensor:
+        """It is zero, finite or non-finite in the rows and tokens where the real gradient was.
+
+        A derivative that is infinite shows under any gradient. The values are small, so that no sum overflows
+        that would not have.
+        """
+        size = torch.maximum(-low, high).to(output.device).float()
+        width = output.shape[-1] if output.ndim else 1
+        pattern = torch.linspace(-1, 2, width, device=output.device) / math.sqrt(width)
+        if size.shape != output.shape[:-1]:
+            size = size.max().expand(output.shape[:-1])
+        gradient = size.to(output.dtype).unsqueeze(-1) * pattern.to(output.dtype)
+        return self._blaming_the_loss(gradient.reshape(output.shape))
 
     @contextmanager
     def _watching_gradients(self) -> Iterator[None]:

@@ -133,7 +133,7 @@ class Tracer(autograd.TorchDispatchMode):
     ) -> Culprit:
         """Start a trail at a tensor that no traced operation made."""
         with self.paused():
-            samples = self.layout.bad_rows(tensor) if rows else []
+            samples: list[int] | None = self.layout.bad_rows(tensor) if rows else []
             culprit = self._taints[storage_of(tensor)] = Culprit(
                 next(self._order), phase, module, detail, "", samples
             )

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
+from ds_guard.runtime.diagnosis.rows import Rows
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.kernels import FusedKernel
@@ -30,7 +31,8 @@ class _Feature:
     name: str
     numel: int
     counts: Tensor
-    bad_rows: Tensor
+    bad_tokens: Tensor
+    """By row and token. A feature without tokens has one column."""
     is_masked: bool
 
 
@@ -50,7 +52,7 @@ class PoisonedFeature:
     name: str
     micro_batch: int
     stats: TensorStats
-    rows: list[int]
+    rows: Rows
 
 
 def poisoned_features(passes: Sequence[BackwardPass]) -> list[PoisonedFeature]:
@@ -61,7 +63,8 @@ def poisoned_features(passes: Sequence[BackwardPass]) -> list[PoisonedFeature]:
             nan, inf, absmax = feature.counts.tolist()
             if nan or inf:
                 stats = TensorStats(int(nan), int(inf), feature.numel, absmax)
-                rows = feature.bad_rows.nonzero().flatten().tolist()
+                rows = Rows.of_tokens(feature.bad_tokens)
+                rows.positions = rows.positions if feature.bad_tokens.shape[1] > 1 else {}
                 found.append(PoisonedFeature(feature.name, backward.micro_batch, stats, rows))
     return found
 
@@ -190,9 +193,10 @@ def _describe(features: dict[str, Tensor], cleaned: dict[int, Tensor]) -> list[_
     described = []
     for name, feature in features.items():
         values = feature.detach()
-        bad_rows = ~values.isfinite().reshape(len(values), -1).all(dim=1)
+        tokens = values.shape[1] if values.ndim == 3 else 1
+        bad_tokens = ~values.isfinite().reshape(len(values), tokens, -1).all(dim=2)
         described.append(
-            _Feature(name, values.numel(), device_counts(values), bad_rows, id(feature) in cleaned)
+            _Feature(name, values.numel(), device_counts(values), bad_tokens, id(feature) in cleaned)
         )
     return described
 

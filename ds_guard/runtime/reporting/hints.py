@@ -20,39 +20,36 @@ class Precision:
 
 
 def hint_for(incident: Incident, precision: Precision) -> str:
-    if incident.kind == "spike":
-        return "the values were finite, so a lower loss scale will not help; check this batch"
-    if incident.kind == "input":
-        return _input_hint(incident)
-    if incident.kind == "loss":
-        return (
-            "the gradients were finite, so a lower loss scale will not help; a batch whose tokens are all "
-            "masked gives 0/0, which ds_guard.token_weighted_loss avoids"
-        )
+    """Only fp16 has a loss scale, so only there is it spoken of."""
+    if incident.kind == "divergence":
+        return _divergence_hint(incident)
     if incident.kind == "overflow" and precision.scaled:
         return "a lower loss scale can help, and DeepSpeed is backing off; nothing to do unless it persists"
-    return f"{_about_scale(incident, precision)}; {_to_try(incident, precision)}"
+    advice = _to_try(incident, precision)
+    return f"{_about_scale(incident, precision)}; {advice}" if precision.fp16 else advice
 
 
-def _input_hint(incident: Incident) -> str:
-    parts = ["the inputs arrived non-finite, so a lower loss scale will not help; check what produced them"]
-    if any(tensor.finite_absmax == 0 for tensor in incident.tensors):
-        parts.append(NEVER_WRITTEN)
-    return "; ".join(parts)
+def _divergence_hint(incident: Incident) -> str:
+    if incident.rolled_back_to is not None:
+        return "the data and the schedule move on; if this repeats, lower the learning rate"
+    advice = "go back with a lower learning rate, a longer warm-up or tighter clipping"
+    return advice + ('; on_divergence="rollback" goes back by itself' if incident.action == "applied" else "")
 
 
 def _about_scale(incident: Incident, precision: Precision) -> str:
+    causes = {
+        "spike": "the values were finite",
+        "input": "the inputs arrived non-finite",
+        "loss": "the gradients were finite",
+    }
+    if incident.kind in causes:
+        return f"{causes[incident.kind]}, so a lower loss scale will not help"
     if not precision.scaled:
-        cause = (
-            "this DeepSpeed never scales the loss under ZeRO-0"
-            if precision.fp16
-            else "the loss is not scaled"
-        )
-        return f"{cause}, so a lower loss scale will not help"
+        return "this DeepSpeed never scales the loss under ZeRO-0, so a lower loss scale will not help"
     if incident.loss is not None and not math.isfinite(incident.loss):
         value = "NaN" if math.isnan(incident.loss) else "inf"
         return f"the loss was already {value}, so a lower loss scale will not help"
-    if incident.origin and incident.origin.phase in ("input", "forward"):
+    if incident.origin and incident.origin.phase in ("input", "forward", "reference", "generation"):
         return "the fault arose before the loss was scaled, so a lower loss scale will not help"
     if precision.dynamic or (incident.loss_scale or 1) <= 1:
         return "the loss scale is at its minimum, so a lower loss scale will not help"
@@ -60,14 +57,27 @@ def _about_scale(incident: Incident, precision: Precision) -> str:
 
 
 def _to_try(incident: Incident, precision: Precision) -> str:
+    if incident.kind == "spike":
+        return "check this batch"
+    if incident.kind == "input":
+        is_unwritten = any(tensor.finite_absmax == 0 for tensor in incident.tensors)
+        return "check what produced these inputs" + (f"; {NEVER_WRITTEN}" if is_unwritten else "")
+    if incident.kind == "loss" and not (
+        incident.origin and incident.origin.phase in ("reference", "generation")
+    ):
+        return "a batch whose tokens are all masked gives 0/0, which ds_guard.token_weighted_loss avoids"
     if incident.origin is None:
         if (incident.origin_reason or "").startswith("not reproducible"):
             return "if it recurs on the same rank, test that device"
         return "try bf16" if precision.fp16 else "try a lower learning rate, and check this step's batch"
+    if incident.is_data_fault and incident.origin.phase == "forward" and not precision.fp16:
+        return "other examples pass on these weights, so look at what sets this one apart"
     return {
         "input": "check the data pipeline for these samples",
         "forward": "try bf16" if precision.fp16 else "check that module's weights and what it is fed",
         "loss": "look for a log, root or division at zero in the loss, or a batch with no supervised token",
         "backward": "look for a root, norm or division at zero there, and add an epsilon",
         "reduction": "try a lower learning rate, or accumulating and communicating gradients in fp32",
+        "reference": "check the reference model's weights and dtype; the model in training is not at fault",
+        "generation": "check the reward functions and the sampler; the model's own pass was clean",
     }[incident.origin.phase]

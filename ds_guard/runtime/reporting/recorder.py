@@ -91,14 +91,14 @@ class Recorder(Callback):
             self.write(IncidentEvent(step=incident.step, incident=incident))
             rate_limit = self._rate_limits[incident.kind]
             unlogged = rate_limit.refused
-            if rate_limit.take(incident.step) or stop:
+            if rate_limit.take(incident.step) or stop or incident.healthy_until is not None:
                 routine = incident.kind == "overflow"
                 text = brief_report(incident) if routine else full_report(incident, limit, stop)
                 self.warn(text + (f"\n  ({unlogged} more like this were not logged)" if unlogged else ""))
 
     def notice(
         self,
-        topic: Literal["range", "metric", "left-out"],
+        topic: Literal["range", "metric", "left-out", "recovered"],
         message: str,
         ranks: Sequence[int] = (),
         consecutive: int = 0,
@@ -118,7 +118,9 @@ class Recorder(Callback):
                 logger.warning("ds_guard: %s%s", f"step {self.step}: " if self.step else "", message)
 
     def stop(
-        self, reason: Literal["finished", "nonfinite", "config", "error", "signal"], message: str = ""
+        self,
+        reason: Literal["finished", "nonfinite", "diverged", "config", "error", "signal"],
+        message: str = "",
     ) -> None:
         if self.unwritten_progress is not None:
             self.write(self.unwritten_progress())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ds_guard.events.examples import describe_example
 from ds_guard.events.incident import Incident, Origin, TensorReport
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 NEVER_WRITTEN = "a finite_absmax of 0 points to memory that was never written, not to overflow"
 _MAX_LISTED = 8
+_MAX_EXAMPLES = 4
 
 
 def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
@@ -43,6 +45,8 @@ def describe_origin(origin: Origin, samples: Sequence[int] = ()) -> str:
         "loss": f"the loss in {module}" if origin.module else "the loss",
         "backward": f"backward of {module}",
         "reduction": "the reduction",
+        "reference": "the reference model",
+        "generation": "generation",
     }[origin.phase]
     batch = [_listing("sample", samples, len(samples))] if samples else []
     batch += [f"micro-batch {origin.micro_batch}"] if origin.micro_batch else []
@@ -61,7 +65,10 @@ def tensor_table(tensors: Sequence[TensorReport]) -> list[str]:
 
 
 def headline(incident: Incident, limit: int | None) -> str:
-    line = f"step {incident.step} {incident.action}: {incident.summary}"
+    action = "" if incident.kind == "divergence" and incident.action == "applied" else f" {incident.action}"
+    if incident.rolled_back_to is not None:
+        action = f" rolled back to step {incident.rolled_back_to}"
+    line = f"step {incident.step}{action}: {incident.summary}"
     if incident.consecutive:
         line += f" ({incident.consecutive} in a row" + (f", stops at {limit})" if limit else ")")
     return line
@@ -82,7 +89,17 @@ def full_report(incident: Incident, limit: int | None, stop: str | None = None) 
         lines.append(f"origin   {describe_origin(incident.origin, incident.samples)}")
     elif incident.origin_reason:
         lines.append(f"origin   unknown: {incident.origin_reason}")
-    if incident.tensors:
+    lines += [f"example  {describe_example(one)}" for one in incident.examples[:_MAX_EXAMPLES]]
+    if len(incident.examples) > _MAX_EXAMPLES:
+        lines.append(f"... and {len(incident.examples) - _MAX_EXAMPLES} more")
+    if incident.healthy_until is not None and incident.rolled_back_to is None:
+        good = incident.last_good_checkpoint or "none was saved"
+        lines.append(f"healthy  until step {incident.healthy_until}; the last checkpoint from then: {good}")
+    if len(incident.tensors) > 1 and all(
+        tensor.nan == tensor.numel for tensor in incident.tensors[:_MAX_LISTED]
+    ):
+        lines.append(f"tensors  {incident.tensor_count} are non-finite, and the worst are NaN throughout")
+    elif incident.tensors:
         lines += tensor_table(incident.tensors[:_MAX_LISTED])
         if incident.tensor_count > _MAX_LISTED:
             lines.append(f"... and {incident.tensor_count - _MAX_LISTED} more")

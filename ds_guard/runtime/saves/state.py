@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.checkpoints.signs import UPDATES_KEY
-from ds_guard.events.models import CheckpointEvent
+from ds_guard.events.models import CheckpointEvent, current_attempt
 from ds_guard.runtime.adapters.moments import count_updates
 from ds_guard.runtime.callbacks import Callback, CheckpointCall
 from ds_guard.runtime.failures import never_failing
@@ -20,6 +21,7 @@ from ds_guard.runtime.saves.overwrite import OverwriteNotes
 from ds_guard.runtime.saves.restarts import make_room_for_offload_files, telling_the_supervisor
 
 STATE_VERSION = 1
+_GOOD_CHECKPOINT = "last_good_checkpoint"
 
 
 def tag_of(call: CheckpointCall, engine: Any) -> str:
@@ -38,6 +40,13 @@ class CheckpointState(Callback):
         self._parts: list[Policy | Callback] = [policy, *callbacks]
         self._overwrites = OverwriteNotes()
         self._saved_to: set[Path] = set()
+        self._policy = policy
+        self._steps: dict[Path, int] = {}
+
+    def last_checkpoint_until(self, step: int) -> str | None:
+        """Of those that this process has saved or loaded, and that are still there."""
+        kept = [path for path, saved in self._steps.items() if saved <= step and path.exists()]
+        return str(max(kept, key=self._steps.__getitem__)) if kept else None
 
     @contextmanager
     def around_save(self, call: CheckpointCall) -> Iterator[None]:
@@ -45,6 +54,10 @@ class CheckpointState(Callback):
             yield
             return
         state = {key: value for part in self._parts for key, value in part.state_dict().items()}
+        # A resumed run that is still diverged must be able to name the checkpoint from before.
+        healthy_until = self._policy.divergence.healthy_until
+        if healthy_until is not None and (good := self.last_checkpoint_until(healthy_until)):
+            state[_GOOD_CHECKPOINT] = [good, self._steps[Path(good)]]
         engine = self._engine
         with never_failing("counting the optimizer's steps"):
             # It tells the scanner which ZeRO shards go with this model file.
@@ -90,9 +103,15 @@ class CheckpointState(Callback):
             self._recorder.warn("the checkpoint's counters are from a newer ds_guard, and start again from 0")
         for part in self._parts:
             part.load_state_dict(state if readable else {})
+        if readable and (good := state.get(_GOOD_CHECKPOINT)):
+            self._steps.setdefault(Path(good[0]), good[1])
+        if current_attempt():
+            self._policy.forget_streak()
 
     def _record(self, action: Literal["saved", "loaded"], directory: Any, tag: str) -> None:
         place = os.path.abspath(str(directory))
+        is_trainers = TRAINER_FOLDER.fullmatch(os.path.basename(place))
+        self._steps[Path(place) if is_trainers else Path(place, tag)] = self._engine.global_steps
         self._recorder.write(
             CheckpointEvent(step=self._engine.global_steps, action=action, directory=place, tag=tag)
         )

@@ -66,3 +66,41 @@ def test_fine_tuning_goes_through_a_poisoned_batch_as_without_diagnosis(tmp_path
     assert graphs > 0
     assert (incident.action, incident.counts_from, len(incident.samples)) == ("skipped", "replay", 1)
     assert (incident.origin.phase, incident.origin.module) == ("forward", "transformer.h.0.ln_1")
+
+
+def three_epochs(directory, resume=None, **settings):
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+    from benchmarks.small_trainers import arguments
+    from ds_guard.integrations.transformers import GuardCallback
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    tokens = tokenizer(" ".join((ROOT / "LICENSE").read_text().split()), return_tensors="pt").input_ids[0]
+    rows = tokens[: TOKENS * 16].view(16, TOKENS).clone()
+    # The token's embedding is finite, and its square overflows in the first block's norm.
+    rows[POISONED, 5] = tokenizer.eos_token_id
+    model.transformer.wte.register_forward_hook(
+        lambda _, inputs, output: (
+            output + (inputs[0] == tokenizer.eos_token_id)[..., None] * output.sign() * 3e38
+        )
+    )
+    options = {"save_strategy": "epoch" if settings.get("quarantine") else "no"}
+    training = arguments(TrainingArguments, directory, num_train_epochs=3, **options)
+    training.deepspeed["zero_optimization"]["reduce_bucket_size"] = 20_000_000
+    guard, data = (
+        GuardCallback(run_dir=directory, **settings),
+        [{"input_ids": row, "labels": row} for row in rows],
+    )
+    Trainer(model, training, train_dataset=data, callbacks=[guard]).train(resume)
+    return [[(one.index, one.position) for one in incident.examples] for incident in guard.guard.incidents]
+
+
+@pytest.mark.skipif(not MODEL, reason="make test-long downloads the model")
+def test_a_poisoned_example_is_named_and_with_quarantine_is_met_once(tmp_path):
+    def run(*resume, **settings):
+        with contextlib.closing(Ranks(2)) as ranks:
+            return same_on_all(ranks.run(three_epochs, tmp_path, *resume, **settings, timeout=900))
+
+    assert run() == [[(POISONED, 5)]] * 3
+    assert run(quarantine=True) == [[(POISONED, 5)]]
+    assert run(str(tmp_path / "checkpoint-4"), quarantine=True) == []

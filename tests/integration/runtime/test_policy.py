@@ -79,7 +79,7 @@ def test_report_names_tensor_rank_and_counts(two_ranks):
     assert origin.startswith("  origin   backward of middle")
     assert header.split() == ["tensor", "rank", "nan", "inf", "numel", "finite_absmax"]
     assert row.split()[:5] == ["middle.weight", "1", "0", "1", "64"]
-    assert "a lower loss scale will not help" in hint
+    assert "add an epsilon" in hint and "loss scale" not in hint
 
 
 def test_raise_policy(two_ranks):

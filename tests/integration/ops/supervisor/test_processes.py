@@ -13,6 +13,7 @@ import pytest
 from ds_guard.cli.main import main
 from ds_guard.events.models import RestartEvent, StartEvent, StopEvent
 from ds_guard.events.writer import EventWriter
+from ds_guard.ops.supervisor.diagnosis import Diagnosis
 from ds_guard.ops.supervisor.profiles import Recovery
 from tests.support.supervising import supervise
 
@@ -163,10 +164,10 @@ def test_a_profile_that_breaks_start_up_is_withdrawn(tmp_path):
 
 def test_profiles_that_do_not_apply_or_fail_the_linter_are_passed_over():
     recovery = Recovery(["bf16", "clip", "lower-lr"], lambda config: ["no"] * ("gradient_clipping" in config))
-    assert recovery.advance({}) == [
+    assert recovery.advance({}, Diagnosis("it was so", tuple(recovery.untried))) == [
         "profile bf16 is passed over: the run is not in fp16",
         "profile clip is passed over: no",
-        "profile lower-lr: the learning rate is multiplied by 0.5",
+        "profile lower-lr: the learning rate is multiplied by 0.5, because it was so",
     ]
     assert list(recovery.in_force) == ["lower-lr"]
 

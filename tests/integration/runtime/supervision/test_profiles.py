@@ -10,6 +10,7 @@ import torch
 
 import ds_guard
 from ds_guard.events.supervision import PLAN_VARIABLE, Plan
+from ds_guard.ops.supervisor.diagnosis import Diagnosis
 from ds_guard.ops.supervisor.profiles import Recovery
 from tests.support.training import (
     RELEASE,
@@ -37,7 +38,7 @@ SAVED_STEP = 3
 def supervised_with(directory, config, *profiles):
     recovery = Recovery(list(profiles), lint=lambda _: [])
     for _ in profiles:
-        recovery.advance(config)
+        recovery.advance(config, Diagnosis("asked for", profiles))
     assert list(recovery.in_force) == list(profiles)
     plan = recovery.applied_to(Plan(heartbeat_dir=Path(directory, "heartbeats"), pulse_seconds=1000))
     return mock.patch.dict(os.environ, {PLAN_VARIABLE: plan.model_dump_json()})

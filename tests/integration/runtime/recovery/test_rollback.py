@@ -1,0 +1,176 @@
+"""Divergence and rollback, on a regression that one update wrecks."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ds_guard
+from ds_guard.ops.manifest import render_manifest
+from ds_guard.ops.monitor.run_record import RunRecord
+from ds_guard.ops.report.page import render_report
+from tests.support.training import (
+    RELEASE,
+    WIDTH,
+    Net,
+    assert_same_state,
+    captured_log,
+    make_batch,
+    make_config,
+    make_engine,
+    same_on_all,
+    training_state,
+)
+from tests.support.twins import outcome
+
+pytestmark = pytest.mark.long
+TRUTH = torch.randn(WIDTH, 4, generator=torch.Generator().manual_seed(0)) / 4
+
+
+class WithBuffers(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(WIDTH, affine=False)
+
+    def forward(self, x):
+        return super().forward(self.norm(x))
+
+
+def step(engine, seed, wrecks=False, noise=0.2, factor=1.0):
+    batch = make_batch(engine, seed, (16, WIDTH))
+    errors = torch.randn(16, 4, generator=torch.Generator().manual_seed(7 * seed + dist.get_rank()))
+    wanted = batch.float() @ TRUTH.to(batch.device) + noise * errors.to(batch.device)
+    for group in engine.optimizer.param_groups:
+        group["lr"] = 10.0 if wrecks else 0.01
+    loss = (engine(batch).float() - wanted).square().mean()
+    engine.backward(loss * factor)
+    engine.step()
+    return loss.item()
+
+
+def regress(config, steps, wrecked=(), noisier_from=math.inf, **settings):
+    engine = make_engine(config, **settings)
+    with captured_log() as log:
+        noises = (0.2 if number < noisier_from else 0.24 for number in range(1, steps + 1))
+        losses = [step(engine, number, number in wrecked, noise) for number, noise in enumerate(noises, 1)]
+    assert not [line for line in log if "the run goes on" in line]
+    return sum(losses[-30:]) / 30, engine.ds_guard.incidents, outcome(engine)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_wrecked_run_is_reported_and_with_rollback_ends_as_a_healthy_one(two_ranks, stage):
+    def run(steps=240, **options):
+        return two_ranks.run(regress, make_config(stage=stage), steps, **options)
+
+    healthy, noisier = run(), run(noisier_from=120)
+    assert [one[1] for one in healthy + noisier] == [[]] * 4
+    assert run(on_divergence="rollback") == healthy
+    wrecked = run(130, wrecked=[80])
+    (incident,) = same_on_all([one[1] for one in wrecked])
+    assert (incident.kind, incident.action, incident.healthy_until) == ("divergence", "applied", 79)
+    assert incident.step <= 110 and "loss scale" not in incident.hint
+    healed = run(wrecked=[80], on_divergence="rollback")
+    (incident,) = same_on_all([one[1] for one in healed])
+    assert (incident.action, incident.rolled_back_to) == ("rolled-back", 69)
+    assert healed[0][0] == pytest.approx(healthy[0][0], rel=0.1) and healed[0][2][0] == 240
+
+
+def go_back(config, fault):
+    """The state at the snapshot, after the rollback, and what the next step makes of each."""
+    engine, twin = (
+        make_engine(config, WithBuffers, on_divergence="rollback"),
+        make_engine(config, WithBuffers),
+    )
+    for number in range(1, 22):
+        step(engine, number), step(twin, number)
+    while not any(one.action == "rolled-back" for one in engine.ds_guard.incidents):
+        number += 1
+        assert number < 100
+        step(
+            engine,
+            number,
+            wrecks=fault == "wreck" and number == 28,
+            factor=math.nan if fault == "nan" and number > 28 else 1,
+        )
+    assert (engine.ds_guard.incidents[-1].rolled_back_to, engine.global_steps) == (21, number)
+    for _ in range(2):
+        assert_same_state((training_state(engine)[0], None), (training_state(twin)[0], None))
+        assert getattr(engine.optimizer, "cur_scale", 1) == getattr(twin.optimizer, "cur_scale", 1)
+        assert step(engine, 500) == step(twin, 500)
+
+
+MODES = [
+    *((precision, stage, False) for precision in ("fp32", "bf16", "fp16") for stage in range(4)),
+    ("bf16-accumulate-fp32", 1, False),
+    ("bf16", 2, True),
+    ("fp16", 3, True),
+]
+
+
+@pytest.mark.parametrize(
+    ("precision", "stage", "offload"),
+    [pytest.param(*mode, marks=[pytest.mark.core] * (mode[0] == "bf16")) for mode in MODES],
+)
+def test_every_mode_goes_back_bit_for_bit(two_ranks, precision, stage, offload):
+    if (precision, stage) == ("bf16", 0) and (0, 17, 6) <= RELEASE < (0, 18, 6):
+        pytest.skip("this release never clears these gradients")
+    config = make_config(precision, stage, offload=offload)
+    if stage == 3:
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 10
+    two_ranks.run(go_back, config, "nan")
+    if precision != "fp16":
+        two_ranks.run(go_back, config, "wreck")
+
+
+def until_it_raises(wrecked, **settings):
+    engine = make_engine(make_config(stage=2), **settings)
+    with pytest.raises(ds_guard.DivergenceError) as caught:
+        for number in range(1, 300):
+            step(engine, number, number in wrecked)
+    return str(caught.value), [one.action for one in engine.ds_guard.incidents]
+
+
+def test_raise_stops_all_ranks_and_so_do_repeated_rollbacks(two_ranks):
+    assert same_on_all(two_ranks.run(until_it_raises, [40], on_divergence="raise"))[1] == ["raised"]
+    message, actions = same_on_all(two_ranks.run(until_it_raises, range(40, 300), on_divergence="rollback"))
+    assert actions == ["rolled-back"] * 3 + ["raised"] and "after 3 rollbacks to step 31" in message
+
+
+def without_room():
+    memory = mock.Mock(available=1000 if dist.get_rank() else 2**40)
+    with (
+        mock.patch("psutil.virtual_memory", return_value=memory),
+        pytest.raises(ds_guard.ConfigError) as caught,
+    ):
+        make_engine(make_config(), on_divergence="rollback")
+    with captured_log() as log:
+        make_engine(make_config(), on_divergence="rollback")
+    return str(caught.value), log
+
+
+def test_the_size_is_stated_and_a_full_host_refuses_on_all_ranks(two_ranks):
+    (message, log), (same, _) = two_ranks.run(without_room)
+    assert message == same and "rollback needs" in message and "two snapshots in host memory" in log[0]
+
+
+def end_diverged(run_dir, **settings):
+    engine = make_engine(make_config(stage=1), run_dir=run_dir, **settings)
+    for number in range(1, 81):
+        step(engine, number, wrecks=number == 45)
+        if number % 20 == 0:
+            engine.save_checkpoint(str(run_dir / "saved"))
+    engine.destroy()
+
+
+def test_a_run_that_ends_diverged_is_no_success_anywhere(two_ranks, tmp_path):
+    two_ranks.run(end_diverged, tmp_path)
+    status = RunRecord(tmp_path).status(0)
+    assert status.state == "diverged" and "saved/global_step40" in status.message
+    assert 'class="verdict bad"' in render_report(tmp_path)
+    assert all(
+        text in render_manifest(tmp_path) for text in ('"outcome": "diverged"', '"saved/global_step40"')
+    )
+    two_ranks.run(end_diverged, tmp_path / "off", on_divergence="off")
+    assert RunRecord(tmp_path / "off").status(0).state == "finished"
