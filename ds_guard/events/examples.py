@@ -8,7 +8,8 @@ from ds_guard.events.incident import Example
 
 def describe_example(example: Example) -> str:
     if example.index is not None:
-        text = f"{example.index} of the {'stream' if example.is_from_stream else 'training set'}"
+        owner = "the" if example.dataset_rank is None else f"rank {example.dataset_rank}'s"
+        text = f"{example.index} of {owner} {'stream' if example.is_from_stream else 'training set'}"
         if example.loader_index not in (None, example.index):
             text += f" (in item {example.loader_index} as the trainer prepared it)"
         elif example.part is not None:

@@ -54,6 +54,12 @@ class Example(Record):
     """It differs from `index` where a trainer has packed or reordered the user's dataset."""
     dataset_size: int | None = None
     """Of the loader's dataset."""
+    dataset_rank: int | None = None
+    """Where the ranks do not split one dataset: the rank in whose own the index counts."""
+    holds_nan: bool = False
+    """Or inf, as the loader gave it."""
+    is_cause: bool = True
+    """False where the fault may as well come from the rest of its batch, or from tokens sampled after it."""
     is_quarantined: bool = False
     text: str | None = None
 

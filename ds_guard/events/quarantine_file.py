@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ds_guard.escaping import printable
 
-QUARANTINE_FILE = "quarantine.txt"
 VERSION = 1
 MAX_ENTRIES = 10**7
 _HEADER = re.compile(r"# ds_guard quarantine, version (\d+)(?:, for a dataset of (\d+) examples)?")
+_OF_A_RANK = re.compile(r"quarantine\.rank([0-9]+)\.txt")
 _ENTRY = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
@@ -21,6 +21,30 @@ class QuarantineList:
     indices: set[int] = field(default_factory=set)
     dataset_size: int | None = None
     """It tells the training set from the others, and from one that has been edited since."""
+
+    @property
+    def is_half_full(self) -> bool:
+        return self.dataset_size is not None and len(self.indices) >= self.dataset_size // 2
+
+    def adopt(self, dataset_size: int) -> bool:
+        """Whether it is for this dataset, as one that was written by hand then becomes."""
+        if self.dataset_size is None:
+            self.dataset_size = dataset_size
+            self.indices = {index for index in self.indices if index < dataset_size}
+        return self.dataset_size == dataset_size
+
+
+def quarantine_path(run_dir: Path, rank: int | None) -> Path:
+    """With a rank, for a dataset that is that rank's own."""
+    return run_dir / ("quarantine.txt" if rank is None else f"quarantine.rank{rank}.txt")
+
+
+def read_quarantines(run_dir: Path) -> dict[int | None, QuarantineList]:
+    names = (_OF_A_RANK.fullmatch(path.name) for path in sorted(run_dir.glob("quarantine.rank*.txt")))
+    paths = {
+        rank: quarantine_path(run_dir, rank) for rank in (None, *(int(name[1]) for name in names if name))
+    }
+    return {rank: read_quarantine(path) for rank, path in paths.items() if path.exists()}
 
 
 def read_quarantine(path: Path) -> QuarantineList:

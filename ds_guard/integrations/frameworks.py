@@ -3,42 +3,38 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import sys
 from typing import Any
 
+from ds_guard.integrations.callers import calling, calling_methods
 from ds_guard.integrations.good_checkpoint import keep_good_checkpoint
 from ds_guard.integrations.trl import join_trl
-from ds_guard.runtime.adapters.loaders import dataset_of, track_dataset
+from ds_guard.runtime.adapters.loaders import is_loader, track_loader
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import guard_of
-
-
-def calling(module: str, name: str) -> Any:
-    """The instance of this class that is among the callers. Frameworks hand neither to their callbacks."""
-    kind, frame = getattr(sys.modules.get(module), name, None), inspect.currentframe()
-    while kind and frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), kind):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
 
 
 def join_frameworks(engine: Any) -> None:
     if (guard := guard_of(engine)) is None:
         return
     with never_failing("joining the trainer"):
-        trainer = calling("transformers.trainer", "Trainer")
-        accelerator = trainer.accelerator if trainer else _accelerator_of(engine)
-        for loader in getattr(accelerator, "_dataloaders", ()):
-            if (dataset := dataset_of(loader)) is not None:
-                batches = track_dataset(dataset)
-                batches.is_drawn_ahead = True
-                processor = getattr(trainer, "processing_class", None)
-                batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
+        methods = list(calling_methods("transformers.trainer", "Trainer"))
+        trainer = methods[0]["self"] if methods else None
+        training = [
+            variables["train_dataloader"] for variables in methods if "train_dataloader" in variables
+        ][:1]
+        prepared = getattr(trainer.accelerator if trainer else _accelerator_of(engine), "_dataloaders", [])
+        # The first is the training loader as a rule, and only the last few that are tracked stay so.
+        loaders = list(filter(is_loader, training or prepared[::-1]))
+        tracked = [track_loader(loader, is_trained_on=bool(training)) for loader in loaders]
+        processor = getattr(trainer, "processing_class", None)
+        for loader, batches in zip(loaders, tracked, strict=True):
+            batches.is_drawn_ahead = True
+            batches.is_shared |= any(loader is one for one in prepared)
+            batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
         if trainer is not None:
             keep_good_checkpoint(trainer, guard)
-            join_trl(trainer, guard)
+            join_trl(trainer, guard, tracked)
 
 
 def _accelerator_of(engine: Any) -> Any:

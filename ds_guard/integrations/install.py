@@ -6,7 +6,7 @@ from typing import Any
 
 from ds_guard.integrations.frameworks import join_frameworks
 from ds_guard.integrations.trainer_restarts import release_trainers, supervise_trainers
-from ds_guard.integrations.trl import forget_packing, remember_packing
+from ds_guard.integrations.trl_datasets import forget_packing, remember_packing
 from ds_guard.runtime.entry import Settings, attach_guard, replace_initialize, restore_initialize
 from ds_guard.runtime.guard import Guard
 

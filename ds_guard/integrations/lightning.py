@@ -10,7 +10,7 @@ from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig, with_settings
 from ds_guard.errors import UsageError
-from ds_guard.runtime.adapters.loaders import dataset_of, track_dataset
+from ds_guard.runtime.adapters.loaders import is_loader, track_loader
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.entry import initialize_replaced
 from ds_guard.runtime.guard import Guard, guard_of
@@ -51,9 +51,9 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
                 start()
             self.guard = guard_of(strategy.deepspeed_engine)
 
-        def track_loader(process: Callable[[Any], Any], loader: Any) -> Any:
-            if trainer.training and (dataset := dataset_of(loader)) is not None:
-                batches = track_dataset(dataset)
+        def process_loader(process: Callable[[Any], Any], loader: Any) -> Any:
+            if trainer.training and is_loader(loader):
+                batches = track_loader(loader, is_trained_on=True)
                 owners = (pl_module, trainer.datamodule)
                 batches.tokenizer = next(
                     filter(None, (getattr(one, "tokenizer", None) for one in owners)), None
@@ -61,7 +61,7 @@ class GuardCallback(*_bases()):  # type: ignore[misc]
             return process(loader)
 
         self._patches.wrap(strategy, "init_deepspeed", start_engine)
-        self._patches.wrap(strategy, "process_dataloader", track_loader)
+        self._patches.wrap(strategy, "process_dataloader", process_loader)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         steps = trainer.estimated_stepping_batches

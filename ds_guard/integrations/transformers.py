@@ -17,9 +17,10 @@ from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
 from ds_guard.config.guard_config import GuardConfig, with_settings
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.files import replace_file
-from ds_guard.integrations.frameworks import calling, join_frameworks
+from ds_guard.integrations.callers import calling
+from ds_guard.integrations.frameworks import join_frameworks
 from ds_guard.integrations.trainer_restarts import supervise_trainers
-from ds_guard.integrations.trl import remember_packing
+from ds_guard.integrations.trl_datasets import remember_packing
 from ds_guard.runtime.adapters.optimizers import is_partitioned
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.collectives import RankGroup, group_size, own_rank

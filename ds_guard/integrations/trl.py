@@ -1,10 +1,7 @@
-"""What TRL's trainers add: values from a reference model and from generation, and datasets of their own."""
+"""What TRL's trainers add: values from a reference model and from generation."""
 
 from __future__ import annotations
 
-import functools
-import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,9 +11,10 @@ from torch import Tensor
 from ds_guard.errors import NonFiniteError
 from ds_guard.events.incident import Incident, Origin, Phase
 from ds_guard.events.models import IncidentEvent, StopEvent
+from ds_guard.integrations.trl_datasets import way_back
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.diagnosis.batches import all_tracked
+from ds_guard.runtime.diagnosis.batches import Batches, all_tracked
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import Guard
 from ds_guard.runtime.reporting.wording import full_report
@@ -27,42 +25,16 @@ _INPUTS: dict[str, tuple[Phase, str]] = {
     "old_per_token_logps": ("generation", "the log-probabilities taken at generation are non-finite"),
     "advantages": ("generation", "the advantages are non-finite"),
 }
-_SFT = "trl.trainer.sft_trainer"
-_SEARCH_SECONDS = 20
-_packing = Patches()
-_before_packing: list[Any] = []
 
 
-def remember_packing() -> None:
-    """SFTTrainer packs as it is built, and keeps no trace of the examples that it packed."""
-    module = sys.modules.get(_SFT)
-    if module is None or hasattr(getattr(module, "pack_dataset", remember_packing), "__wrapped__"):
-        return
-
-    def pack(original: Callable[..., Any], /, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        packed = original(dataset, *args, **kwargs)
-        _before_packing[:] = [*_before_packing[-3:], (len(packed), dataset)]
-        return packed
-
-    if hasattr(module, "pack_dataset"):
-        _packing.wrap(module, "pack_dataset", pack)
-
-
-def forget_packing() -> None:
-    _packing.undo()
-    _before_packing.clear()
-
-
-def join_trl(trainer: Any, guard: Guard) -> None:
+def join_trl(trainer: Any, guard: Guard, tracked: list[Batches]) -> None:
     if not any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
         return
     _note_outside_values(trainer, guard)
     if hasattr(trainer, "_generate_and_score_completions"):
         _follow_generation(trainer, guard)
-    if getattr(trainer.args, "packing", False):
-        for batches in all_tracked():
-            unpacked = next((dataset for size, dataset in _before_packing if size == batches.size), None)
-            batches.original_index = functools.partial(_index_of, unpacked)
+    for batches in tracked:
+        batches.original_index = way_back(trainer)
 
 
 def _note_outside_values(trainer: Any, guard: Guard) -> None:
@@ -83,10 +55,9 @@ def _note_outside_values(trainer: Any, guard: Guard) -> None:
             return compute(model, inputs, *args, **kwargs)
         with Patches() as hooks:
             with never_failing("watching the reference model"):
-                prompt = inputs["prompt_ids"].shape[1] if "prompt_ids" in inputs else 0
                 for name, (phase, detail) in _INPUTS.items():
                     if isinstance(inputs.get(name), Tensor):
-                        note(phase, detail, inputs[name], prompt)
+                        note(phase, detail, inputs[name])
                 if "ref_chosen_logps" in inputs:
                     note(
                         "reference",
@@ -144,30 +115,3 @@ def _failed_generation(guard: Guard) -> NonFiniteError:
         StopEvent(step=step, reason="nonfinite", message=incident.summary), from_any_rank=True
     )
     return NonFiniteError(full_report(incident, None), step, incident)
-
-
-def _index_of(unpacked: Any, _packed_index: int, tokens: Tensor | None) -> int | None:
-    """Where the example with these tokens stands in the dataset that the user gave."""
-    if unpacked is None or tokens is None:
-        return None
-    wanted, deadline, place, cut = tokens.tolist(), time.monotonic() + _SEARCH_SECONDS, 0, None
-    for rows in unpacked.select_columns("input_ids").with_format("numpy").iter(10_000):
-        for number, ids in enumerate(rows["input_ids"], start=place):
-            if (
-                len(ids) >= len(wanted)
-                and ids[len(wanted) - 1] == wanted[-1]
-                and ids[: len(wanted)].tolist() == wanted
-            ):
-                if len(ids) == len(wanted):
-                    return _before_selection(unpacked, number)
-                cut = number if cut is None else cut
-        place += len(rows["input_ids"])
-        if time.monotonic() > deadline:
-            break
-    return None if cut is None else _before_selection(unpacked, cut)
-
-
-def _before_selection(dataset: Any, index: int) -> int:
-    """TRL drops examples without labels and may shuffle, both of which leave a table of indices."""
-    indices = getattr(dataset, "_indices", None)
-    return index if indices is None else int(indices.column(0)[index].as_py())

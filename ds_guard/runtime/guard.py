@@ -10,6 +10,7 @@ from typing import Any
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import ConfigError, NonFiniteError
 from ds_guard.events.incident import Action, Incident, TensorReport
+from ds_guard.runtime.adapters import samplers
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
 from ds_guard.runtime.adapters.seam import Seam
 from ds_guard.runtime.callbacks import Callback, Step
@@ -91,11 +92,14 @@ class Guard:
         self._rollback = (
             Rollback(adapter, settings, self._policy) if settings.on_divergence == "rollback" else None
         )
+        samplers.exclusions.clear()  # an earlier engine's quarantine is not this one's
         try:
             if self._rollback:
                 self.recorder.warn(self._rollback.describe_or_refuse())
             self._quarantine = (
-                Quarantine(settings, self.recorder, adapter.ranks) if settings.quarantine else None
+                Quarantine(adapter.engine.module, settings, self.recorder, adapter.ranks)
+                if settings.quarantine
+                else None
             )
         except ConfigError as error:
             self.recorder.stop("config", str(error))

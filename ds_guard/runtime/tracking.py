@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from ds_guard.runtime.adapters.loaders import dataset_of, track_dataset
+from ds_guard.runtime.adapters.loaders import is_loader, track_loader
 from ds_guard.runtime.diagnosis.batches import start_tracking
 from ds_guard.runtime.diagnosis.rows import BatchLayout
 
@@ -20,9 +20,13 @@ def track(loader: Loader, tokenizer: Any = None) -> Loader:
     """
     if not isinstance(loader, Iterable):
         raise TypeError(f"track takes a loader or an iterable of batches, not {type(loader).__name__}")
-    dataset = dataset_of(loader)
-    result: Any = loader if dataset is not None else _Counted(loader)
-    batches = start_tracking(result) if dataset is None else track_dataset(dataset)
+    result: Any = loader
+    if is_loader(loader):
+        batches = track_loader(loader)
+    else:
+        batches = start_tracking(
+            result := (_CountedWithLength if isinstance(loader, Sized) else _Counted)(loader)
+        )
     batches.tokenizer = tokenizer or batches.tokenizer
     return result  # type: ignore[no-any-return]
 
@@ -44,18 +48,20 @@ class _Counted:
         self._running = self._running or self._counted()
         return next(self._running)
 
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True
-
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_loader"), name)
 
     def _counted(self) -> Iterator[Any]:
         place = 0
         for batch in self._loader:
-            start_tracking(self).add_from_stream(batch, place)
+            start_tracking(self).add(batch, None, place)
             place += BatchLayout.of([batch], {}).rows or 1
             yield batch
+
+
+class _CountedWithLength(_Counted):
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True

@@ -45,7 +45,8 @@ def diagnose(summary: RunSummary, attempt: int) -> Diagnosis:
             _FOR_DATA[1:],
         )
     # Without a name for its example, there is nothing to put in quarantine.
-    for_data = _FOR_DATA if any(one.loader_index is not None for one in last.examples) else _FOR_DATA[1:]
+    is_named = any(one.loader_index is not None and one.is_cause for one in last.examples)
+    for_data = _FOR_DATA if is_named else _FOR_DATA[1:]
     if last.kind == "input" or (origin and origin.phase == "input"):
         return Diagnosis("the inputs are non-finite", for_data)
     is_fp16 = start is not None and start.mode.startswith("fp16")

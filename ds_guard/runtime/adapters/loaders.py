@@ -1,40 +1,46 @@
-"""Sees which indices go into each batch of a tracked dataset, through any sampler and any workers.
+"""Sees which indices go into each batch of a tracked loader, through any sampler and any workers.
 
-Accelerate copies loaders and DeepSpeed makes a new one each epoch, so it is the dataset that is tracked, and
-torch's `DataLoader` is wrapped as a class. Loaders of other datasets are left as they are.
+Accelerate copies loaders and DeepSpeed makes a new one each epoch, so torch's `DataLoader` is wrapped as a
+class. A loader with another dataset or sampler than the tracked ones is left as it is.
 """
 
 from __future__ import annotations
 
 import copy
-import operator
+import functools
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.adapters.samplers import NotingSampler, samplers_of
 from ds_guard.runtime.diagnosis.batches import Batches, all_tracked, batches_of, forget_all, start_tracking
 from ds_guard.runtime.failures import never_failing
 
-index_filters: list[Callable[[Sequence[int], int], Sequence[int]]] = []
-"""Each may exchange indices of a batch, given the dataset's size."""
+_COLLATORS_THAT_KEEP_ORDER = ("torch.", "transformers.", "trl.")
+_WORKER_SECONDS = 60
 _patches = Patches()
 
 
-def dataset_of(loader: Any) -> Any:
-    """None for what is not built on torch's `DataLoader`."""
-    is_known = isinstance(loader, DataLoader) or type(loader).__name__ == "DeepSpeedDataLoader"
-    return loader.dataset if is_known else None
+def is_loader(loader: Any) -> bool:
+    """Whether it is built on torch's `DataLoader`."""
+    return isinstance(loader, DataLoader) or type(loader).__name__ == "DeepSpeedDataLoader"
 
 
-def track_dataset(dataset: Any) -> Batches:
+def track_loader(loader: Any, is_trained_on: bool = False) -> Batches:
     if not hasattr(DataLoader._get_iterator, "__wrapped__") or not all_tracked():
         _patches.undo()
         _patches.wrap(DataLoader, "_get_iterator", _tracked_iterator)
-    return start_tracking(dataset)
+    dataset = loader.dataset
+    if _is_stream(dataset):
+        batches = start_tracking(dataset)
+    else:
+        batches = start_tracking(dataset, len(dataset), samplers_of(loader))
+    batches.is_trained_on |= is_trained_on
+    return batches
 
 
 def stop_tracking() -> None:
@@ -42,44 +48,21 @@ def stop_tracking() -> None:
     forget_all()
 
 
-class _Sampler:
-    """Draws exactly as the sampler inside it does, and notes each draw until its batch arrives."""
-
-    def __init__(self, inner: Any, size: int, is_batched: bool) -> None:
-        self._inner, self._size, self._is_batched = inner, size, is_batched
-        self.pending: deque[list[int] | None] = deque()
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.pending.clear()
-        return map(self._noted, iter(self._inner))
-
-    def _noted(self, drawn: Any) -> Any:
-        is_one = not self._is_batched and not isinstance(drawn, (list, tuple))
-        try:
-            indices = (
-                [operator.index(index) for index in ([drawn] if is_one else drawn)]
-                if is_one or hasattr(drawn, "__len__")
-                else None
-            )
-        except TypeError:  # a dataset may take keys of any kind
-            indices = None
-        kept = indices
-        for exchange in index_filters if kept else ():
-            kept = list(exchange(kept or [], self._size))
-        self.pending.append(kept)
-        return drawn if kept == indices or kept is None else kept[0] if is_one else kept
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized)
 
 
 def _tracked_iterator(get_iterator: Callable[[Any], Any], loader: Any) -> Any:
-    batches, sampler = batches_of(loader.dataset), None
+    batches = batches_of(loader.dataset, () if _is_stream(loader.dataset) else samplers_of(loader))
     if batches is None:
         return get_iterator(loader)
-    if batches.size is not None and not isinstance(loader.dataset, IterableDataset):
-        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        sampler = _Sampler(getattr(loader, name), batches.size, is_batched=name == "batch_sampler")
+    sampler = None
+    if batches.size is not None:
+        is_batched = loader.batch_sampler is not None
+        if is_batched and _has_own_collator(loader):
+            batches.read_alone = functools.partial(_read_alone, get_iterator, copy.copy(loader))
+        name = "batch_sampler" if is_batched else "sampler"
+        sampler = NotingSampler(getattr(loader, name), batches, is_batched)
         loader = copy.copy(loader)
         vars(loader)[name] = sampler
     iterator = get_iterator(loader)
@@ -94,8 +77,8 @@ def _tracked_iterator(get_iterator: Callable[[Any], Any], loader: Any) -> Any:
             indices = sampler.pending.popleft() if sampler and sampler.pending else None
         with never_failing("noting a batch's examples"):
             if sampler is None:
-                batches.add_from_stream(
-                    batch, _first_place(batches.dataset, iterator._num_yielded, batch_size or 1)
+                batches.add(
+                    batch, None, _first_place(batches.dataset, iterator._num_yielded, batch_size or 1)
                 )
             else:
                 batches.add(batch, indices if is_in_order else None)
@@ -103,6 +86,26 @@ def _tracked_iterator(get_iterator: Callable[[Any], Any], loader: Any) -> Any:
 
     iterator._next_data = next_data
     return iterator
+
+
+def _has_own_collator(loader: Any) -> bool:
+    collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)  # Trainer wraps it
+    return not str(getattr(collator, "__module__", "")).startswith(_COLLATORS_THAT_KEEP_ORDER)
+
+
+def _read_alone(get_iterator: Callable[[Any], Any], loader: Any, indices: Sequence[int]) -> list[Any]:
+    """In a worker if the loader has any, since a file that this process opened would be passed on to them."""
+    workers = min(1, loader.num_workers)
+    vars(loader).update(
+        batch_sampler=[[index] for index in indices],
+        num_workers=workers,
+        timeout=workers * _WORKER_SECONDS,
+        persistent_workers=False,
+        in_order=True,
+        pin_memory=False,
+        generator=torch.Generator(),
+    )
+    return list(get_iterator(loader))
 
 
 def _first_place(dataset: Any, earlier_batches: int, batch_size: int) -> int:

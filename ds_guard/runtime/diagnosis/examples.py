@@ -17,17 +17,16 @@ from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Example
 from ds_guard.runtime.adapters import loaders
 from ds_guard.runtime.adapters.engine import EngineAdapter
-from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall
+from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.diagnosis.batches import Batch, all_tracked
+from ds_guard.runtime.diagnosis.batches import Batch, Batches, all_tracked
+from ds_guard.runtime.diagnosis.example_places import identify
 from ds_guard.runtime.diagnosis.held import held_calls
-from ds_guard.runtime.diagnosis.rows import Rows, main_input, row_inputs
+from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows, main_input, row_inputs
 from ds_guard.runtime.failures import never_failing
 
-MAX_EXAMPLES = 256
 _MOST_SHARED_VALUES = 2**20
 _BATCHES_AHEAD = 4
-_TOKENS_SHOWN = 6
 _guards_open = 0
 
 
@@ -36,10 +35,13 @@ class FaultyRow:
     rank: int
     row: int
     position: int | None
+    is_singled_out: bool
+    """False where the fault shows in all rows of the micro-batch, or in none."""
+    is_only_a_guess: bool = False
+    """The fault shows in no row, and this one just tells whether the batch is known."""
     values: dict[str, Tensor] = field(default_factory=dict)
     """Its part of each input, the main input first. On the host."""
     example: Example | None = None
-    is_bad_in_data: bool = False
 
 
 class _DrawnFor(NamedTuple):
@@ -53,26 +55,38 @@ class ExampleFinder(Callback):
         global _guards_open
         _guards_open += 1
         self._adapter, self._settings = adapter, settings
+        self._source: Batches | None = None
         self._drawn: Batch | None = None
-        if (loader := getattr(adapter.engine, "training_dataloader", None)) is not None:
-            loaders.track_dataset(loader.dataset)
+        if loaders.is_loader(loader := getattr(adapter.engine, "training_dataloader", None)):
+            loaders.track_loader(loader, is_trained_on=True)
 
     def before_forward(self, call: ForwardCall) -> None:
         if not torch.is_grad_enabled():
             return
+        newest = None
         for batches in all_tracked():
             # With `dispatch_batches`, the first rank draws for all.
             ranks = self._adapter.ranks.size if batches.size is None else 1
             batches.kept = (self._adapter.accumulation_steps + _BATCHES_AHEAD) * ranks
+            batches.max_bytes = self._settings.max_held_bytes
             if batches.drawn_since_forward:
                 batches.is_drawn_ahead |= batches.drawn_since_forward > 1
                 batches.drawn_since_forward = 0
-                self._drawn = None if batches.is_drawn_ahead else batches.recent[-1]
+                if newest is None or batches.recent[-1].serial > newest.serial:
+                    newest = batches.recent[-1]
+        if newest is not None:
+            self._source, self._drawn = newest.source, None if newest.source.is_drawn_ahead else newest
 
     def before_backward(self, backward: BackwardPass) -> None:
+        if self._source is not None:
+            self._source.is_trained_on = True
         if self._drawn is not None:
             backward.note(_DrawnFor(self._drawn))
         self._drawn = None
+
+    def after_update(self, step: Step) -> None:
+        if step.incident is None and (source := self._source) and len(source.recent) > source.is_drawn_ahead:
+            source.healthy = source.recent[-1 - source.is_drawn_ahead]
 
     def close(self) -> None:
         global _guards_open
@@ -91,99 +105,115 @@ class ExampleFinder(Callback):
             if own_rank() == ranks.leader:
                 with never_failing("finding the example"):
                     for row in found:
-                        self._find_by_values(row)
-                        row.values = {}
+                        if match := _by_values(row):
+                            self._name(row, *match, is_unchanged=True)
+                for row in found:
+                    row.values = {}
             (found,) = ranks.share_from([ranks.leader], found)
-        return found[:MAX_EXAMPLES]
+        return found
 
     def _own_rows(self, backward: BackwardPass, rows: Rows) -> list[FaultyRow]:
         """Only those that this rank cannot name keep their values, for the leader to look for."""
         calls, _ = held_calls(backward)
         inputs = row_inputs(calls[0].args, calls[0].kwargs) if len(calls) == 1 else {}
-        count = len(main_input(inputs)) if inputs else None
-        drawn = next((one.batch for one in backward.notes(_DrawnFor)), None)
-        faulty = []
-        for number in [row for row in rows if count is None or row < count] or ([0] if count == 1 else []):
+        drawn = next((one.batch for one in backward.notes(_DrawnFor) if len(calls) <= 1), None)
+        count = len(main_input(inputs)) if inputs else drawn.rows if drawn else 0
+        drawn = drawn if drawn and drawn.rows == count else None
+        numbers = [row for row in rows if row < count] or ([0] if count == 1 else [])
+        is_singled_out = 0 < len(numbers) < min(count, MAX_SAMPLES)
+
+        def row_at(number: int) -> FaultyRow:
             values = {name: tensor[number].detach().cpu().clone() for name, tensor in inputs.items()}
-            row = FaultyRow(own_rank(), number, rows.positions.get(number), values)
-            self._find_by_values(row)
-            if (
-                row.example is None
-                and drawn
-                and len(calls) <= 1
-                and _rows_of(drawn) == (count or _rows_of(drawn))
-            ):
-                self._name(row, drawn, number)
-            if row.example or sum(map(Tensor.numel, values.values())) > _MOST_SHARED_VALUES:
+            return FaultyRow(own_rank(), number, rows.positions.get(number), is_singled_out, values=values)
+
+        if count > 1 and not is_singled_out:
+            # A mean over the batch spreads one example's NaN to all.
+            batch, _ = _by_values(row_at(0)) or (drawn, 0)
+            numbers = (
+                _rows_with_nan(batch)[:MAX_SAMPLES] if batch and batch.rows == count else []
+            ) or numbers
+        faulty = [row_at(number) for number in numbers or range(min(count, 1))]
+        for row in faulty:
+            row.is_only_a_guess = not numbers
+            if match := _by_values(row, drawn):
+                self._name(row, *match, is_unchanged=True)
+            elif drawn:
+                self._name(row, drawn, row.row, is_unchanged=False)
+            if row.example or sum(map(Tensor.numel, row.values.values())) > _MOST_SHARED_VALUES:
                 row.values = {}
-            faulty.append(row)
         return faulty
 
-    def _find_by_values(self, row: FaultyRow) -> None:
-        if row.example or not row.values:
-            return
-        main, *others = row.values.values()
-        matches = [
-            (
-                sum(any(_is_same(one, theirs) for theirs in _row_of(batch, number)) for one in others),
-                number == row.row,
-                batch.serial,
-                number,
-                batch,
-            )
-            for batches in all_tracked()
-            for batch in batches.recent
-            for number in range(_rows_of(batch))
-            if any(_is_same(main, theirs) for theirs in _row_of(batch, number))
-        ]
-        if matches:
-            *_, number, batch = max(matches, key=lambda match: match[:4])
-            self._name(row, batch, number)
-
-    def _name(self, row: FaultyRow, batch: Batch, number: int) -> None:
-        row.is_bad_in_data = not all(
-            bool(one.isfinite().all()) for one in _row_of(batch, number) if one.is_floating_point()
+    def _name(self, row: FaultyRow, batch: Batch, number: int, is_unchanged: bool) -> None:
+        example = Example(rank=row.rank, row=row.row, position=row.position)
+        identify(example, batch, number, row.values, self._settings.show_tokens)
+        if not batch.source.is_shared and example.loader_index is not None and self._adapter.ranks.size > 1:
+            example.dataset_rank = own_rank()
+        example.holds_nan = number in _rows_with_nan(batch)
+        is_alone_and_finite = batch.rows == 1 and all(
+            bool(one.isfinite().all()) for one in row.values.values()
         )
-        row.example = example = Example(rank=row.rank, row=row.row, position=row.position)
-        rows, count = _rows_of(batch), len(batch.indices or ())
-        tokens = next(
-            (one for one in row.values.values() if one.ndim == 1 and one.dtype is torch.int64), None
-        )
-        start, end, part = _bounds(row)
-        if row.position is not None:
-            example.position = max(0, row.position - start)
-        if batch.first_place is not None:
-            example.index, example.is_from_stream, example.part = batch.first_place + number, True, part
-        elif batch.indices is not None:
-            place = None
-            if rows == 1 < count:
-                place, example.part = _place_in_flattened(
-                    batch, part if part is not None or row.position is None else 0
-                )
-            elif rows == count:
-                place, example.part = number, part
-            elif rows == 2 * count and any("completion_mask" in name for name in batch.tensors):
-                place, example.side = number % count, "chosen" if number < count else "rejected"
-            if place is not None:
-                example.index = example.loader_index = batch.indices[place]
-                example.dataset_size = batch.source.size
-        source, own_tokens = batch.source, None if tokens is None else tokens[start:end]
-        if source.original_index and example.index is not None:
-            example.index = source.original_index(
-                example.index, own_tokens if row.position is not None else None
-            )
-        if (
-            self._settings.show_tokens
-            and source.tokenizer
-            and own_tokens is not None
-            and example.position is not None
-        ):
-            example.text = _text_around(source.tokenizer, own_tokens.tolist(), example.position)
+        is_told_apart = row.is_singled_out or is_unchanged or is_alone_and_finite
+        example.is_cause = example.holds_nan or (is_told_apart and not _is_in_added_tokens(row, batch))
+        row.example = example
 
 
-def _rows_of(batch: Batch) -> int:
-    inputs = row_inputs([batch.tensors], {})
-    return len(main_input(inputs)) if inputs else 0
+def examples_of(found: Sequence[FaultyRow]) -> list[Example]:
+    """Each example once, though it may fill several rows."""
+    examples = dict[object, Example]()
+    for row in found:
+        if (one := row.example) and not row.is_only_a_guess:
+            place = (one.rank, one.row) if one.loader_index is None else (one.dataset_rank, one.loader_index)
+            examples.setdefault((one.loader_index is None, place, one.part, one.side), one)
+    return list(examples.values())
+
+
+def _by_values(row: FaultyRow, drawn: Batch | None = None) -> tuple[Batch, int] | None:
+    """Of equal rows, the one whose other tensors agree, or hold a NaN that the model was not shown."""
+    if not row.values:
+        return None
+    main, *others = row.values.values()
+
+    def likelihood(match: tuple[Batch, int]) -> tuple[int, ...]:
+        batch, number = match
+        agreeing = sum(any(_is_same(one, theirs) for theirs in _row_of(batch, number)) for one in others)
+        return agreeing, batch is drawn, number in _rows_with_nan(batch), number == row.row, batch.serial
+
+    matches = [
+        (batch, number)
+        for batches in all_tracked()
+        for batch in batches.recent
+        for number in range(batch.rows)
+        if any(_is_same(main, theirs) for theirs in _row_of(batch, number))
+    ]
+    return max(matches, key=likelihood, default=None)
+
+
+def _rows_with_nan(batch: Batch) -> list[int]:
+    """Or with inf. A -inf is a mask as a rule, and a NaN that healthy batches have is a missing label."""
+    healthy = batch.source.healthy.tensors if batch.source.healthy else {}
+    is_bad = torch.zeros(batch.rows, dtype=torch.bool)
+    for name, tensor in batch.tensors.items():
+        has_rows = tensor.ndim and len(tensor) == len(is_bad) and tensor.layout is torch.strided
+        if has_rows and tensor.is_floating_point() and not (name in healthy and _is_bad(healthy[name]).any()):
+            is_bad |= _is_bad(tensor).unsqueeze(-1).flatten(1).any(dim=1).cpu()
+    return is_bad.nonzero().flatten().tolist()
+
+
+def _is_bad(tensor: Tensor) -> Tensor:
+    return tensor.isnan() | tensor.isposinf()
+
+
+def _is_in_added_tokens(row: FaultyRow, batch: Batch) -> bool:
+    """As in a sampled completion, which will be another one next time."""
+    seen, drawn = next(iter(row.values.values()), None), main_input(row_inputs([batch.tensors], {}))[0]
+    if (
+        seen is None
+        or not seen.ndim == drawn.ndim == 1
+        or len(seen) <= len(drawn)
+        or seen.is_floating_point()
+    ):
+        return False
+    return row.position is None or row.position >= len(drawn)
 
 
 def _row_of(batch: Batch, number: int) -> Iterator[Tensor]:
@@ -204,41 +234,3 @@ def _is_same(seen: Tensor, drawn: Tensor) -> bool:
     is_finite = drawn.isfinite()
     is_masked = (seen == 0) & ~(is_finite.all(-1, keepdim=True) if seen.ndim > 1 else is_finite)
     return bool(((seen == drawn) | (seen.isnan() & drawn.isnan()) | is_masked).all())
-
-
-def _bounds(row: FaultyRow) -> tuple[int, int | None, int | None]:
-    """Where the faulty example lies in its row, and in a packed row, how many stand before it."""
-    by_name = {name.rpartition(".")[2]: values for name, values in row.values.items() if values.ndim == 1}
-    mask, positions = by_name.get("attention_mask"), by_name.get("position_ids")
-    padding = int((mask.cumsum(0) == 0).sum()) if mask is not None and not mask.is_floating_point() else 0
-    starts = (
-        []
-        if positions is None
-        else [at for at in (positions == 0).nonzero().flatten().tolist() if at >= padding]
-    )
-    if len(starts) < 2 or row.position is None:
-        return padding, None, None
-    part = max(0, sum(start <= row.position for start in starts) - 1)
-    return starts[part], [*starts, None][part + 1], part
-
-
-def _place_in_flattened(batch: Batch, part: int | None) -> tuple[int | None, int | None]:
-    """A batch without padding is one row. Each of its examples may itself be a pack of several."""
-    if part is None or not any(name.endswith("position_ids") for name in batch.tensors):
-        return None, None
-    for place, index in enumerate(batch.indices or ()):
-        item = batch.source.dataset[index]
-        parts = len(item["seq_lengths"]) if isinstance(item, dict) and "seq_lengths" in item else 1
-        if part < parts:
-            return place, part if parts > 1 else None
-        part -= parts
-    return None, None
-
-
-def _text_around(tokenizer: object, tokens: list[int], position: int) -> str:
-    decode = getattr(tokenizer, "decode")  # noqa: B009  (any object with this method will do)
-    before, after = (
-        tokens[max(0, position - _TOKENS_SHOWN) : position],
-        tokens[position + 1 :][:_TOKENS_SHOWN],
-    )
-    return f"{decode(before)}[[{decode(tokens[position : position + 1])}]]{decode(after)}"

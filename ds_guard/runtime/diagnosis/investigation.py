@@ -8,7 +8,7 @@ from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Incident, Origin
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Step
-from ds_guard.runtime.diagnosis.examples import ExampleFinder
+from ds_guard.runtime.diagnosis.examples import ExampleFinder, examples_of
 from ds_guard.runtime.diagnosis.live import has_bad_loss
 from ds_guard.runtime.diagnosis.origin import OriginFinder
 from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows
@@ -105,12 +105,9 @@ class Investigator:
         incident.origin = Origin(phase="input", rank=ranks[0], micro_batch=reports[0].micro_batch)
         incident.samples = reports[0].samples
         backward = next((one for one in step.passes if one.micro_batch == own.micro_batch), None)
-        named = [
-            row for row in self._examples.find(ranks[:MAX_REPORTING_RANKS], backward, rows) if row.example
-        ]
-        incident.examples = [row.example for row in named if row.example]
+        incident.examples = examples_of(self._examples.find(ranks[:MAX_REPORTING_RANKS], backward, rows))
         # Features that the loop computes may be bad for any example.
-        incident.is_data_fault = True if named and all(row.is_bad_in_data for row in named) else None
+        incident.is_data_fault = any(example.is_cause for example in incident.examples) or None
         incident.summary = f"non-finite inputs on {name_ranks(ranks)}"
         if not status.harmful_input_ranks:
             incident.summary += (

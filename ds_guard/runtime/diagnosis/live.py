@@ -17,11 +17,13 @@ from ds_guard.runtime.adapters import autograd, modules, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
 from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.diagnosis import halving
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
 from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
 from ds_guard.runtime.diagnosis.randomness import randomness_kept, without_host_randomness
 from ds_guard.runtime.diagnosis.rerun import GRADIENT_NOT_HELD, NOT_REPRODUCIBLE, Finding, Rerun
+from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
 from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
 from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
@@ -29,6 +31,7 @@ from ds_guard.runtime.recovery.buffers import BufferKeeper
 from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
+_RAN_CLEAN = (NOT_REPRODUCIBLE, GRADIENT_NOT_HELD)
 _TOO_LITTLE_MEMORY = "too little memory for a replay"
 _RANKS_PARTED = "the ranks made different collective calls in the replay, so it was stopped"
 
@@ -70,14 +73,37 @@ class LiveReplay(Callback):
         ranks = self._adapter.ranks
         if ranks.ranks_where(not self._healthy_calls):
             return None
-        fingerprints = self._fingerprints
-        finding = self._replay(self._healthy_calls, None, False, (), will_save=False)
-        self._fingerprints = fingerprints
+        finding = self._replay_aside(self._healthy_calls, loss_was_bad=False)
         if ranks.ranks_where(bool(finding.culprit or finding.gradients)):
             return True
-        return (
-            None if ranks.ranks_where(finding.reason not in (NOT_REPRODUCIBLE, GRADIENT_NOT_HELD)) else False
-        )
+        return None if ranks.ranks_where(finding.reason not in _RAN_CLEAN) else False
+
+    def rows_behind(self, backward: BackwardPass | None, culprit: Culprit | None) -> list[int] | None:
+        """As `halving.search` has it, or None if it cannot tell. All ranks must call it.
+
+        A rank without a `culprit` only keeps the others company.
+        """
+        calls, _ = held_calls(backward)
+        count, found = halving.exchangeable_rows(calls) if culprit else 0, None
+        search = halving.search(count) if count > 1 else None
+        rows = search and next(search)
+        while self._adapter.ranks.ranks_where(bool(rows)):
+            tried = [halving.with_rows(calls[0], rows)] if rows else calls
+            finding = self._replay_aside(tried, has_bad_loss(backward))
+            if not (search and rows and culprit) or not (finding.culprit or finding.reason in _RAN_CLEAN):
+                rows = None
+                continue
+            try:
+                rows = search.send(finding.culprit is not None and finding.culprit.place == culprit.place)
+            except StopIteration as end:
+                rows, found = None, end.value
+        return found
+
+    def _replay_aside(self, calls: list[HeldCall], loss_was_bad: bool) -> Finding:
+        fingerprints = self._fingerprints
+        finding = self._replay(calls, None, loss_was_bad, (), will_save=False)
+        self._fingerprints = fingerprints
+        return finding
 
     def diagnose(self, backward: BackwardPass | None, mended: Collection[str], will_save: bool) -> Finding:
         """This rank's own finding. All ranks must call it. `mended` gradients are not looked into."""

@@ -11,7 +11,7 @@ from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import local_part
 from ds_guard.runtime.callbacks import BackwardPass, Step
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.diagnosis.examples import ExampleFinder
+from ds_guard.runtime.diagnosis.examples import ExampleFinder, examples_of
 from ds_guard.runtime.diagnosis.live import LiveReplay, has_bad_loss
 from ds_guard.runtime.diagnosis.outside import outside_culprit
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
@@ -50,6 +50,7 @@ class OriginFinder:
         self._run_dir = run_dir
         self._replays = {kind: RateLimit(burst=5, refill_steps=100) for kind in ("gradient", "loss")}
         self._rows = Rows()
+        self._is_in_model = False
         self._has_trusted_tokens = False
         self._last_bad_step: dict[Kind, int] = {}
 
@@ -100,7 +101,7 @@ class OriginFinder:
         finding = self._replay.diagnose(backward, mended, will_save)
         own = RankFaultReport.of(finding.gradients, step.scale)
         own.culprit, own.reason = finding.culprit, finding.reason
-        reports = self._take_origin(incident, own, micro_batch, backward)
+        reports = self._take_origin(incident, own, micro_batch, backward, can_replay=True)
         if not incident.tensors and any(report.tensors for report in reports):
             take_tensors(incident, reports)
             incident.counts_from = "replay"
@@ -115,10 +116,15 @@ class OriginFinder:
                 own.culprit = self._tracer.find_culprit(
                     backward, has_bad_loss(backward) or has_no_finite_loss
                 )
-        self._take_origin(incident, own, micro_batch, backward)
+        self._take_origin(incident, own, micro_batch, backward, can_replay=False)
 
     def _take_origin(
-        self, incident: Incident, own: RankFaultReport, micro_batch: int, backward: BackwardPass | None
+        self,
+        incident: Incident,
+        own: RankFaultReport,
+        micro_batch: int,
+        backward: BackwardPass | None,
+        can_replay: bool,
     ) -> list[RankFaultReport]:
         if own.culprit is None or own.culprit.phase == "loss":
             with never_failing("looking at what went into the loss"):
@@ -142,22 +148,41 @@ class OriginFinder:
             phase=culprit.phase, module=module, rank=rank, micro_batch=micro_batch, detail=detail
         )
         self._rows = Rows(culprit.samples or [])
+        self._is_in_model = culprit.phase in ("forward", "backward") or bool(culprit.source)
         incident.samples = list(self._rows)
         blamed = [other for other, cause in culprits.items() if _may_be_in_data(cause)]
         if blamed:
-            rows = Rows(own.culprit.samples or []) if own.culprit else Rows()
-            incident.examples = [
-                row.example for row in self._examples.find(blamed, backward, rows) if row.example
-            ]
+            self._name_examples(incident, blamed, own.culprit, backward, can_replay and self._is_in_model)
         elif culprit.stored:
             incident.is_data_fault = False
         return reports
 
+    def _name_examples(
+        self,
+        incident: Incident,
+        blamed: list[int],
+        own: Culprit | None,
+        backward: BackwardPass | None,
+        can_replay: bool,
+    ) -> None:
+        rows = Rows(own.samples or []) if own else Rows()
+        found = self._examples.find(blamed, backward, rows)
+        unclear = {
+            row.rank for row in found if row.example and not (row.is_singled_out or row.example.holds_nan)
+        }
+        if unclear and can_replay:
+            behind = self._replay.rows_behind(backward, own if own_rank() in unclear else None)
+            if changed := self._adapter.ranks.ranks_where(behind is not None):
+                again = self._examples.find(changed, backward if behind else None, Rows(behind or []))
+                found = [*(row for row in found if row.rank not in changed), *again]
+        incident.examples = examples_of(found)
+
     def _compare_with_healthy_batch(self, incident: Incident) -> None:
         assert incident.origin is not None
-        if incident.origin.phase == "input":
+        holds_nan = bool(incident.examples) and all(example.holds_nan for example in incident.examples)
+        if incident.origin.phase == "input" or (incident.origin.phase == "loss" and holds_nan):
             incident.is_data_fault = True
-        elif incident.is_data_fault is None and incident.origin.phase in ("forward", "backward"):
+        elif incident.is_data_fault is None and self._is_in_model:
             fails = self._replay.healthy_batch_fails_too()
             incident.is_data_fault = self._had_clean_company(incident) or None if fails is None else not fails
 

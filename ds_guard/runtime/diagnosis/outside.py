@@ -18,7 +18,6 @@ class _Value(NamedTuple):
     phase: Phase
     detail: str
     values: Tensor
-    first_token: int
 
 
 class OutsideValues(Callback):
@@ -27,11 +26,12 @@ class OutsideValues(Callback):
     def __init__(self) -> None:
         self._waiting: list[_Value] = []
 
-    def note(self, phase: Phase, detail: str, values: Tensor, first_token: int = 0) -> None:
-        """`values` has a row for each row of the micro-batch, and then its tokens from `first_token` on."""
+    def note(self, phase: Phase, detail: str, values: Tensor) -> None:
+        """`values` has a row for each row of the micro-batch."""
         values = values.detach()
-        by_token = values.flatten(2).amax(2) if values.ndim > 2 else values
-        self._waiting = [*self._waiting[-_MOST_WAITING:], _Value(phase, detail, by_token, first_token)]
+        # Attention carries a NaN to earlier tokens too, so its position says nothing.
+        by_row = values.flatten(1).amax(1) if values.ndim > 2 else values
+        self._waiting = [*self._waiting[-_MOST_WAITING:], _Value(phase, detail, by_row)]
 
     def before_backward(self, backward: BackwardPass) -> None:
         for value in self._waiting:
@@ -40,11 +40,7 @@ class OutsideValues(Callback):
 
 
 def outside_culprit(backward: BackwardPass | None) -> Culprit | None:
-    for phase, detail, values, first_token in backward.notes(_Value) if backward else ():
+    for phase, detail, values in backward.notes(_Value) if backward else ():
         if values.ndim and not values.isfinite().all():
-            has_tokens = values.ndim > 1
-            rows = BatchLayout(len(values), values.shape[1] if has_tokens else 0, has_tokens).bad_rows(values)
-            if rows:
-                rows.positions = {row: position + first_token for row, position in rows.positions.items()}
-            return Culprit(0, phase, None, detail, samples=rows)
+            return Culprit(0, phase, None, detail, samples=BatchLayout(len(values)).bad_rows(values))
     return None

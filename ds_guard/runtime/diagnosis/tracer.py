@@ -73,6 +73,10 @@ class Culprit:
     stored: str | None = None
     """The weight or buffer that was non-finite before the pass began."""
 
+    @property
+    def place(self) -> tuple[Phase, str | None, str]:
+        return self.phase, self.module, self.source
+
 
 def first_of(culprits: Iterable[Culprit | None]) -> Culprit | None:
     return min(filter(None, culprits), key=lambda culprit: culprit.order, default=None)

@@ -62,6 +62,8 @@ def _to_try(incident: Incident, precision: Precision) -> str:
     if incident.kind == "input":
         is_unwritten = any(tensor.finite_absmax == 0 for tensor in incident.tensors)
         return "check what produced these inputs" + (f"; {NEVER_WRITTEN}" if is_unwritten else "")
+    if any(example.holds_nan for example in incident.examples):
+        return "the loader gave NaN or inf in this example's inputs or targets; mend it, or leave it out"
     if incident.kind == "loss" and not (
         incident.origin and incident.origin.phase in ("reference", "generation")
     ):
@@ -75,7 +77,7 @@ def _to_try(incident: Incident, precision: Precision) -> str:
     return {
         "input": "check the data pipeline for these samples",
         "forward": "try bf16" if precision.fp16 else "check that module's weights and what it is fed",
-        "loss": "look for a log, root or division at zero in the loss, or a batch with no supervised token",
+        "loss": "look for a bad target, a log, root or division at zero, or a batch with no supervised token",
         "backward": "look for a root, norm or division at zero there, and add an epsilon",
         "reduction": "try a lower learning rate, or accumulating and communicating gradients in fp32",
         "reference": "check the reference model's weights and dtype; the model in training is not at fault",

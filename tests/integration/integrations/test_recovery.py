@@ -108,6 +108,22 @@ def test_quarantine_leaves_one_incident_also_across_a_restart(ranks, tmp_path):
     assert ranks.run(under_trainer, tmp_path, str(tmp_path / "checkpoint-5"), quarantine=True) == [[], []]
 
 
+def predicting_on_the_training_set(directory):
+    from transformers import Trainer, TrainingArguments
+
+    data, training = tokenized(), arguments(TrainingArguments, directory, 3, num_train_epochs=1)
+    trainer = Trainer(fragile(), training, train_dataset=data, callbacks=callbacks(quarantine=True))
+    trainer.train()
+    labels = trainer.predict(data).label_ids
+    is_left_out = trainer.model_wrapped.ds_guard.incidents[0].examples[0].is_quarantined
+    trainer.model_wrapped.destroy()
+    return is_left_out, labels.tolist() == [row["labels"].tolist() for row in data]
+
+
+def test_prediction_keeps_a_quarantined_example(ranks, tmp_path):
+    assert same_on_all(ranks.run(predicting_on_the_training_set, tmp_path)) == (True, True)
+
+
 @pytest.mark.parametrize("dispatches", [True, False])
 def test_a_stream_gets_its_place(ranks, tmp_path, dispatches):
     options = {"max_steps": 4, "accelerator_config": {"dispatch_batches": dispatches}}
@@ -205,8 +221,10 @@ def sft(directory, stage=2, with_lora=False, options=(), **settings):
         {"stage": 3, "with_lora": True},
         {"options": {"padding_free": True, "max_length": None}},
         {"options": {"packing": True, "max_length": 40, "shuffle_dataset": True}},
+        {"options": {"shuffle_dataset": True}},
+        {"options": {"shuffle_dataset": True, "max_length": None}},
     ],
-    ids=["lora", "padding-free", "packing"],
+    ids=["lora", "padding-free", "packing", "shuffled", "shuffled-whole"],
 )
 def test_sft_names_the_example_inside_its_row(ranks, tmp_path, case):
     assert named(same_on_all(ranks.run(sft, tmp_path, **case, quarantine=True))) == [[(POISONED, 5)]]
@@ -217,8 +235,9 @@ def dpo(directory, in_reference):
     from datasets import Dataset
 
     pairs = [{"prompt": "ab", "chosen": "yes", "rejected": text} for text in texts()]
+    pairs[3]["prompt"] = "a" * 40  # TRL drops it
     model, reference = (letter_model(), fragile()) if in_reference else (fragile(), letter_model())
-    training = arguments(trl.DPOConfig, directory, num_train_epochs=1)
+    training = arguments(trl.DPOConfig, directory, num_train_epochs=1, max_length=32)
     shared = {"processing_class": letter_tokenizer(), "callbacks": callbacks()}
     return incidents_of(
         trl.DPOTrainer(model, reference, training, train_dataset=Dataset.from_list(pairs), **shared)
@@ -230,7 +249,7 @@ def test_dpo_names_the_pair_and_its_side(ranks, tmp_path, phase):
     (incident,) = same_on_all(ranks.run(dpo, tmp_path, phase == "reference"))
     (example,) = incident.examples
     assert (incident.origin.phase, example.index, example.side) == (phase, POISONED, "rejected")
-    assert phase == "reference" or example.position == 7
+    assert example.position == (7 if phase == "forward" else None)
 
 
 def callers():

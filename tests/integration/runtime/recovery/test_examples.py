@@ -80,6 +80,7 @@ def through(kind):
             "workers": lambda: shuffled(data, **workers),
             "changed": lambda: shuffled(data),
             "stream": lambda: DataLoader(Stream(), 4),
+            "generator": lambda: (batch for _ in range(2) for batch in DataLoader(Stream(), 4)),
             "list": lambda: list(DataLoader(Stream(), 4)),
         }
         loader = ds_guard.track(loaders[kind]())
@@ -93,6 +94,10 @@ def through(kind):
 @pytest.mark.parametrize("kind", ["initialize", "workers", "changed", "stream", "list"])
 def test_the_index_and_the_position_are_named(two_ranks, kind):
     assert same_on_all(two_ranks.run(through, kind)) == ([[(13, 4)]] * 2, kind in ("stream", "list"))
+
+
+def test_a_generator_is_one_pass(two_ranks):
+    assert same_on_all(two_ranks.run(through, "generator")) == ([[(13, 4)], [(SIZE + 13, 4)]], True)
 
 
 def with_and_without_tracking():
@@ -141,6 +146,12 @@ def test_one_incident_instead_of_three_and_none_after_a_restart(two_ranks, tmp_p
 def test_a_list_written_by_hand_counts(two_ranks, tmp_path):
     (tmp_path / "quarantine.txt").write_bytes(b"\xef\xbb\xbf# mine\r\n12 - 14\r\n")
     assert same_on_all(two_ranks.run(quarantining, tmp_path, 2, [13])) == ([], 72, [12, 13, 14])
+
+
+def test_a_listed_shard_at_the_start_of_the_data_gets_stand_ins(two_ranks, tmp_path):
+    (tmp_path / "quarantine.txt").write_text("0-15\n")
+    shard = list(range(16))
+    assert same_on_all(two_ranks.run(quarantining, tmp_path, 2, shard, shuffle=False)) == ([], 72, shard)
 
 
 def test_a_fault_that_any_example_triggers_quarantines_none(two_ranks, tmp_path):
