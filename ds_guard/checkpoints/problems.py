@@ -9,7 +9,15 @@ from ds_guard.events.incident import Record
 
 class Problem(Record):
     kind: Literal[
-        "non-finite", "truncated", "missing", "torn", "corrupt", "unreadable", "unsafe", "unverified"
+        "non-finite",
+        "truncated",
+        "missing",
+        "torn",
+        "corrupt",
+        "unreadable",
+        "unsafe",
+        "diverged",
+        "unverified",
     ]
     file: str
     message: str = ""
@@ -32,6 +40,8 @@ class Problem(Record):
     def __str__(self) -> str:
         if self.kind == "torn":
             return f"{self.file} is from another save: {self.message}"
+        if self.kind == "diverged":
+            return f"it was saved after the run had gone wrong; delete its {self.file} to use it anyway"
         if self.tensor is None:
             return f"{self.file} is {self.kind}" + (f": {self.message}" if self.message else "")
         return (

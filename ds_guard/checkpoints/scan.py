@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
+from ds_guard.checkpoints.diverged import DIVERGED_FILE, is_marked_diverged
 from ds_guard.checkpoints.experts import missing_expert_files
 from ds_guard.checkpoints.floats import FORMATS
 from ds_guard.checkpoints.intended import IntendedValues
@@ -43,6 +44,8 @@ def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None
 def _find_problems(checkpoint: Checkpoint, progress: Progress) -> Iterator[Problem]:
     for name in dict.fromkeys([*checkpoint.missing_files(), *missing_expert_files(checkpoint)]):
         yield Problem(kind="missing", file=name)
+    if is_marked_diverged(checkpoint.path):
+        yield Problem(kind="diverged", file=DIVERGED_FILE)
     trainer_state = checkpoint.path / TRAINER_STATE
     if trainer_state.exists() and read_json(trainer_state) is None:
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")

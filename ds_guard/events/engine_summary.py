@@ -60,6 +60,8 @@ class EngineSummary:
     """The highest peak of any attempt. A script may reset the counters in between."""
     consecutive: int = 0
     skips: SkipCount = field(default_factory=SkipCount)
+    steps_not_applied: int = 0
+    """Of those that led to the present weights, whichever attempt took them."""
     divergence: IncidentEvent | None = None
     """Until the loss recovers, or the run goes back to before it."""
     has_finished: bool = False
@@ -91,6 +93,9 @@ class EngineSummary:
         if event.memory and (self.memory is None or event.memory.peak >= self.memory.peak):
             self.memory = event.memory
         self.skips.add_progress(event)
+        self.steps_not_applied = event.skipped_steps
+        if self.divergence and self.divergence.is_from_ending:
+            self.divergence = None
         self.train_from(event.step)
 
     def add_incident(self, event: IncidentEvent) -> None:

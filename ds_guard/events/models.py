@@ -71,6 +71,8 @@ class ProgressEvent(BaseEvent):
 class IncidentEvent(BaseEvent):
     type: Literal["incident"] = "incident"
     incident: Incident
+    is_from_ending: bool = False
+    """A verdict on the last few steps alone, which lapses if the run is continued."""
 
     @property
     def message(self) -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ds_guard.checkpoints.diverged import is_marked_diverged
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.events.heartbeats import Phase
 from ds_guard.integrations.exact_resume import resuming_exactly
@@ -80,6 +81,17 @@ def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
         return asked
     logger.warning("ds_guard: no checkpoint in %s is usable; training starts from the beginning", directory)
     return None
+
+
+def past_wrecked_checkpoints(
+    output_dir: Path, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for `train` in a run that someone has started again by hand."""
+    asked = args[0] if args else kwargs.get("resume_from_checkpoint")
+    if not asked or may_be_restarted() or not any(map(is_marked_diverged, output_dir.glob("checkpoint-*"))):
+        return args, kwargs
+    chosen = resume_point(asked, output_dir, None)
+    return ((chosen, *args[1:]), kwargs) if args else (args, kwargs | {"resume_from_checkpoint": chosen})
 
 
 def _resuming(cache: Path | None, run_began: float | None) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from ds_guard.events.writer import resolve_run_dir
 from ds_guard.files import replace_file
 from ds_guard.integrations.callers import calling
 from ds_guard.integrations.frameworks import join_frameworks
-from ds_guard.integrations.trainer_restarts import supervise_trainers
+from ds_guard.integrations.trainer_restarts import past_wrecked_checkpoints, supervise_trainers
 from ds_guard.integrations.trl_datasets import remember_packing
 from ds_guard.runtime.adapters.optimizers import is_partitioned
 from ds_guard.runtime.adapters.patching import Patches
@@ -150,6 +150,8 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         """The engine is built, and a checkpoint loaded into it, before any callback hears of training."""
         from ds_guard.runtime.entry import initialize_replaced
 
+        if self._settings.on_divergence in ("raise", "rollback"):
+            args, kwargs = past_wrecked_checkpoints(Path(self._trainer.args.output_dir), args, kwargs)
         with initialize_replaced(self._given, join_frameworks):
             return train(*args, **kwargs)
 

@@ -54,4 +54,4 @@ def slurm_bytes(written: str) -> int | None:
 
 
 def gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB or size == 0 else f"{size / MIB:,.0f} MiB"
+    return f"{size / GIB:,.1f} GiB" if size >= GIB or size == 0 else f"{max(size / MIB, 1):,.0f} MiB"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -34,6 +35,7 @@ from ds_guard.runtime.recovery.quarantine import Quarantine
 from ds_guard.runtime.recovery.remedies import Remedies
 from ds_guard.runtime.recovery.rollback import Rollback
 from ds_guard.runtime.reporting.charts import MonitorCharts
+from ds_guard.runtime.reporting.ending import divergence_at_end
 from ds_guard.runtime.reporting.incidents import report_incident
 from ds_guard.runtime.reporting.progress import ProgressReporter
 from ds_guard.runtime.reporting.ranges import RangeWarning
@@ -148,6 +150,8 @@ class Guard:
         ]
         needed = [callback for callback in callbacks if callback is not None]
         self._checkpoints = CheckpointState(engine, recorder, policy, needed)
+        self.known_checkpoints = self._checkpoints.known
+        recorder.judge_ending = functools.partial(divergence_at_end, policy, self.known_checkpoints)
         return [*needed, self._checkpoints]
 
     def _is_quarantining(self) -> bool:
@@ -232,14 +236,16 @@ class Guard:
             self._buffers.after_weights_loaded()
             policy.go_back_to(incident.rolled_back_to)
             incident.action = "rolled-back"
+        if incident.healthy_until is not None:
+            self._checkpoints.disown_after(incident.healthy_until, incident.action != "applied")
         self._remember(incident)
         return report_incident(incident, verdict, adapter, self.settings, self.recorder)
 
     def _name_last_good_checkpoint(self, incident: Incident) -> None:
         """As the leader's disk has it. All ranks must call it."""
         incident.healthy_until = step = self.healthy_until or 0
-        ranks, own = self._adapter.ranks, self._checkpoints.last_checkpoint_until(step)
-        (incident.last_good_checkpoint,) = ranks.share_from([ranks.leader], own)
+        ranks, own = self._adapter.ranks, self.known_checkpoints.last_good(step)
+        (incident.last_good_checkpoint,) = ranks.share_from([ranks.leader], str(own) if own else None)
 
     def _compare_with_other_ranks(self, step: Step) -> None:
         adapter = self._adapter

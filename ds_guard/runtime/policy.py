@@ -105,7 +105,7 @@ class Policy:
         self.divergence = DivergenceDetector()
         self.has_recovered = False
         """Whether the last step has cleared a verdict of divergence."""
-        self._has_reported_divergence = False
+        self.has_reported_divergence = False
         self._last_step = self._streak_began = 0
 
     @property
@@ -119,24 +119,23 @@ class Policy:
         self._last_step = facts.number
         self._follow_loss(facts)
         verdict = self._judge_values(facts)
-        is_news = self.divergence.verdict and not self._has_reported_divergence
+        is_news = self.divergence.verdict and not self.has_reported_divergence
         return self._judge_divergence() if is_news and verdict.kind in (None, "spike") else verdict
 
     def _follow_loss(self, facts: StepFacts) -> None:
         loss, norm = facts.loss, facts.grad_norm or 0.0
         if self._settings.on_divergence != "off" and loss is not None and math.isfinite(loss):
             self.divergence.add(facts.number, loss, norm if math.isfinite(norm) else 0.0)
-        self.has_recovered = self._has_reported_divergence and self.divergence.verdict is None
-        self._has_reported_divergence &= not self.has_recovered
+        self.has_recovered = self.has_reported_divergence and self.divergence.verdict is None
+        self.has_reported_divergence &= not self.has_recovered
 
     def _judge_divergence(self) -> Verdict:
         found, wanted = self.divergence.verdict, self._settings.on_divergence
         assert found is not None
-        self._has_reported_divergence = True
+        self.has_reported_divergence = True
         self.counts["divergence"] = self.counts.get("divergence", 0) + 1
-        detail = f"the loss went from {found.usual:.3g} to {found.loss:.3g}, high since step {found.since}"
         stop = None if wanted == "warn" else f'on_divergence is "{wanted}"'
-        return Verdict("divergence", bool(stop), False, stop, detail, is_at_limit=wanted == "rollback")
+        return Verdict("divergence", bool(stop), False, stop, str(found), is_at_limit=wanted == "rollback")
 
     def excuse(self, verdict: Verdict) -> None:
         """The step that was just judged is not to count as bad."""
@@ -152,7 +151,7 @@ class Policy:
     def go_back_to(self, step: int) -> None:
         self.forget_streak()
         self.divergence.go_back_to(step)
-        self._has_reported_divergence = False
+        self.has_reported_divergence = False
         for detector in self._spikes.values():
             detector.history.clear()
 
@@ -259,7 +258,7 @@ class Policy:
         self.divergence.load_state_dict(
             state.get("divergence", {}) if self._settings.on_divergence != "off" else {}
         )
-        self._has_reported_divergence = False
+        self.has_reported_divergence = False
         self.counts = dict(state.get("counts", {}))
         self._masked_streak = int(state.get("masked_streak", 0))
         self._recent = deque((flag == "1" for flag in state.get("recent", "")), maxlen=self._settings.window)

@@ -23,7 +23,7 @@ class Model(torch.nn.Linear):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--bad-shard", action="store_true")
+    parser.add_argument("--bad-shard", type=int, nargs="?", const=40, help="its last step")
     parser.add_argument("--wreck", type=int, help="the step of the update, in the first attempt alone")
     parser.add_argument("--kill", type=int, help="likewise")
     parser.add_argument("--guard", type=json.loads, default={})
@@ -36,7 +36,7 @@ def main():
     features, model = torch.randn(SIZE, 4), Model(4, 1)
     targets = features.sum(1, keepdim=True) + 0.3 * torch.randn(SIZE, 1)
     if arguments.bad_shard:
-        features[100:160, 0] = 100
+        features[100 : arguments.bad_shard * BATCH, 0] = 100
     optimizer = {"type": "AdamW", "params": {"lr": 0.05, "torch_adam": True}}
     config = {"train_micro_batch_size_per_gpu": BATCH, "optimizer": optimizer}
     engine, *_ = ds_guard.initialize(

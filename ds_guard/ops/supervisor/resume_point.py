@@ -53,8 +53,8 @@ def _likely_save_directories(command: Sequence[str], run_dir: Path, since: float
                 yield folder
 
 
-def set_aside_diverged(paths: Sequence[Path], say: Callable[[str], None]) -> None:
-    """`repair` then points `latest` at the one before. If there is none, the run starts over."""
+def set_aside_diverged(paths: Sequence[Path], say: Callable[[str], None]) -> list[Path]:
+    """Returns those moved. `repair` then points `latest` at the one before, or the run starts over."""
     moved = list(filter(Path.exists, paths))
     for path in moved:
         say(f"{path} was saved after the run had diverged; moved it to {set_aside(path)}")
@@ -62,12 +62,20 @@ def set_aside_diverged(paths: Sequence[Path], say: Callable[[str], None]) -> Non
         is_dangling = (tag := read_latest(directory)) is not None and directory / tag in moved
         if is_dangling and not find_checkpoints(directory):
             set_aside(directory / LATEST)
+    return moved
 
 
-def repair(directory: Path, choice: Choice, move_folders: bool, say: Callable[[str], None]) -> None:
+def repair(
+    directory: Path,
+    choice: Choice,
+    move_folders: bool,
+    say: Callable[[str], None],
+    moved: Sequence[Path] = (),
+) -> None:
     latest, chosen = read_latest(directory), choice.checkpoint
     for checkpoint, problem in choice.rejected:
-        say(f"cannot resume from {checkpoint.path}: {problem}")
+        if checkpoint.path not in moved:
+            say(f"cannot resume from {checkpoint.path}: {problem}")
         is_in_the_way = move_folders and (_trainer_would_take(checkpoint) or _blocks_a_save(checkpoint))
         # A run that starts over would soon save over the only weights that are left.
         is_reused = problem.kind == "torn" or not re.search(r"\d", checkpoint.tag)

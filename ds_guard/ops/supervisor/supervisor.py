@@ -28,6 +28,7 @@ from ds_guard.ops.report.page import REPORT_FILE, render_report
 from ds_guard.ops.supervisor.attempt import Attempt
 from ds_guard.ops.supervisor.crashes.blame import is_same_mistake
 from ds_guard.ops.supervisor.diagnosis import DIVERGENCE, Diagnosis, diagnose
+from ds_guard.ops.supervisor.finish import judge_finish
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.leftovers import end_leftovers
 from ds_guard.ops.supervisor.options import Options
@@ -79,7 +80,11 @@ class Supervisor:
             self._recovery.carry_over(history.last_restart.profiles, history.last_restart.overlay)
             self._expire_reset()
         self._find_resume_point(is_guarded=history.config is not None)
-        stop = None
+        stop, ended = None, history.summary.supervisor_stop
+        has_remedy = DIVERGENCE.ordered(self._recovery.untried) and self._options.max_restarts
+        if ended and ended.reason == "diverged" and has_remedy:
+            self._step = ended.step
+            stop = self._restart(Outcome("diverged", ended.message.partition("\n")[0]), [])
         while stop is None and not self._stops.received:
             stop = self._attempt()
         if self._stops.received and not self._warning:
@@ -105,9 +110,8 @@ class Supervisor:
         if outcome.ending in ("finished", "signal"):
             if problem:
                 say(problem)
-            if outcome.ending == "finished" and (divergence := history.summary.divergence):
-                return StopEvent(reason="diverged", message=divergence.message)
-            return StopEvent(reason=outcome.ending, message=outcome.message)
+            stop = StopEvent(reason=outcome.ending, message=outcome.message)
+            return judge_finish(stop, history.summary, plan) if stop.reason == "finished" else stop
         if problem:
             return _gave_up(problem, outcome)
         notes = self._withdraw_broken_profile(outcome, attempt.step)
@@ -218,13 +222,11 @@ class Supervisor:
 
         found = []
         try:
-            start = history.summary.main.start
-            if options.recover or (start and start.guard.get("on_divergence") in ("raise", "rollback")):
-                set_aside_diverged(history.diverged_checkpoints, say)
+            moved = set_aside_diverged(history.diverged_checkpoints, say) if self._goes_back() else []
             for directory in save_directories(options, history.save_directories, history.began):
                 choice = choose(directory, verdict_dir(options.run_dir), tick=check_for_signal)
                 # With ds_guard inside, Trainer is steered past bad folders and they can stay in place.
-                repair(directory, choice, move_folders=not is_guarded, say=say)
+                repair(directory, choice, move_folders=not is_guarded, say=say, moved=moved)
                 found += [choice.checkpoint] if choice.checkpoint else []
         except _InterruptedError:
             return
@@ -232,6 +234,17 @@ class Supervisor:
             say(f"cannot check the checkpoints: {error}")
         self._resume_points.update((checkpoint.path, checkpoint.step) for checkpoint in found)
         self._resume_from = max(found, key=lambda checkpoint: checkpoint.modified, default=None)
+
+    def _goes_back(self) -> bool:
+        """After a mere warning, only if something can be done differently next time."""
+        recover, start, stop = (
+            self._options.recover,
+            self._history.summary.main.start,
+            self._history.attempt_stop,
+        )
+        if start and start.guard.get("on_divergence") in ("raise", "rollback"):
+            return True
+        return bool(DIVERGENCE.ordered(list(recover)) or (recover and stop and stop.reason == "nonfinite"))
 
     def _finish(self, stop: StopEvent) -> None:
         stop.source, stop.step, stop.message = "supervisor", self._step, redact_text(stop.message)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ds_guard.events.incident import Incident
 from ds_guard.runtime.reporting.wording import NEVER_WRITTEN
 
+AFTER_DIVERGENCE = "go back with a lower learning rate, a longer warm-up or tighter clipping"
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -32,8 +34,9 @@ def hint_for(incident: Incident, precision: Precision) -> str:
 def _divergence_hint(incident: Incident) -> str:
     if incident.rolled_back_to is not None:
         return "the data and the schedule move on; if this repeats, lower the learning rate"
-    advice = "go back with a lower learning rate, a longer warm-up or tighter clipping"
-    return advice + ('; on_divergence="rollback" goes back by itself' if incident.action == "applied" else "")
+    return AFTER_DIVERGENCE + (
+        '; on_divergence="rollback" goes back by itself' if incident.action == "applied" else ""
+    )
 
 
 def _about_scale(incident: Incident, precision: Precision) -> str:
@@ -71,6 +74,8 @@ def _to_try(incident: Incident, precision: Precision) -> str:
     if incident.origin is None:
         if (incident.origin_reason or "").startswith("not reproducible"):
             return "if it recurs on the same rank, test that device"
+        if "rate-limited" in (incident.origin_reason or ""):
+            return "the last incident with an origin says what to try"
         return "try bf16" if precision.fp16 else "try a lower learning rate, and check this step's batch"
     if incident.is_data_fault and incident.origin.phase == "forward" and not precision.fp16:
         return "other examples pass on these weights, so look at what sets this one apart"

@@ -40,6 +40,7 @@ class Recorder(Callback):
         self._rate_limits: dict[str, RateLimit] = defaultdict(lambda: RateLimit(burst=10, refill_steps=50))
         self._open = False
         self.unwritten_progress: Callable[[], BaseEvent] | None = None
+        self.judge_ending: Callable[[int], IncidentEvent | None] = lambda _step: None
 
     @property
     def writes_events(self) -> bool:
@@ -67,6 +68,9 @@ class Recorder(Callback):
         total_steps: int | None,
     ) -> None:
         self.make_current()
+        if self._leads:
+            self._open = True
+            atexit.register(self.close)
         if not self.writes_events:
             return
         with never_failing("recording the start"):
@@ -81,8 +85,6 @@ class Recorder(Callback):
                 git_commit=_git_commit(),
             )
             self.write(start)
-        self._open = True
-        atexit.register(self.close)
 
     def incident(self, incident: Incident, limit: int | None, stop: str | None) -> None:
         if not self._leads:
@@ -125,12 +127,16 @@ class Recorder(Callback):
         if self.unwritten_progress is not None:
             self.write(self.unwritten_progress())
             self.unwritten_progress = None
+        with never_failing("judging the last steps"):
+            if reason == "finished" and (event := self.judge_ending(self.step)):
+                self.write(event)
+                self.warn(full_report(event.incident, None))
         self.write(StopEvent(step=self.step, reason=reason, message=redact_text(message)))
         self._open = False
 
     def before_update(self, step: Step) -> None:
         """If the user caught an error and trains on, the run will need another ending."""
-        self._open = self.writes_events
+        self._open = self._leads
 
     def close(self) -> None:
         atexit.unregister(self.close)

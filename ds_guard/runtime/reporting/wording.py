@@ -93,7 +93,7 @@ def full_report(incident: Incident, limit: int | None, stop: str | None = None) 
     if len(incident.examples) > _MAX_EXAMPLES:
         lines.append(f"... and {len(incident.examples) - _MAX_EXAMPLES} more")
     if incident.healthy_until is not None and incident.rolled_back_to is None:
-        good = incident.last_good_checkpoint or "none was saved"
+        good = incident.last_good_checkpoint or "none is left"
         lines.append(f"healthy  until step {incident.healthy_until}; the last checkpoint from then: {good}")
     if len(incident.tensors) > 1 and all(
         tensor.nan == tensor.numel for tensor in incident.tensors[:_MAX_LISTED]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+from ds_guard.checkpoints.diverged import unmark_diverged
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.checkpoints.signs import UPDATES_KEY
 from ds_guard.events.models import CheckpointEvent, current_attempt
@@ -17,6 +18,7 @@ from ds_guard.runtime.callbacks import Callback, CheckpointCall
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.saves.known import KnownCheckpoints
 from ds_guard.runtime.saves.overwrite import OverwriteNotes
 from ds_guard.runtime.saves.restarts import make_room_for_offload_files, telling_the_supervisor
 
@@ -41,12 +43,18 @@ class CheckpointState(Callback):
         self._overwrites = OverwriteNotes()
         self._saved_to: set[Path] = set()
         self._policy = policy
-        self._steps: dict[Path, int] = {}
+        self.known = KnownCheckpoints()
 
-    def last_checkpoint_until(self, step: int) -> str | None:
-        """Of those that this process has saved or loaded, and that are still there."""
-        kept = [path for path, saved in self._steps.items() if saved <= step and path.exists()]
-        return str(max(kept, key=self._steps.__getitem__)) if kept else None
+    @property
+    def _is_first_on_disk(self) -> bool:
+        engine = self._engine
+        return bool((engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0)
+
+    def disown_after(self, healthy_until: int, keeps_restarts_away: bool) -> None:
+        later = self.known.doubt_after(healthy_until)
+        if keeps_restarts_away and self._is_first_on_disk:
+            with never_failing("marking the wrecked checkpoints"):
+                self.known.keep_restarts_from(later, healthy_until)
 
     @contextmanager
     def around_save(self, call: CheckpointCall) -> Iterator[None]:
@@ -56,8 +64,8 @@ class CheckpointState(Callback):
         state = {key: value for part in self._parts for key, value in part.state_dict().items()}
         # A resumed run that is still diverged must be able to name the checkpoint from before.
         healthy_until = self._policy.divergence.healthy_until
-        if healthy_until is not None and (good := self.last_checkpoint_until(healthy_until)):
-            state[_GOOD_CHECKPOINT] = [good, self._steps[Path(good)]]
+        if healthy_until is not None and (good := self.known.last_good(healthy_until)):
+            state[_GOOD_CHECKPOINT] = [str(good), self.known.steps[good]]
         engine = self._engine
         with never_failing("counting the optimizer's steps"):
             # It tells the scanner which ZeRO shards go with this model file.
@@ -73,8 +81,7 @@ class CheckpointState(Callback):
     @contextmanager
     def _writing(self, directory: Path, tag: str) -> Iterator[None]:
         """DeepSpeed's save begins and ends with a barrier, so every rank writes its files within this."""
-        engine, folder = self._engine, directory / tag
-        is_first = (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0
+        engine, folder, is_first = self._engine, directory / tag, self._is_first_on_disk
         if is_first and folder not in self._saved_to:
             make_room_for_offload_files(folder)
         self._saved_to.add(folder)
@@ -104,14 +111,18 @@ class CheckpointState(Callback):
         for part in self._parts:
             part.load_state_dict(state if readable else {})
         if readable and (good := state.get(_GOOD_CHECKPOINT)):
-            self._steps.setdefault(Path(good[0]), good[1])
+            self.known.steps.setdefault(Path(good[0]), good[1])
         if current_attempt():
             self._policy.forget_streak()
 
     def _record(self, action: Literal["saved", "loaded"], directory: Any, tag: str) -> None:
         place = os.path.abspath(str(directory))
         is_trainers = TRAINER_FOLDER.fullmatch(os.path.basename(place))
-        self._steps[Path(place) if is_trainers else Path(place, tag)] = self._engine.global_steps
+        folder = Path(place) if is_trainers else Path(place, tag)
+        self.known.add(folder, self._engine.global_steps, self._policy.divergence.verdict is not None)
+        if action == "saved" and self._is_first_on_disk:
+            with never_failing("clearing an earlier save's mark"):
+                unmark_diverged(folder)
         self._recorder.write(
             CheckpointEvent(step=self._engine.global_steps, action=action, directory=place, tag=tag)
         )

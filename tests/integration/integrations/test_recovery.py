@@ -160,28 +160,32 @@ def test_accelerate_names_the_example(ranks, tmp_path, attaches):
     assert same_on_all(ranks.run(under_accelerate, tmp_path, attaches)) == [[(POISONED, 5)]]
 
 
-def wrecked_trainer(directory, **settings):
+def trainer_with_wrecks(directory, is_wrecked, save_steps=5, **settings):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Wreck(TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
-            for group in optimizer.param_groups if state.global_step == 27 else ():
+            for group in optimizer.param_groups if is_wrecked(state.global_step) else ():
                 group["lr"] = 5.0
 
     options = {
         "max_steps": 70,
         "learning_rate": 1e-3,
         "save_strategy": "steps",
-        "save_steps": 5,
+        "save_steps": save_steps,
         "save_total_limit": 2,
     }
     guard = [Wreck(), *callbacks(**settings)]
-    trainer = Trainer(
+    return Trainer(
         letter_model(),
         arguments(TrainingArguments, directory, **options),
         train_dataset=tokenized(),
         callbacks=guard,
     )
+
+
+def wrecked_trainer(directory, **settings):
+    trainer = trainer_with_wrecks(directory, lambda step: step == 27, **settings)
     (incident,) = incidents_of(trainer)
     assert trainer.state.global_step == trainer.model_wrapped.global_steps == 70
     torch.distributed.barrier()
@@ -193,6 +197,20 @@ def test_the_last_good_checkpoint_outlasts_the_limit(ranks, tmp_path):
     assert (incident.last_good_checkpoint, kept) == (str(tmp_path / "checkpoint-25"), ["25", "65", "70"])
     incident, kept = same_on_all(ranks.run(wrecked_trainer, tmp_path / "back", on_divergence="rollback"))
     assert (incident.action, kept) == ("rolled-back", ["65", "70"])
+
+
+def wrecked_for_good(directory):
+    settings = {"on_divergence": "rollback", "max_rollbacks": 1, "save_steps": 7}
+    with pytest.raises(ds_guard.DivergenceError) as caught:
+        trainer_with_wrecks(directory, lambda step: step >= 27, **settings).train()
+    torch.distributed.barrier()
+    steps = []
+    trainer_with_wrecks(directory, steps.append, **settings).train(resume_from_checkpoint=True)
+    return Path(caught.value.incident.last_good_checkpoint).name, steps[0]
+
+
+def test_it_outlasts_repeated_rollbacks_too_and_a_rerun_resumes_from_it(ranks, tmp_path):
+    assert same_on_all(ranks.run(wrecked_for_good, tmp_path)) == ("checkpoint-21", 21)
 
 
 def lora():

@@ -53,6 +53,9 @@ HEALTHY = {
     "other data": lambda step: falling(step) * (1.5 if step > 300 else 1),
     "other data in fine-tuning": lambda step: 1.5 if step > 300 else 1.0,
     "rows sorted by length": lambda step: 1 + 1.5 * (step % 50) / 50,
+    "a short stretch of easy data": lambda step: 0.3 if 100 < step <= 125 else 2.5,
+    "a long stretch of easy data": lambda step: 0.3 if 100 < step <= 450 else 2.5,
+    "a first batch without labels": lambda step: 2.5 * (step > 1),
     "a growing KL term": lambda step: 1e-3 * (step - 1) ** 2 / 1000,
     "below zero": lambda step: -3 + 2 * math.exp(-step / 50) + 0.5 * (step > 300),
     "around zero": lambda step: 0.2 * math.sin(step * step),
@@ -77,6 +80,47 @@ def test_a_wreck_is_noticed_and_a_lasting_recovery_clears_it(before, after):
     assert 200 < steps[0] <= 230 and 300 < steps[-1] <= 330
 
 
+def described(losses):
+    detector = DivergenceDetector()
+    for step, loss in enumerate(losses, start=1):
+        detector.add(step, loss, 1.0)
+    return detector.verdict, detector.verdict_at_end()
+
+
+@pytest.mark.parametrize("healthy", range(1, 9))
+def test_a_wreck_in_the_first_steps_is_noticed(healthy):
+    verdict, _ = described([2.6] * healthy + [35 + 38 * 0.9**step for step in range(35)])
+    assert (verdict.healthy_until, verdict.usual) == (healthy - 1, 2.6)
+
+
+@pytest.mark.parametrize(("batch_size", "most_alarms"), [(1, 2), (2, 1), (4, 0)])
+def test_a_noisy_start_is_hardly_ever_a_wreck(batch_size, most_alarms):
+    """The loss of a regression is chi-squared, so with tiny batches its first values may all be very low."""
+    draws = (random.Random(seed).gammavariate for seed in range(200))
+    alarms = sum(bool(verdicts([50 * draw(batch_size / 2, 1) for _ in range(80)])) for draw in draws)
+    assert alarms <= most_alarms
+
+
+def test_a_wreck_after_easy_data_costs_none_of_the_training_in_between():
+    verdict, _ = described([2.5] * 100 + [0.3] * 40 + [2.5] * 200 + [30] * 30)
+    assert (verdict.healthy_until, verdict.usual) == (339, 2.5)
+
+
+def test_a_wreck_counts_at_the_end_after_five_steps():
+    healthy = [falling(step) for step in range(200)]
+    assert described(healthy + [54] * 4) == (None, None)
+    verdict, at_end = described(healthy + [54] * 5)
+    assert verdict is None and at_end.healthy_until == 199
+
+
+def test_a_healthy_run_may_end_at_any_step():
+    for curve in (curve for curve in CURVES if curve["wrecked_at"] is None):
+        detector = DivergenceDetector()
+        for step, values in enumerate(zip(curve["losses"], curve["norms"], strict=True), start=1):
+            detector.add(step, *values)
+            assert detector.verdict_at_end() is None, (curve["name"], step)
+
+
 @given(st.lists(st.tuples(st.floats(-1e30, 1e30), st.floats(0, 1e30), st.integers(1, 40)), max_size=12))
 def test_any_curve_gives_a_step_in_the_past_and_bounded_state(stretches):
     detector, step = DivergenceDetector(), 0
@@ -84,4 +128,5 @@ def test_any_curve_gives_a_step_in_the_past_and_bounded_state(stretches):
         for _ in range(length):
             detector.add(step := step + 1, loss, norm)
             assert (detector.healthy_until or 0) < step
+            assert (found := detector.verdict_at_end()) is None or found.healthy_until < step
     assert len(json.dumps(detector.state_dict())) < 10_000

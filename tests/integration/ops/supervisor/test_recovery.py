@@ -23,11 +23,12 @@ def run(directory, trouble, *flags, expected=0):
 def test_a_whole_bad_shard_is_got_past(tmp_path, allowed, used):
     job, starts, manifest = run(tmp_path, ["--bad-shard"], "--recover", allowed)
     assert (starts, manifest["profiles"], manifest["steps"]["last"]) == ([0, 30], [used], 120)
+    assert "of 120 steps were skipped" in job.output
     assert "because these examples fail where others do not" in job.output
 
 
 def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_path):
-    _, starts, manifest = run(tmp_path, ["--wreck", 65, "--kill", 95], expected=1)
+    _, starts, manifest = run(tmp_path, ["--wreck", 65, "--kill", 95], "--recover", "quarantine", expected=1)
     assert (starts, manifest["outcome"]) == ([0, 90], "diverged")
     assert not list(tmp_path.glob("checkpoints/unusable*"))
     assert "global_step60" in (tmp_path / "run/report.html").read_text().partition("</header>")[0]
@@ -38,9 +39,21 @@ def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_pat
     [({"on_divergence": "raise"}, [], []), ({}, ["--recover", "bf16,clip,lower-lr"], ["lower-lr"])],
 )
 def test_divergence_goes_back_to_the_last_good_checkpoint(tmp_path, guard, flags, profiles):
-    _, starts, manifest = run(tmp_path, ["--wreck", 65, "--guard", json.dumps(guard)], *flags)
+    job, starts, manifest = run(tmp_path, ["--wreck", 65, "--guard", json.dumps(guard)], *flags)
+    assert "is missing" not in job.output
     assert (starts, manifest["profiles"], manifest["outcome"]) == ([0, 60], profiles, "finished")
     assert (tmp_path / "checkpoints/unusable-1-global_step70").is_dir()
+
+
+def test_a_wreck_in_the_last_steps_is_no_success_and_a_rerun_may_mend_it(tmp_path):
+    assert run(tmp_path, ["--wreck", 113], expected=1)[2]["outcome"] == "diverged"
+    _, starts, manifest = run(tmp_path, ["--wreck", 113], "--recover", "all")
+    assert (starts, manifest["profiles"]) == ([0, 110], ["lower-lr"])
+
+
+def test_a_run_that_skipped_most_of_its_steps_is_no_success(tmp_path):
+    job, _, manifest = run(tmp_path, ["--bad-shard", 120], "--recover", "skip-data", expected=1)
+    assert manifest["outcome"] == "gave-up" and "of 120 steps were skipped" in job.output
 
 
 def test_a_restart_passes_over_what_was_saved_before_a_rollback(tmp_path):

@@ -1,6 +1,7 @@
 """Divergence and rollback, on a regression that one update wrecks."""
 
 import math
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 import ds_guard
+from ds_guard.checkpoints.diverged import is_marked_diverged
+from ds_guard.cli.main import main
 from ds_guard.ops.manifest import render_manifest
 from ds_guard.ops.monitor.run_record import RunRecord
 from ds_guard.ops.report.page import render_report
@@ -153,6 +156,48 @@ def without_room():
 def test_the_size_is_stated_and_a_full_host_refuses_on_all_ranks(two_ranks):
     (message, log), (same, _) = two_ranks.run(without_room)
     assert message == same and "rollback needs" in message and "two snapshots in host memory" in log[0]
+
+
+def wrecked_twice(directory):
+    engine = make_engine(make_config(stage=2), on_divergence="rollback")
+    for number in range(1, 130):
+        rollbacks = engine.ds_guard.incidents
+        step(engine, number, wrecks=number == 61 or (len(rollbacks) == 1 and number == rollbacks[0].step + 1))
+        if number in (60, 65):
+            engine.save_checkpoint(str(directory))
+    dist.barrier()
+    resumed = make_engine(make_config(stage=2))
+    resumed.load_checkpoint(str(directory))
+    return [Path(one.last_good_checkpoint).name for one in rollbacks], resumed.global_steps
+
+
+def test_what_was_saved_in_a_wreck_is_never_taken_for_good(two_ranks, tmp_path, capsys):
+    assert same_on_all(two_ranks.run(wrecked_twice, tmp_path)) == (["global_step60"] * 2, 60)
+    assert main(["check-checkpoint", str(tmp_path)]) == 1
+    assert "global_step65: diverged" in capsys.readouterr().out
+    for file in tmp_path.glob("global_step65/*.pt"):
+        file.touch()  # as a save without the guard would
+    assert not is_marked_diverged(tmp_path / "global_step65")
+
+
+def end_early(run_dir, last):
+    with mock.patch("ds_guard.runtime.guard._engine_numbers", iter([0])):  # as in a new process
+        engine = make_engine(make_config(stage=1), run_dir=run_dir)
+    engine.load_checkpoint(str(run_dir / "saved"))
+    for number in range(engine.global_steps + 1, last + 1):
+        step(engine, number, noise=9 if 50 < number <= 57 else 0.2)
+    engine.save_checkpoint(str(run_dir / "saved"))
+    with captured_log() as log:
+        engine.destroy()
+    return log
+
+
+def test_a_loss_that_is_wrecked_at_the_very_end_counts_unless_the_run_goes_on(two_ranks, tmp_path):
+    (line,), others = two_ranks.run(end_early, tmp_path, 57)
+    assert "the run has ended diverged" in line and not others
+    assert RunRecord(tmp_path).status(0).state == "diverged"
+    assert two_ranks.run(end_early, tmp_path, 100) == [[], []]
+    assert RunRecord(tmp_path).status(0).state == "finished"
 
 
 def end_diverged(run_dir, **settings):
