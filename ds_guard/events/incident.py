@@ -94,3 +94,11 @@ class Incident(Record):
     """After divergence or a rollback: the last step whose weights were healthy."""
     last_good_checkpoint: str | None = None
     rolled_back_to: int | None = None
+
+
+def blames_the_data(incident: Incident) -> bool:
+    """Such an incident says nothing against the weights, or the checkpoints that hold them."""
+    is_in_inputs = incident.kind == "input" or (
+        incident.origin is not None and incident.origin.phase == "input"
+    )
+    return is_in_inputs or bool(incident.is_data_fault)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import ConfigError, NonFiniteError
-from ds_guard.events.incident import Action, Incident, TensorReport
+from ds_guard.events.incident import Action, Incident, TensorReport, blames_the_data
 from ds_guard.runtime.adapters import samplers
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
 from ds_guard.runtime.adapters.seam import Seam
@@ -236,7 +236,7 @@ class Guard:
             self._buffers.after_weights_loaded()
             policy.go_back_to(incident.rolled_back_to)
             incident.action = "rolled-back"
-        if incident.healthy_until is not None:
+        if incident.healthy_until is not None and not blames_the_data(incident):
             self._checkpoints.disown_after(incident.healthy_until, incident.action != "applied")
         self._remember(incident)
         return report_incident(incident, verdict, adapter, self.settings, self.recorder)

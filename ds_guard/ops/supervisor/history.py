@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ds_guard.events.incident import blames_the_data
 from ds_guard.events.models import (
     BaseEvent,
     CheckpointEvent,
@@ -56,6 +57,13 @@ class History:
         self.checkpoints: set[tuple[Path, int | None]] = set()
         self._saved_at: dict[Path, tuple[int, int]] = {}
         self._rolled_back: set[Path] = set()
+        self._foreign_step: dict[int, int] = {}
+        """By engine, the step of the last checkpoint that it loaded from another run."""
+
+    @property
+    def began_diverged(self) -> bool:
+        found = self.summary.divergence
+        return bool(found and (found.incident.healthy_until or 0) < self._foreign_step.get(found.engine, 0))
 
     @property
     def diverged_checkpoints(self) -> list[Path]:
@@ -124,7 +132,7 @@ class History:
             engine = self.summary.engines[event.engine]
             self._steps[event.engine] = max(self._steps.get(event.engine, 0), engine.step)
             if isinstance(event, IncidentEvent) and event.incident.action == "rolled-back":
-                self._rolled_back |= self._saved_after(event)
+                self._rolled_back |= set() if blames_the_data(event.incident) else self._saved_after(event)
             if engine.only_warns and engine.consecutive >= engine.max_consecutive:
                 self.unchecked_streak = engine.consecutive
         elif isinstance(event, CheckpointEvent) and event.action == "saved":
@@ -136,6 +144,8 @@ class History:
             self._saved_at[folder] = (event.engine, event.step)
             self._rolled_back.discard(folder)
         elif isinstance(event, CheckpointEvent):
+            if event.action == "loaded" and (checkpoint_path(event), event.step) not in self.checkpoints:
+                self._foreign_step[event.engine] = event.step
             self.save_directories |= {save_directory(Path(event.directory))} & self._saved_to_earlier
         elif isinstance(event, RestartEvent):
             self.last_restart, self.saved_since_restart = event, False

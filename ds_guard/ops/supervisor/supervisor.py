@@ -82,7 +82,7 @@ class Supervisor:
         self._find_resume_point(is_guarded=history.config is not None)
         stop, ended = None, history.summary.supervisor_stop
         has_remedy = DIVERGENCE.ordered(self._recovery.untried) and self._options.max_restarts
-        if ended and ended.reason == "diverged" and has_remedy:
+        if ended and ended.reason == "diverged" and has_remedy and not history.began_diverged:
             self._step = ended.step
             stop = self._restart(Outcome("diverged", ended.message.partition("\n")[0]), [])
         while stop is None and not self._stops.received:
@@ -114,6 +114,11 @@ class Supervisor:
             return judge_finish(stop, history.summary, plan) if stop.reason == "finished" else stop
         if problem:
             return _gave_up(problem, outcome)
+        if outcome.ending == "diverged" and history.began_diverged and (found := history.summary.divergence):
+            advice = (
+                "it began from another run's wrecked checkpoint, which is left alone; resume from a good one"
+            )
+            return StopEvent(reason="diverged", message=f"{found.message}\n{advice}")
         notes = self._withdraw_broken_profile(outcome, attempt.step)
         if outcome.ending == "config" and not notes:
             return StopEvent(reason="config", message=f"a restart cannot fix the config: {outcome.message}")
@@ -223,7 +228,8 @@ class Supervisor:
         found = []
         try:
             moved = set_aside_diverged(history.diverged_checkpoints, say) if self._goes_back() else []
-            for directory in save_directories(options, history.save_directories, history.began):
+            known = history.save_directories | {path.parent for path in moved}
+            for directory in save_directories(options, known, history.began):
                 choice = choose(directory, verdict_dir(options.run_dir), tick=check_for_signal)
                 # With ds_guard inside, Trainer is steered past bad folders and they can stay in place.
                 repair(directory, choice, move_folders=not is_guarded, say=say, moved=moved)

@@ -60,7 +60,7 @@ def _tracked_iterator(get_iterator: Callable[[Any], Any], loader: Any) -> Any:
     if batches.size is not None:
         is_batched = loader.batch_sampler is not None
         if is_batched and _has_own_collator(loader):
-            batches.read_alone = functools.partial(_read_alone, get_iterator, copy.copy(loader))
+            batches.collate_again = functools.partial(_collate_again, get_iterator, copy.copy(loader))
         name = "batch_sampler" if is_batched else "sampler"
         sampler = NotingSampler(getattr(loader, name), batches, is_batched)
         loader = copy.copy(loader)
@@ -93,11 +93,13 @@ def _has_own_collator(loader: Any) -> bool:
     return not str(getattr(collator, "__module__", "")).startswith(_COLLATORS_THAT_KEEP_ORDER)
 
 
-def _read_alone(get_iterator: Callable[[Any], Any], loader: Any, indices: Sequence[int]) -> list[Any]:
+def _collate_again(get_iterator: Callable[[Any], Any], loader: Any, indices: Sequence[int]) -> list[Any]:
     """In a worker if the loader has any, since a file that this process opened would be passed on to them."""
     workers = min(1, loader.num_workers)
+    loader = copy.copy(loader)
     vars(loader).update(
-        batch_sampler=[[index] for index in indices],
+        batch_sampler=[list(indices)],
+        collate_fn=functools.partial(_collate_in_parts, loader.collate_fn),
         num_workers=workers,
         timeout=workers * _WORKER_SECONDS,
         persistent_workers=False,
@@ -105,7 +107,14 @@ def _read_alone(get_iterator: Callable[[Any], Any], loader: Any, indices: Sequen
         pin_memory=False,
         generator=torch.Generator(),
     )
-    return list(get_iterator(loader))
+    (batches,) = get_iterator(loader)
+    return list(batches)
+
+
+def _collate_in_parts(collate: Callable[[Any], Any], examples: list[Any]) -> list[Any]:
+    """A collator may change what it is given."""
+    parts = (examples, examples[::-1], *([one] for one in examples))
+    return [collate(copy.deepcopy(part)) for part in parts]
 
 
 def _first_place(dataset: Any, earlier_batches: int, batch_size: int) -> int:

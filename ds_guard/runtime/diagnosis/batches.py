@@ -32,8 +32,8 @@ class Batch:
     items: Any = None
     """The batch itself, if it holds no tensor, as one of prompts does."""
     serial: int = field(default_factory=lambda: next(_serials))
-    alone: list[dict[str, Tensor]] | None = None
-    """Each of its examples as a batch of one, once a fault has called for them."""
+    collation: Any = None
+    """What its examples gave when they were read again, once a fault has called for that."""
 
     @property
     def size(self) -> int:
@@ -65,9 +65,8 @@ class Batches:
         self.tokenizer: Any = None
         self.original_index: Callable[[int, Tensor | None], int | None] | None = None
         """For a dataset that a trainer made of the user's: from its index and an example's tokens."""
-        self.read_alone: Callable[[Sequence[int]], list[Any]] | None = None
-        """Only for a collator of the user's own, which may reorder or transpose a batch."""
-        self.rows_found_in_order = 0.0
+        self.collate_again: Callable[[Sequence[int]], list[Any]] | None = None
+        """For a collator of the user's own: the examples together, in reverse, and then each alone."""
 
     def add(self, batch: Any, indices: Sequence[int] | None, first_place: int | None = None) -> None:
         tensors = {name: _to_keep(one) for name, one in named_tensors(batch, enter_objects=True)}

@@ -1,8 +1,7 @@
-"""Says which of a batch's examples stands in a row: through packs, pairs and a collator's own order."""
+"""Says which of a batch's examples stands in a row: through padding, packs and pairs."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -10,12 +9,9 @@ from torch import Tensor
 
 from ds_guard.events.incident import Example
 from ds_guard.runtime.diagnosis.batches import Batch
-from ds_guard.runtime.diagnosis.randomness import randomness_kept
-from ds_guard.runtime.diagnosis.rows import row_inputs
-from ds_guard.runtime.tensors.trees import named_tensors
+from ds_guard.runtime.diagnosis.collators import Collation
 
 _TOKENS_SHOWN = 6
-_ROWS_THAT_PROVE_THE_ORDER = 16
 
 
 def identify(
@@ -24,6 +20,7 @@ def identify(
     """Completes an example that has its position in row `number`, of which the model saw the `values`."""
     source, position = batch.source, example.position
     start, end, part = _bounds(values, position)
+    example.is_cause = not _is_masked(values, position)
     example.position = None if position is None else max(0, position - start)
     tokens = next(
         (one[start:end] for one in values.values() if one.ndim == 1 and one.dtype is torch.int64), None
@@ -31,16 +28,22 @@ def identify(
     if batch.first_place is not None:
         example.index, example.is_from_stream, example.part = batch.first_place + number, True, part
     elif batch.indices is not None:
-        rows, count, place = batch.rows, len(batch.indices), None
-        if _has_examples_in_columns(batch):
-            place = None if position is None else _before_collating(batch, position, axis=1)
+        rows, count, place, collation = batch.rows, len(batch.indices), None, Collation.of(batch)
+        if collation and collation.has_examples_in_columns:
+            place = None if position is None else collation.place_of(position, axis=1)
             example.position, tokens = number, None
         elif rows == 1 < count:
             place, example.part = _place_in_flattened(batch, None if position is None else part or 0)
-        elif rows == count:
-            place, example.part = _before_collating(batch, number, axis=0), part
         elif rows == 2 * count and any("completion_mask" in name for name in batch.tensors):
             place, example.side = number % count, "chosen" if number < count else "rejected"
+        elif collation:
+            place, example.part = collation.place_of(number), part
+            if place is not None and position is not None and collation.is_padding(number, place, position):
+                example.is_cause = False
+            if place is not None and example.holds_nan and collation.is_finite_alone(place):
+                example.holds_nan = example.is_cause = False
+        elif rows == count:
+            place, example.part = number, part
         if place is not None:
             example.index = example.loader_index = batch.indices[place]
             example.dataset_size = source.size
@@ -50,63 +53,18 @@ def identify(
         example.text = _text_around(source.tokenizer, tokens.tolist(), example.position)
 
 
-def _alone(batch: Batch) -> list[dict[str, Tensor]]:
-    """Nothing where the collator is known to keep the order, or cannot take a single example."""
-    source = batch.source
-    if batch.alone is None:
-        batch.alone = []
-        if source.read_alone and source.rows_found_in_order < _ROWS_THAT_PROVE_THE_ORDER:
-            with randomness_kept(next(iter(batch.tensors.values())).device, with_host=True):
-                try:
-                    read = source.read_alone(batch.indices or ())
-                except Exception:
-                    read, source.read_alone = [], None
-            batch.alone = [dict(named_tensors(one, enter_objects=True)) for one in read]
-    return batch.alone
-
-
-def _main_name(batch: Batch) -> str | None:
-    main = next(iter(row_inputs([batch.tensors], {}).values()), None)
-    return next((name for name, tensor in batch.tensors.items() if tensor is main), None)
-
-
-def _has_examples_in_columns(batch: Batch) -> bool:
-    name = _main_name(batch)
-    if name is None or batch.tensors[name].shape[1:2] != (len(batch.indices or ()),):
-        return False
-    shapes = [one[name].shape for one in _alone(batch) if name in one]
-    return all(shape[1:2] == (1,) for shape in shapes) and any(shape[0] > 1 for shape in shapes)
-
-
-def _before_collating(batch: Batch, number: int, axis: int) -> int:
-    """An example that is read differently each time matches no row, and is taken to have kept its place."""
-    main, sizes = _main_name(batch), {}
-    for place, alone in enumerate(_alone(batch)):
-        held = [name for name, one in alone.items() if _holds(batch.tensors.get(name), one, number, axis)]
-        if main in held:
-            sizes[place] = sum(alone[name].numel() for name in held)
-    place = max(sizes, key=lambda place: (sizes[place], place == number), default=number)
-    if sizes:
-        batch.source.rows_found_in_order += 1 if place == number and axis == 0 else -math.inf
-    return place
-
-
-def _holds(whole: Tensor | None, alone: Tensor, number: int, axis: int) -> bool:
-    """Whether that row is the single example, padded on either side."""
-    if whole is None or not axis < alone.ndim == whole.ndim or alone.shape[axis] != 1:
-        return False
-    if number >= whole.shape[axis] or any(
-        own > size for own, size in zip(alone.shape, whole.shape, strict=True)
+def _is_masked(values: Mapping[str, Tensor], position: int | None) -> bool:
+    """A fault in the padding comes with the company that an example has, and not with the example."""
+    mask = next((one for name, one in values.items() if name.endswith("attention_mask")), None)
+    if (
+        mask is None
+        or position is None
+        or mask.ndim != 1
+        or mask.is_floating_point()
+        or position >= len(mask)
     ):
         return False
-    row, alone = whole.select(axis, number).cpu(), alone.select(axis, 0).cpu()
-    ends = (
-        row[tuple(slice(size) for size in alone.shape)],
-        row[tuple(slice(-size, None) for size in alone.shape)],
-    )
-    return alone.numel() > 0 and any(
-        bool(((end == alone) | (end.isnan() & alone.isnan())).all()) for end in ends
-    )
+    return bool(mask.any() and not mask[position])
 
 
 def _bounds(values: Mapping[str, Tensor], position: int | None) -> tuple[int, int | None, int | None]:

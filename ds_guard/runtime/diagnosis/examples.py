@@ -22,6 +22,7 @@ from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis.batches import Batch, Batches, all_tracked
 from ds_guard.runtime.diagnosis.example_places import identify
 from ds_guard.runtime.diagnosis.held import held_calls
+from ds_guard.runtime.diagnosis.likeness import nearest
 from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows, main_input, row_inputs
 from ds_guard.runtime.failures import never_failing
 
@@ -126,34 +127,39 @@ class ExampleFinder(Callback):
             values = {name: tensor[number].detach().cpu().clone() for name, tensor in inputs.items()}
             return FaultyRow(own_rank(), number, rows.positions.get(number), is_singled_out, values=values)
 
-        if count > 1 and not is_singled_out:
-            # A mean over the batch spreads one example's NaN to all.
-            batch, _ = _by_values(row_at(0)) or (drawn, 0)
-            numbers = (
-                _rows_with_nan(batch)[:MAX_SAMPLES] if batch and batch.rows == count else []
-            ) or numbers
+        # A mean over the batch spreads one example's NaN to all, and a loop that mixes rows to some.
+        is_changed = bool(drawn and numbers) and not all(
+            _by_values(row_at(one), drawn) for one in numbers[:4]
+        )
+        with_nan = []
+        if count > 1 and (is_changed or not is_singled_out):
+            batch, _ = (drawn, 0) if is_changed else _by_values(row_at(0)) or (drawn, 0)
+            with_nan = _rows_with_nan(batch)[:MAX_SAMPLES] if batch and batch.rows == count else []
+            numbers = with_nan or numbers
         faulty = [row_at(number) for number in numbers or range(min(count, 1))]
         for row in faulty:
             row.is_only_a_guess = not numbers
-            if match := _by_values(row, drawn):
+            if not (is_changed and with_nan) and (match := _by_values(row, drawn)):
                 self._name(row, *match, is_unchanged=True)
             elif drawn:
-                self._name(row, drawn, row.row, is_unchanged=False)
+                self._name(row, drawn, row.row if with_nan else _most_alike(row, drawn), is_unchanged=False)
             if row.example or sum(map(Tensor.numel, row.values.values())) > _MOST_SHARED_VALUES:
                 row.values = {}
         return faulty
 
     def _name(self, row: FaultyRow, batch: Batch, number: int, is_unchanged: bool) -> None:
         example = Example(rank=row.rank, row=row.row, position=row.position)
+        example.holds_nan = number in _rows_with_nan(batch)
         identify(example, batch, number, row.values, self._settings.show_tokens)
         if not batch.source.is_shared and example.loader_index is not None and self._adapter.ranks.size > 1:
             example.dataset_rank = own_rank()
-        example.holds_nan = number in _rows_with_nan(batch)
         is_alone_and_finite = batch.rows == 1 and all(
             bool(one.isfinite().all()) for one in row.values.values()
         )
         is_told_apart = row.is_singled_out or is_unchanged or is_alone_and_finite
-        example.is_cause = example.holds_nan or (is_told_apart and not _is_in_added_tokens(row, batch))
+        example.is_cause = example.holds_nan or (
+            example.is_cause and is_told_apart and not _is_in_added_tokens(row, batch)
+        )
         row.example = example
 
 
@@ -164,7 +170,15 @@ def examples_of(found: Sequence[FaultyRow]) -> list[Example]:
         if (one := row.example) and not row.is_only_a_guess:
             place = (one.rank, one.row) if one.loader_index is None else (one.dataset_rank, one.loader_index)
             examples.setdefault((one.loader_index is None, place, one.part, one.side), one)
-    return list(examples.values())
+    has_nan = any(one.holds_nan for one in examples.values())
+    return [one for one in examples.values() if one.is_cause or not has_nan]
+
+
+def _most_alike(row: FaultyRow, drawn: Batch) -> int:
+    """Its own place, unless the loop has both moved the row and changed a little of it."""
+    seen = next(iter(row.values.values()), None)
+    found = None if seen is None else nearest(seen, main_input(row_inputs([drawn.tensors], {})).unbind())
+    return row.row if found is None else found
 
 
 def _by_values(row: FaultyRow, drawn: Batch | None = None) -> tuple[Batch, int] | None:

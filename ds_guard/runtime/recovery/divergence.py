@@ -17,8 +17,10 @@ WINDOW, _MOST_OF_WINDOW = 30, 27
 # A loss this many times the worst earlier level needs fewer steps to be sure of.
 _EXTREME, _EXTREME_STEPS = 10, 12
 _FIRST_BLOCK, _BLOCK, _BLOCKS = 8, 20, 50
-_SMOOTHING = 5
+_SMOOTHING, _RECENT_BLOCKS = 5, 10
 _EARLY_LEAP = 4
+# An easy first batch makes a leap too, but to no more than guessing costs in the largest vocabularies.
+_WORSE_THAN_GUESSING = 13
 # A loss that begins at zero or is ever negative has no scale of its own, so it must rise by this much.
 _LEAST_RISE_AROUND_ZERO = 1.0
 _ZERO = 1e-6
@@ -123,8 +125,10 @@ class DivergenceDetector:
         found = self.verdict or self._early_wreck()
         if found or limits is None or len(last) < _SMOOTHING or not all(step.is_high for step in last):
             return found
-        lowest = min(step.loss for step in last)
-        return self._describe() if lowest > max(limits.doubled, 0.8 * limits.worst_loss) else None
+        # A run may end on the harder of its sources, at a level that it has often come back from.
+        visited = max(self._usual_peak(), *(block.loss for block in self._blocks[-_RECENT_BLOCKS:]))
+        beyond = max(limits.doubled, 0.8 * limits.worst_loss, 1.5 * visited)
+        return self._describe() if min(step.loss for step in last) > beyond else None
 
     def go_back_to(self, step: int) -> None:
         self.verdict, self._open, self._steps_seen = None, [], max(self._steps_seen, WINDOW)
@@ -186,15 +190,17 @@ class DivergenceDetector:
         if len(last) == _EXTREME_STEPS and all(step.loss > extreme for step in last):
             return True
         # A wrecked model gets half of its preference pairs right, so DPO's loss jumps between 0 and far more.
-        # High steps join a block late, so it takes some blocks to know how far the loss usually jumps.
-        peaks = [block.peak for block in self._blocks]
-        usual_peak = statistics.median_high(peaks) if len(peaks) > 3 else 2 * max(peaks)
-        beyond = max(3 * limits.worst_loss, 2 * limits.doubled, limits.doubled, usual_peak)
+        beyond = max(3 * limits.worst_loss, 2 * limits.doubled, limits.doubled, self._usual_peak())
         far = [at for at, step in enumerate(steps) if step.loss > beyond]
         jumps = (
             len(far) >= _EXTREME_STEPS and far[-1] == len(steps) - 1 and far[-1] - far[0] >= _MOST_OF_WINDOW
         )
         return jumps or sum(step.is_high for step in steps) >= _MOST_OF_WINDOW
+
+    def _usual_peak(self) -> float:
+        """High steps join a block late, so it takes some blocks to know how far the loss usually jumps."""
+        peaks = [block.peak for block in self._blocks]
+        return statistics.median_high(peaks) if len(peaks) > 3 else 2 * max(peaks)
 
     def _looks_wrecked(self, smoothing: int) -> bool:
         assert self._limits is not None
@@ -257,7 +263,7 @@ def _before_early_wreck(steps: Sequence[_Step]) -> list[_Step]:
         return []
     before = list(itertools.takewhile(lambda step: step.loss <= 2 * early[0].loss, early))
     level, wrecked = max(step.loss for step in before), statistics.median(later)
-    if min(later) <= 2 * level + _LEAST_RISE_AROUND_ZERO or wrecked > 2 * max(step.loss for step in early):
+    if min(later) <= 2 * level or not _WORSE_THAN_GUESSING < wrecked <= 2 * max(step.loss for step in early):
         return []
     scatter = statistics.median(abs(math.log(one / next_one)) for one, next_one in itertools.pairwise(later))
     return before if math.log(wrecked / level) > max(math.log(_EARLY_LEAP), 8 * scatter) else []

@@ -141,7 +141,13 @@ class Quarantine(Callback):
         if not (loader.is_trained_on or (self._model.training and torch.is_grad_enabled())):
             return []
         own = (self._lists[None], self._lists[own_rank()])
-        return [one.indices for one in own if one.indices and one.dataset_size in (None, loader.size)]
+        lists = [one.indices for one in own if one.indices and one.dataset_size in (None, loader.size)]
+        alike = (one for one in all_tracked() if one.is_trained_on and one.size == loader.size)
+        if lists and loader.is_trained_on and any(one.dataset is not loader.dataset for one in alike):
+            self._warn(
+                f"the quarantine cannot tell datasets of {loader.size:,} examples apart, and holds for each"
+            )
+        return list(lists)
 
 
 def _remark(incident: Incident, example: Example) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
-from ds_guard.checkpoints.diverged import unmark_diverged
+from ds_guard.checkpoints.diverged import DIVERGED_FILE, is_marked_diverged, unmark_diverged
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
 from ds_guard.checkpoints.signs import UPDATES_KEY
 from ds_guard.events.models import CheckpointEvent, current_attempt
@@ -123,6 +123,10 @@ class CheckpointState(Callback):
         if action == "saved" and self._is_first_on_disk:
             with never_failing("clearing an earlier save's mark"):
                 unmark_diverged(folder)
+        elif action == "loaded" and is_marked_diverged(folder):
+            self._recorder.warn(
+                f"{folder} was saved after the run had gone wrong, as its {DIVERGED_FILE} says"
+            )
         self._recorder.write(
             CheckpointEvent(step=self._engine.global_steps, action=action, directory=place, tag=tag)
         )

@@ -55,6 +55,7 @@ HEALTHY = {
     "rows sorted by length": lambda step: 1 + 1.5 * (step % 50) / 50,
     "a short stretch of easy data": lambda step: 0.3 if 100 < step <= 125 else 2.5,
     "a long stretch of easy data": lambda step: 0.3 if 100 < step <= 450 else 2.5,
+    "an easy first batch": lambda step: 2.6 if step > 1 else 0.29,
     "a first batch without labels": lambda step: 2.5 * (step > 1),
     "a growing KL term": lambda step: 1e-3 * (step - 1) ** 2 / 1000,
     "below zero": lambda step: -3 + 2 * math.exp(-step / 50) + 0.5 * (step > 300),
@@ -111,6 +112,12 @@ def test_a_wreck_counts_at_the_end_after_five_steps():
     assert described(healthy + [54] * 4) == (None, None)
     verdict, at_end = described(healthy + [54] * 5)
     assert verdict is None and at_end.healthy_until == 199
+
+
+@pytest.mark.parametrize(("hard", "period"), [(5, 20), (20, 100)])
+def test_a_run_may_end_on_the_harder_of_its_sources(hard, period):
+    losses = [2.6 if step % period >= period - hard else 0.25 for step in range(8 * period)]
+    assert described(losses) == (None, None)
 
 
 def test_a_healthy_run_may_end_at_any_step():

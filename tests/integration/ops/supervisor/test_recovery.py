@@ -1,6 +1,7 @@
 """The supervisor's remedy fits the cause, and a mere warning costs no training."""
 
 import json
+import shutil
 
 import pytest
 
@@ -47,8 +48,13 @@ def test_divergence_goes_back_to_the_last_good_checkpoint(tmp_path, guard, flags
 
 def test_a_wreck_in_the_last_steps_is_no_success_and_a_rerun_may_mend_it(tmp_path):
     assert run(tmp_path, ["--wreck", 113], expected=1)[2]["outcome"] == "diverged"
-    _, starts, manifest = run(tmp_path, ["--wreck", 113], "--recover", "all")
-    assert (starts, manifest["profiles"]) == ([0, 110], ["lower-lr"])
+    (tmp_path / "run").rename(tmp_path / "first")
+    job, starts, manifest = run(tmp_path, [], "--recover", "all", expected=1)
+    assert (starts, manifest["profiles"]) == ([0, 120], []) and "another run's wrecked" in job.output
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "first").rename(tmp_path / "run")
+    job, starts, manifest = run(tmp_path, [], "--recover", "all")
+    assert (starts[2:], manifest["profiles"]) == ([110], ["lower-lr"]) and "is missing" not in job.output
 
 
 def test_a_run_that_skipped_most_of_its_steps_is_no_success(tmp_path):

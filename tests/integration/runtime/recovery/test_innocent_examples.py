@@ -1,5 +1,6 @@
 """Quarantine takes the example at fault, and leaves its neighbours, its twins and other loaders alone."""
 
+import functools
 import math
 import multiprocessing
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 import ds_guard
 from ds_guard.events.quarantine_file import read_quarantines
@@ -39,6 +40,21 @@ def in_columns(rows):
     return longest_first(rows).t().contiguous()
 
 
+def longest_first_and_masked(rows):
+    batch = longest_first(rows)
+    batch[:, 1] = torch.randint(BAD, (len(batch),))
+    return batch
+
+
+def in_order_and_scrambled(rows):
+    batch = pad_sequence(rows, batch_first=True)
+    return batch.where(batch == BAD, torch.randint_like(batch, BAD))
+
+
+def twice(rows):
+    return longest_first(rows + rows)
+
+
 def collating(run_dir, collate, batch_size, workers):
     multiprocessing.current_process().daemon = False  # workers are its children
     data = [row[: 5 + (index != 13)] for index, row in enumerate(dataset([13]))]
@@ -52,10 +68,75 @@ def collating(run_dir, collate, batch_size, workers):
 
 
 @pytest.mark.parametrize(
-    "case", [(longest_first, 4, 0), (longest_first, 4, 1), (in_columns, 4, 0), (in_columns, 6, 0)]
+    "case",
+    [
+        (longest_first, 4, 0),
+        (longest_first, 4, 1),
+        (in_columns, 4, 0),
+        (in_columns, 6, 0),
+        (longest_first_and_masked, 4, 0),
+        (in_order_and_scrambled, 4, 0),
+        (twice, 4, 0),
+    ],
 )
 def test_a_collator_may_reorder_or_transpose(two_ranks, tmp_path, case):
     assert same_on_all(two_ranks.run(collating, tmp_path, *case)) == ([[(13, 4)]], {None: [13]})
+
+
+class Scrambled(list):
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return row.where(row == BAD, torch.randint_like(row, BAD))
+
+
+class FailsOnPadding(Reader):
+    def forward(self, input_ids, attention_mask=None):
+        return super().forward(input_ids.where(input_ids >= 0, BAD))
+
+
+def padded(rows):
+    return pad_sequence(rows, batch_first=True, padding_value=-1)
+
+
+def with_a_mask(rows):
+    return {"input_ids": padded(rows), "attention_mask": (padded(rows) >= 0).long()}
+
+
+with_a_mask.__module__ = "transformers.stock"  # so that only the mask can tell
+
+
+def in_doubt(run_dir, case):
+    rows = [row[: 5 + (index != 13)] for index, row in enumerate(dataset([13] * (case == "unrecognisable")))]
+    data, model, collate = {
+        "unrecognisable": (Scrambled(rows), Reader, longest_first),
+        "padding": (rows, FailsOnPadding, padded),
+        "masked padding": (rows, FailsOnPadding, with_a_mask),
+    }[case]
+    engine = make_engine(make_config(), model, quarantine=True, run_dir=run_dir)
+    sampler = DistributedSampler(data, shuffle=False)
+    for batch in ds_guard.track(DataLoader(data, 4, sampler=sampler, collate_fn=collate)):
+        inputs = batch if isinstance(batch, dict) else {"input_ids": batch}
+        engine.backward(engine(**{name: one.to(engine.device) for name, one in inputs.items()}).mean())
+        engine.step()
+    return named(engine), listed(engine, run_dir)
+
+
+@pytest.mark.parametrize(
+    ("case", "example"), [("unrecognisable", (None, 4)), ("padding", (13, 5)), ("masked padding", (13, 5))]
+)
+def test_none_is_left_out_on_a_guess_or_for_its_padding(two_ranks, tmp_path, case, example):
+    assert same_on_all(two_ranks.run(in_doubt, tmp_path, case)) == ([[example]], {})
+
+
+def sorted_and_masked_by_the_loop(run_dir):
+    engine = make_engine(make_config(), Reader, quarantine=True, run_dir=run_dir)
+    loader = ds_guard.track(shuffled(dataset([13])))
+    run_epochs(engine, loader, 2, lambda batch: batch.roll(1, 0) * (torch.arange(6) != 1))
+    return named(engine), listed(engine, run_dir)
+
+
+def test_a_loop_may_move_a_row_and_mask_some_of_it(two_ranks, tmp_path):
+    assert same_on_all(two_ranks.run(sorted_and_masked_by_the_loop, tmp_path)) == ([[(13, 4)]], {None: [13]})
 
 
 class Centred(nn.Linear):
@@ -74,6 +155,19 @@ def centred(features):
     return features - features.mean(0)
 
 
+def mixed(features):
+    return 0.7 * features + 0.3 * features.roll(1, 0)
+
+
+def flipped_and_halved(features):
+    return features.flip(0) / 2
+
+
+def collated(change, rows):
+    features, targets = default_collate(rows)
+    return change(features), targets
+
+
 def root_mean_square(output, target):
     return mse_loss(output, target).sqrt()
 
@@ -83,6 +177,10 @@ REGRESSIONS = {
     "the model spreads an overflow": {"feature": 1e30, "model": Centred},
     "the same under ZeRO-3": {"feature": 1e30, "model": Centred, "stage": 3},
     "both spread it": {"feature": 1e30, "prepare": centred, "model": Centred},
+    "mixup in the loop": {"feature": math.nan, "prepare": mixed},
+    "mixup in the collator": {"feature": math.nan, "collate": functools.partial(collated, mixed)},
+    "the collator spreads a NaN": {"feature": math.nan, "collate": functools.partial(collated, centred)},
+    "the loop moves and scales rows": {"feature": math.nan, "prepare": flipped_and_halved},
     "a NaN target": {"target": math.nan},
     "the loss spreads a NaN target": {"target": math.nan, "loss": root_mean_square},
     "all inputs are alike": {"target": math.nan, "spread": 0},
@@ -90,14 +188,24 @@ REGRESSIONS = {
 
 
 def regression(
-    run_dir, feature=1.0, target=1.0, prepare=torch.clone, model=nn.Linear, loss=mse_loss, spread=1, stage=2
+    run_dir,
+    feature=1.0,
+    target=1.0,
+    prepare=torch.clone,
+    model=nn.Linear,
+    loss=mse_loss,
+    spread=1,
+    stage=2,
+    collate=None,
 ):
     features, targets = torch.randn(2, SIZE, 8, generator=torch.Generator().manual_seed(0))
     features = features * spread
     features[29, 2], targets[29, 2] = feature * spread, target
     engine = make_engine(make_config(stage=stage), lambda: model(8, 8), quarantine=True, run_dir=run_dir)
     data = TensorDataset(features, targets)
-    loader = ds_guard.track(DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False)))
+    loader = ds_guard.track(
+        DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False), collate_fn=collate)
+    )
     with captured_log() as log:
         for inputs, wanted in (batch for _ in range(2) for batch in loader):
             engine.backward(loss(engine(prepare(inputs).to(engine.device)), wanted.to(engine.device)))

@@ -180,6 +180,21 @@ def test_what_was_saved_in_a_wreck_is_never_taken_for_good(two_ranks, tmp_path, 
     assert not is_marked_diverged(tmp_path / "global_step65")
 
 
+def with_bad_inputs(directory):
+    engine = make_engine(make_config(stage=2), on_divergence="rollback")
+    for number in range(1, 31):
+        engine.backward(engine(make_batch(engine, number) * (math.nan if number > 20 else 1)).square().mean())
+        engine.step()
+        if number == 20:
+            engine.save_checkpoint(str(directory))
+    return engine.ds_guard.incidents[-1].action
+
+
+def test_bad_inputs_say_nothing_against_a_checkpoint(two_ranks, tmp_path):
+    assert same_on_all(two_ranks.run(with_bad_inputs, tmp_path)) == "rolled-back"
+    assert main(["check-checkpoint", str(tmp_path)]) == 0
+
+
 def end_early(run_dir, last):
     with mock.patch("ds_guard.runtime.guard._engine_numbers", iter([0])):  # as in a new process
         engine = make_engine(make_config(stage=1), run_dir=run_dir)
