@@ -9,10 +9,13 @@ from ds_guard.ops.monitor.run_record import RunRecord
 from ds_guard.ops.report.page import render_report
 from ds_guard.ops.supervisor.history import History
 
+# Some events are made when the tests are collected, and must not look stalled in a slow run.
+STALL_TIMEOUT = 86_400
 
-def monitor_status(run_dir, stall_timeout=600):
+
+def monitor_status(run_dir):
     with contextlib.closing(RunRecord(run_dir)) as record:
-        return record.status(stall_timeout)
+        return record.status(STALL_TIMEOUT)
 
 
 def agreed_account(run_dir):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ds_guard.events.models import CheckpointEvent, NoticeEvent, ProgressEvent, RestartEvent, StopEvent
 from ds_guard.events.writer import EventWriter
 from ds_guard.ops.supervisor.history import History
-from tests.support.accounts import agreed_account, monitor_status
+from tests.support.accounts import STALL_TIMEOUT, agreed_account, monitor_status
 from tests.support.records import incident, record, start
 
 FROZEN, TRAINED = (
@@ -127,7 +127,7 @@ def test_the_supervisor_follows_the_trained_engine_and_forgets_an_earlier_stop(t
 
 
 def test_a_hang_is_shown_until_the_run_gets_on_and_is_no_sign_of_life(tmp_path):
-    then = time.time() - 900
+    then = time.time() - 2 * STALL_TIMEOUT
     hang = NoticeEvent(topic="hang", message="rank 1 did not arrive\nits stack")
     events = [start(time=then), progress(10, time=then), hang]
     status = monitor_status(record(tmp_path, *events))
