@@ -4,6 +4,7 @@ INSTALLED := .venv/.installed
 READY := .venv/.ready
 # The last release of each supported minor line before the one in requirements-dev.txt.
 RELEASES ?= 0.16.9 0.17.6 0.18.9 0.19.9
+RELEASE_TESTS ?= core
 # Test processes; 0 runs the tests in pytest's own. Three keep two cores busy, since some tests wait.
 WORKERS ?= 3
 PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
@@ -38,13 +39,14 @@ demo: $(READY)
 	DS_ACCELERATOR=cpu $(TWO_RANKS) examples/demo.py
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -m "not extended"
 
 test-fast: WORKERS = 2
 test-fast: $(READY)
 	$(PYTEST) -m fast
 
 test-long: $(READY)
+	$(PYTEST) -m extended
 	DS_GUARD_PRETRAINED=distilbert/distilgpt2 DS_GUARD_TWINS=1000 $(PYTEST) \
 		tests/integration/integrations/test_pretrained.py tests/integration/runtime/test_random_twins.py
 
@@ -65,7 +67,7 @@ test-releases: $(READY)
 	scripts/fetch_release.sh $(RELEASES)
 	set -e; for release in $(RELEASES); do \
 		echo "DeepSpeed $$release"; \
-		PYTHONPATH=$(CURDIR)/.releases/$$release $(PYTEST) -m core; \
+		PYTHONPATH=$(CURDIR)/.releases/$$release $(PYTEST) -m "$(RELEASE_TESTS)"; \
 	done
 
 benchmark: $(READY)

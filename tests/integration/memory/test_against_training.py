@@ -23,7 +23,15 @@ def estimator():
         yield estimator
 
 
-@pytest.mark.parametrize("seeds", [pytest.param(range(4), marks=pytest.mark.core), range(4, 12)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(5),
+        pytest.param(range(5, 9), marks=[pytest.mark.core, pytest.mark.extended]),
+        pytest.param(range(9, 12), marks=pytest.mark.extended),
+    ],
+    ids=str,
+)
 def test_the_peak_is_within_five_percent_and_above_the_lower_bound(seeds, estimator, tmp_path):
     workloads = [random_workload(seed, tmp_path) for seed in seeds]
     for workload, real in zip(workloads, measure(workloads), strict=True):
