@@ -26,9 +26,9 @@ def estimator():
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(5),
-        pytest.param(range(5, 9), marks=[pytest.mark.core, pytest.mark.extended]),
-        pytest.param(range(9, 12), marks=pytest.mark.extended),
+        range(4),
+        pytest.param(range(4, 8), marks=[pytest.mark.core, pytest.mark.extended]),
+        pytest.param(range(8, 12), marks=pytest.mark.extended),
     ],
     ids=str,
 )

@@ -15,7 +15,7 @@ from tests.support import steady_job
 from tests.support.ranks import Ranks, free_port
 from tests.support.supervising import supervise
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.extended]
 
 ROUNDS = int(os.environ.get("DS_GUARD_CHAOS_ROUNDS", 3))
 ROUNDS_A_RUN = 5

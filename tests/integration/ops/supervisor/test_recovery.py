@@ -20,7 +20,10 @@ def run(directory, trouble, *flags, expected=0):
     return job, starts, json.loads((directory / "run/manifest.json").read_text())
 
 
-@pytest.mark.parametrize(("allowed", "used"), [("all", "quarantine"), ("lower-lr,skip-data", "skip-data")])
+@pytest.mark.parametrize(
+    ("allowed", "used"),
+    [("all", "quarantine"), pytest.param("lower-lr,skip-data", "skip-data", marks=pytest.mark.extended)],
+)
 def test_a_whole_bad_shard_is_got_past(tmp_path, allowed, used):
     job, starts, manifest = run(tmp_path, ["--bad-shard"], "--recover", allowed)
     assert (starts, manifest["profiles"], manifest["steps"]["last"]) == ([0, 30], [used], 120)
@@ -37,7 +40,10 @@ def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_pat
 
 @pytest.mark.parametrize(
     ("guard", "flags", "profiles"),
-    [({"on_divergence": "raise"}, [], []), ({}, ["--recover", "bf16,clip,lower-lr"], ["lower-lr"])],
+    [
+        pytest.param({"on_divergence": "raise"}, [], [], marks=pytest.mark.extended),
+        ({}, ["--recover", "bf16,clip,lower-lr"], ["lower-lr"]),
+    ],
 )
 def test_divergence_goes_back_to_the_last_good_checkpoint(tmp_path, guard, flags, profiles):
     job, starts, manifest = run(tmp_path, ["--wreck", 65, "--guard", json.dumps(guard)], *flags)

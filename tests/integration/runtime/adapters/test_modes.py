@@ -81,7 +81,7 @@ def check_incident(incident, precision, ranks=(1,)):
     assert [(t.name, t.rank, t.numel) for t in incident.tensors] == [("middle.weight", r, 64) for r in ranks]
 
 
-@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.extended), 3])
 @pytest.mark.parametrize(("precision", "stage", "offload"), MODES)
 def test_bad_gradient_is_named_and_skipped(two_ranks, precision, stage, offload, accumulation):
     if precision.startswith("autocast") and RELEASE < (0, 17, 2):
