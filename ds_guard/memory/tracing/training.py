@@ -8,7 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.moe.utils import is_moe_param, split_params_into_different_moe_groups_for_optimizer
-from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.runtime.zero import partitioned_param_coordinator, stage_1_and_2
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
@@ -35,6 +35,7 @@ def trace(workload: Workload) -> Estimate:
     kernels.install(is_cuda)
     _join_fake_job(workload)
     _remember_parameter_lists()
+    _find_no_overflow()
     found = own_model.load(workload) if workload.is_own_model else None
     tracer, device = Tracer(ledger, is_cuda), GPU if is_cuda else HOST
     with tracer:
@@ -81,6 +82,17 @@ def _remember_parameter_lists() -> None:
         return iter(known[key])
 
     partitioned_param_coordinator.iter_params = remembered
+
+
+def _find_no_overflow() -> None:
+    """Before 0.19, ZeRO-1 and ZeRO-2 hold their overflow flag in a float, and made-up floats are 1."""
+    scan = stage_1_and_2.DeepSpeedZeroOptimizer.has_overflow
+
+    def has_overflow(*args: Any, **kwargs: Any) -> bool:
+        scan(*args, **kwargs)  # its temporaries can be the peak
+        return False
+
+    stage_1_and_2.DeepSpeedZeroOptimizer.has_overflow = has_overflow
 
 
 def _start_engine(workload: Workload, subject: Subject) -> Any:

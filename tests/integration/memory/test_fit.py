@@ -100,6 +100,16 @@ def test_offload_moves_the_optimizer_to_pinned_memory(estimator, workload, stage
     assert moved.host.size > state and moved.pinned > 0 == kept.pinned
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("stage", "offload"), [(0, "none"), (1, "none"), (2, "none"), (2, "cpu"), (3, "none")]
+)
+def test_a_traced_fp16_step_does_not_overflow(estimator, workload, stage, offload):
+    bf16 = with_zero(workload, stage=stage, offload_optimizer={"device": offload})
+    fp16 = replace(bf16, config=bf16.config | {"bf16": {}, "fp16": {"enabled": True}})
+    assert estimator.estimate(fp16).peak.size == pytest.approx(estimator.estimate(bf16).peak.size, rel=0.2)
+
+
 def test_each_rank_loads_the_whole_model_unless_zero_3_builds_it_in_shards(estimator, workload):
     whole = estimator.estimate(replace(workload, loads_in_fp32=True))
     assert whole.host.phase == "start-up" and whole.host.size >= 4 * whole.model.parameters
