@@ -149,7 +149,7 @@ def _start(workload: Workload) -> tuple[Any, int | None]:
         _quantize(model.model, dtype, workload.device)
     counts = [getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()]
     if workload.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable({"use_reentrant": workload.is_reentrant})
     if workload.lora:
         adapters = peft.LoraConfig(r=workload.lora.rank, target_modules="all-linear", task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, adapters)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ds_guard.fit.patches import Patcher
 from ds_guard.fit.question import Flags, Question, ask
 from ds_guard.fit.search import Suggestion, largest_micro_batch, suggest
 from ds_guard.fit.source import Source
 from ds_guard.fit.verdict import Verdict
-from ds_guard.memory.estimate import Omission
+from ds_guard.memory.estimate import Estimate, Omission, RecomputationError
 from ds_guard.memory.estimator import Estimator
+from ds_guard.memory.workload import Workload
 
 
 @dataclass
@@ -35,9 +36,9 @@ class Answer:
 def answer(source: Source, flags: Flags, looks_further: bool = True) -> Answer:
     reading = source.read()
     question = ask(reading, flags)
-    workload = question.workload
     with Estimator() as estimator:
-        verdict = Verdict(workload, estimator.estimate(workload), question.host_bytes)
+        workload, estimate = _first_estimate(estimator, question.workload)
+        verdict = Verdict(workload, estimate, question.host_bytes)
         model = verdict.estimate.model
         omissions = [*question.omissions, *model.omissions]
         result = Answer(question, verdict, list(question.assumed), omissions)
@@ -51,6 +52,9 @@ def answer(source: Source, flags: Flags, looks_further: bool = True) -> Answer:
     if model.sequence_length and not workload.sequence_length:
         result.assumed.insert(0, f"{model.sequence_length:,} tokens a row (--sequence-length)")
     result.assumed += model.assumed
+    if workload.is_reentrant:
+        release = estimate.deepspeed_version
+        result.assumed.append(f"use_reentrant=True; without it, checkpointing fails on DeepSpeed {release}")
     grave = [one for one in reading.findings() if one.severity == "error" or one.rule == "unknown-key"]
     for finding in [one for one in grave if one.rule != "missing-path"][:3]:
         result.notes.append(f"validate-config reports {finding.file}:{finding.line}: {finding.message}")
@@ -63,3 +67,14 @@ def answer(source: Source, flags: Flags, looks_further: bool = True) -> Answer:
     if pinned and pinned != verdict.estimate.deepspeed_version:
         result.notes.append(f"the project pins DeepSpeed {pinned}; install it here to trace that release")
     return result
+
+
+def _first_estimate(estimator: Estimator, workload: Workload) -> tuple[Workload, Estimate]:
+    """Older releases of ZeRO-3 can checkpoint frozen weights only in the reentrant form."""
+    try:
+        return workload, estimator.estimate(workload)
+    except RecomputationError:
+        if workload.is_own_model:
+            raise
+    workload = replace(workload, is_reentrant=True)
+    return workload, estimator.estimate(workload)

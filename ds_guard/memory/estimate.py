@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
+from ds_guard.errors import UsageError
 from ds_guard.memory.allocator import CachingAllocator, Piece
 from ds_guard.memory.ledger import Block, Ledger, Part, Phase
 
@@ -17,6 +18,10 @@ class Peak:
     size: int = 0
     phase: Phase = "start-up"
     parts: dict[Part, int] = field(default_factory=lambda: dict.fromkeys(PARTS, 0))
+
+
+class RecomputationError(UsageError):
+    """Non-reentrant checkpointing met other tensors in its second pass than in its first."""
 
 
 class Omission(NamedTuple):

@@ -31,6 +31,8 @@ class Workload:
     sequence_length: int | None = None
     """None takes the model's longest, up to 2,048."""
     gradient_checkpointing: bool = False
+    is_reentrant: bool = False
+    """The form that gradient checkpointing takes."""
     lora: Lora | None = None
     is_4bit: bool = False
     attention: Attention | None = None

@@ -12,7 +12,7 @@ import traceback
 from typing import BinaryIO
 
 from ds_guard.errors import UsageError
-from ds_guard.memory.estimate import Estimate
+from ds_guard.memory.estimate import Estimate, RecomputationError
 from ds_guard.memory.workload import Workload
 
 MAX_SECONDS = 600
@@ -102,4 +102,5 @@ def _explained(error: BaseException) -> UsageError:
         outside = []  # the engine only called a model that is made of torch's own modules
     where = f" ({os.path.basename(outside[-1].filename)}:{outside[-1].lineno})" if outside else ""
     reason = " ".join(str(error).split())[:400]
-    return UsageError(f"the job failed in the trace{where}: {type(error).__name__}: {reason}")
+    kind = RecomputationError if type(error).__name__ == "CheckpointError" else UsageError
+    return kind(f"the job failed in the trace{where}: {type(error).__name__}: {reason}")

@@ -67,7 +67,9 @@ def build(workload: Workload, device: torch.device) -> Subject:
     if workload.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UsageError(f"{name} has no gradient checkpointing")
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.gradient_checkpointing_enable(
+            gradient_checkpointing_kwargs={"use_reentrant": workload.is_reentrant}
+        )
     omissions = tuple(_omissions(model, workload))
     if workload.lora:
         model = _with_lora(model, workload, name)

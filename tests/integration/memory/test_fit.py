@@ -12,6 +12,7 @@ from ds_guard.cli.main import main
 from ds_guard.errors import UsageError
 from ds_guard.memory.estimator import Estimator
 from ds_guard.memory.workload import Workload
+from tests.support.training import RELEASE
 
 pytestmark = pytest.mark.long
 CONFIG = {
@@ -142,6 +143,14 @@ def test_remote_code_runs_only_when_asked_for(estimator, workload, tmp_path, mon
     with pytest.raises(UsageError, match="--trust-remote-code"):
         estimator.estimate(workload)
     assert not mark.exists()
+
+
+@pytest.mark.core
+def test_lora_under_zero_3_gets_the_checkpointing_that_the_release_can_run(tmp_path, capsys):
+    (tmp_path / "ds.json").write_text(json.dumps(CONFIG | {"zero_optimization": {"stage": 3}}))
+    words = ["fit", str(tmp_path / "ds.json"), "--model", write_model(tmp_path / "model", "llama", 512)]
+    assert main([*words, "--world-size", "2", "--lora-rank", "8", "--gradient-checkpointing"]) == 0
+    assert ("assumed: use_reentrant=True" in capsys.readouterr().out) == (RELEASE < (0, 19))
 
 
 def test_a_suggestion_applies_and_then_fits_up_to_the_micro_batch_that_is_named(

@@ -501,7 +501,7 @@ def fault_under_zenflow(precision, stage, policy):
     return incident.kind, incident.action
 
 
-@pytest.mark.skipif(RELEASE < (0, 18, 2), reason="DeepSpeed has no ZenFlow under ZeRO-3 yet")
+@pytest.mark.skipif(RELEASE < (0, 20), reason="older releases have ZenFlow under ZeRO-3 only on CUDA")
 @pytest.mark.parametrize(
     ("precision", "policy", "outcome"),
     [
