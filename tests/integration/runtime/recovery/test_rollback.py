@@ -1,5 +1,6 @@
 """Divergence and rollback, on a regression that one update wrecks."""
 
+import contextlib
 import math
 from pathlib import Path
 from unittest import mock
@@ -82,6 +83,25 @@ def test_a_wrecked_run_is_reported_and_with_rollback_ends_as_a_healthy_one(two_r
     assert healed[0][0] == pytest.approx(healthy[0][0], rel=0.1) and healed[0][2][0] == 240
 
 
+@contextlib.contextmanager
+def awaited_gathers():
+    """Older releases await only the last gather of persistent parameters, which on gloo is a race."""
+    import deepspeed.comm
+
+    gather = deepspeed.comm.all_gather_into_tensor
+
+    def awaited(*args, **kwargs):
+        if handle := gather(*args, **kwargs):
+            handle.wait()
+        return handle
+
+    with pytest.MonkeyPatch.context() as patch:
+        if RELEASE < (0, 19, 9):
+            patch.setattr(deepspeed.comm, "all_gather_into_tensor", awaited)
+        yield
+
+
+@awaited_gathers()
 def go_back(config, fault):
     """The state at the snapshot, after the rollback, and what the next step makes of each."""
     engine, twin = (
