@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ds_guard
 from benchmarks.planted_faults import clean_batch, tiny_llama
-from tests.support.ranks import Ranks
+from tests.support.ranks import DEVICE, Ranks
 from tests.support.training import (
     RELEASE,
     WIDTH,
@@ -501,7 +501,8 @@ def fault_under_zenflow(precision, stage, policy):
     return incident.kind, incident.action
 
 
-@pytest.mark.skipif(RELEASE < (0, 20), reason="older releases have ZenFlow under ZeRO-3 only on CUDA")
+@pytest.mark.skipif(RELEASE < (0, 18, 2), reason="DeepSpeed has no ZenFlow under ZeRO-3 yet")
+@pytest.mark.skipif(RELEASE < (0, 20) and DEVICE == "cpu", reason="this release's ZenFlow needs CUDA")
 @pytest.mark.parametrize(
     ("precision", "policy", "outcome"),
     [
