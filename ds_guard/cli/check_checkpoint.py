@@ -13,7 +13,7 @@ from ds_guard.checkpoints.problems import Problem
 from ds_guard.checkpoints.scan import scan
 from ds_guard.errors import UsageError
 from ds_guard.escaping import printable
-from ds_guard.ops.terminal import StatusLine, progress_bar
+from ds_guard.terminal import StatusLine, progress_bar
 
 MAX_PROBLEMS_SHOWN = 20
 

@@ -12,10 +12,10 @@ from ds_guard.cli.values import at_least, seconds
 from ds_guard.errors import UsageError
 from ds_guard.events.models import EVENTS_FILE
 from ds_guard.files import replace_file
+from ds_guard.logs.status import Status
 from ds_guard.ops.monitor.run_record import RunRecord
-from ds_guard.ops.monitor.status import Status
 from ds_guard.ops.monitor.text_log import DEFAULT_MAX_NONFINITE, TextLog
-from ds_guard.ops.terminal import StatusLine
+from ds_guard.terminal import StatusLine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,7 @@ from ds_guard.events.variables import RUN_DIR_VARIABLE as RUN_DIR_VARIABLE
 
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
+MANIFEST_FILE = "manifest.json"
 _Bytes = Annotated[int, Field(ge=0, lt=2**64)]
 
 

@@ -19,9 +19,9 @@ from typing import Any
 
 from ds_guard.checkpoints.diverged import is_marked_diverged
 from ds_guard.checkpoints.layout import TRAINER_FOLDER
-from ds_guard.events.heartbeats import Phase
 from ds_guard.integrations.exact_resume import resuming_exactly
 from ds_guard.integrations.weights_only import resuming_from_any
+from ds_guard.liveness.heartbeats import Phase
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat

@@ -7,20 +7,18 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ds_guard.events.models import EVENTS_FILE, CheckpointEvent, IncidentEvent, RestartEvent, StartEvent
+from ds_guard.events.models import MANIFEST_FILE, CheckpointEvent, IncidentEvent, RestartEvent, StartEvent
 from ds_guard.events.reader import read_events
 from ds_guard.events.redaction import redact
 from ds_guard.events.summary import Relaunch, RunSummary
 from ds_guard.files import replace_file
+from ds_guard.ops.hashes import list_files
 from ds_guard.ops.paths import checkpoint_path, shown_path
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "manifest.json"
-_HASHING_THREADS = 4
 
 
 def write_manifest(run_dir: Path, output: Path | None = None, hashes: bool = True) -> Path:
@@ -117,34 +115,4 @@ def _checkpoint(event: CheckpointEvent, run_dir: Path, hashes: bool) -> dict[str
         "engine": event.engine,
         "exists": exists,
     }
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        files = list(pool.map(lambda file: _file(file, path, hashes), _files_under(path) if exists else []))
-    whole = None
-    if files and all(file["sha256"] for file in files):
-        listing = "".join(f"{file['sha256']}  {file['path']}\n" for file in files)
-        whole = hashlib.sha256(os.fsencode(listing)).hexdigest()
-    return account | {"files": files, "sha256": whole}
-
-
-def _files_under(path: Path) -> list[Path]:
-    if os.path.isfile(path):
-        return [path]
-    found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    own_files = (MANIFEST_FILE, EVENTS_FILE) if os.path.exists(path / EVENTS_FILE) else ()
-    return sorted((file for file in found if os.path.isfile(file) and file.name not in own_files), key=str)
-
-
-def _file(file: Path, checkpoint: Path, hashes: bool) -> dict[str, Any]:
-    name = file.name if file == checkpoint else file.relative_to(checkpoint).as_posix()
-    try:
-        return {"path": name, "bytes": file.stat().st_size, "sha256": _hash_file(file) if hashes else None}
-    except OSError as error:
-        return {"path": name, "bytes": None, "sha256": None, "error": error.strerror}
-
-
-def _hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return account | list_files(path, hashes)

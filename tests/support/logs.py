@@ -1,6 +1,6 @@
 """Training logs, and the status that they give."""
 
-from ds_guard.ops.monitor.log_parser import LineBuffer, LogParser
+from ds_guard.logs.parser import LineBuffer, LogParser
 
 
 def parse(text, piece=2**20):

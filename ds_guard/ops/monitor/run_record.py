@@ -10,8 +10,8 @@ from ds_guard.events.models import ProgressEvent, RestartEvent, StartEvent
 from ds_guard.events.reader import EventFollower
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.summary import RunSummary
-from ds_guard.events.supervision import is_supervised
-from ds_guard.ops.monitor.status import Pace, State, Status
+from ds_guard.liveness.plan import is_supervised
+from ds_guard.logs.status import Pace, State, Status
 
 
 class RunRecord:

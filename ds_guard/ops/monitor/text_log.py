@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from ds_guard.events.tail import Tail
-from ds_guard.ops.monitor.blocks import WHOLE_BELOW
-from ds_guard.ops.monitor.log_parser import LineBuffer, LogParser
-from ds_guard.ops.monitor.status import Pace, Status
+from ds_guard.logs.blocks import WHOLE_BELOW
+from ds_guard.logs.parser import LineBuffer, LogParser
+from ds_guard.logs.status import Pace, Status
 
 DEFAULT_MAX_NONFINITE = 3
 _EXACT_BYTES = 2**16

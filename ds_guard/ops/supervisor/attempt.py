@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
+from ds_guard.logs.deepspeed_runner import RunnerLog
 from ds_guard.ops.supervisor.crashes.blame import explain
-from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
 from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper
 from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
 from ds_guard.ops.supervisor.fit_command import with_fit_command

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from ds_guard.events.heartbeats import Heartbeat
-from ds_guard.events.supervision import signal_file
+from ds_guard.liveness.heartbeats import Heartbeat
+from ds_guard.liveness.plan import signal_file
 from ds_guard.ops.supervisor.processes import StopRequests, is_running
 
 # More than two of the longest pulses.

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ds_guard.events.supervision import Plan
 from ds_guard.events.variables import (
     ATTEMPT_VARIABLE,
     PACKED_SLURM_VARIABLE,
@@ -21,6 +20,7 @@ from ds_guard.events.variables import (
     unpack,
 )
 from ds_guard.files import replace_file
+from ds_guard.liveness.plan import Plan
 from ds_guard.ops.supervisor.launchers import launcher_of
 from ds_guard.ops.supervisor.options import Options
 

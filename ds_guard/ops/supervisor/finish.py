@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ds_guard.events.models import StopEvent
 from ds_guard.events.summary import RunSummary
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
 
 
 def judge_finish(finished: StopEvent, summary: RunSummary, plan: Plan) -> StopEvent:

@@ -16,8 +16,8 @@ import psutil
 
 from ds_guard.errors import UsageError
 from ds_guard.events.incident import Record
-from ds_guard.events.supervision import Plan, ProcessId
 from ds_guard.events.variables import PLAN_VARIABLE, RUN_DIR_VARIABLE, unpack
+from ds_guard.liveness.plan import Plan, ProcessId
 from ds_guard.ops.supervisor.distant import wait_until_silent
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.processes import (

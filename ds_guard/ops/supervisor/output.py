@@ -6,7 +6,7 @@ import logging
 import time
 
 from ds_guard.events.models import NoticeEvent, ProgressEvent
-from ds_guard.ops.monitor.log_parser import LineBuffer, LogParser
+from ds_guard.logs.parser import LineBuffer, LogParser
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
 from ds_guard.ops.supervisor import handlers
 from ds_guard.ops.supervisor.distant import post_signal, read_heartbeats
 from ds_guard.ops.supervisor.processes import is_running, send

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import psutil
 
 from ds_guard.errors import UsageError
-from ds_guard.events.supervision import ProcessId
+from ds_guard.liveness.plan import ProcessId
 from ds_guard.ops.supervisor.launchers import launcher_of
 
 POLL_SECONDS = 0.1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ds_guard.events.supervision import Plan, with_overlay
+from ds_guard.liveness.plan import Plan, with_overlay
 from ds_guard.ops.supervisor.diagnosis import Diagnosis
 
 Config = dict[str, Any]

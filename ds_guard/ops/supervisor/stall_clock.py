@@ -6,7 +6,7 @@ import contextlib
 import time
 
 from ds_guard.checkpoints.layout import find_checkpoints
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome

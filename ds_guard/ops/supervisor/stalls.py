@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from ds_guard.events.hangs import Diagnosis, diagnose
-from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, Phase, Silence, step_file
-from ds_guard.events.silence import SilentRank
+from ds_guard.liveness.hangs import Diagnosis, diagnose
+from ds_guard.liveness.heartbeats import Heartbeat, HeartbeatReader, Phase, Silence, step_file
+from ds_guard.liveness.silence import SilentRank
 from ds_guard.ops.supervisor.processes import ProcessTree, send
 
 _STACK_WAIT_SECONDS = 3.0

@@ -20,9 +20,9 @@ from ds_guard.errors import UsageError
 from ds_guard.escaping import printable
 from ds_guard.events.models import RestartEvent, StopEvent
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.supervision import Plan, attempt_dir, lock_file, verdict_dir
 from ds_guard.events.variables import RUN_DIR_VARIABLE
 from ds_guard.files import replace_file
+from ds_guard.liveness.plan import Plan, attempt_dir, lock_file, verdict_dir
 from ds_guard.ops.manifest import write_manifest
 from ds_guard.ops.report.page import REPORT_FILE, render_report
 from ds_guard.ops.supervisor.attempt import Attempt

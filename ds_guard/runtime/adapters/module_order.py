@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ds_guard.events.heartbeats import Departure, ModuleCalls
+from ds_guard.liveness.heartbeats import Departure, ModuleCalls
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
 

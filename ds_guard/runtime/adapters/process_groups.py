@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.distributed_c10d import _world
 
-from ds_guard.events.heartbeats import Collective, Group
+from ds_guard.liveness.heartbeats import Collective, Group
 
 # NCCL has a recorder of its own, which only its builds can dump. Gloo writes to the general one.
 _DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")

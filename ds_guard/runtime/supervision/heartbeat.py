@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ds_guard.events.heartbeats import (
+from ds_guard.liveness.heartbeats import (
     STACK_SIGNAL,
     Heartbeat,
     HeartbeatFile,

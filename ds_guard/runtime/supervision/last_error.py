@@ -11,7 +11,7 @@ import traceback
 from types import TracebackType
 
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.supervision import Plan, RankError, error_file
+from ds_guard.liveness.plan import Plan, RankError, error_file
 
 
 def record_uncaught_errors(plan: Plan) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from ds_guard.events.heartbeats import Pace
+from ds_guard.liveness.heartbeats import Pace
 from ds_guard.runtime.adapters.module_order import ModuleOrder
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
 from ds_guard.runtime.failures import never_failing

@@ -6,12 +6,12 @@ import logging
 from typing import Literal
 
 from ds_guard.escaping import printable
-from ds_guard.events.hangs import Beats, Diagnosis, diagnose, name_ranks
-from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, heartbeat_file
 from ds_guard.events.models import NoticeEvent
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.stacks import outline_of, shows_training
 from ds_guard.events.writer import EventWriter
+from ds_guard.liveness.hangs import Beats, Diagnosis, diagnose, name_ranks
+from ds_guard.liveness.heartbeats import Heartbeat, HeartbeatReader, heartbeat_file
+from ds_guard.liveness.stacks import outline_of, shows_training
 from ds_guard.runtime.supervision.pace import slow_ranks
 from ds_guard.runtime.supervision.standstill import Standstill
 from ds_guard.runtime.supervision.watch_settings import WatchSettings

@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ds_guard.events.supervision import Plan, verdict_dir, with_overlay
 from ds_guard.events.variables import PLAN_VARIABLE, read_variable
 from ds_guard.events.writer import resolve_run_dir
+from ds_guard.liveness.plan import Plan, verdict_dir, with_overlay
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.last_error import record_uncaught_errors
 from ds_guard.runtime.supervision.remote_signals import listen_for_signals

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ds_guard.events.heartbeats import Phase
+from ds_guard.liveness.heartbeats import Phase
 
 _STEPS_REMEMBERED = 50
 _MAX_PACE_SAMPLES = 1000

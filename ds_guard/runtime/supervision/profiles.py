@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ds_guard.checkpoints.layout import Checkpoint, read_latest
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
 from ds_guard.runtime.adapters import recovery as internals
 from ds_guard.runtime.adapters.moments import reset_moments
 from ds_guard.runtime.callbacks import Callback, CheckpointCall

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 
-from ds_guard.events.supervision import Plan, signal_file
+from ds_guard.liveness.plan import Plan, signal_file
 
 # By name, because the numbers differ between architectures.
 _WARNINGS = {"SIGUSR1": signal.SIGUSR1, "SIGUSR2": signal.SIGUSR2}

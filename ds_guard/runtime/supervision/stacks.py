@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 from types import FrameType
 
-from ds_guard.events.stacks import frames_of, shows_slow_work
+from ds_guard.liveness.stacks import frames_of, shows_slow_work
 
 _SHOWN_FRAMES = 40
 _LOOKS_REMEMBERED = 10

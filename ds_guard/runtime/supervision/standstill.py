@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ds_guard.events.heartbeats import Heartbeat, HeartbeatReader, ModuleCalls, Silence
-from ds_guard.events.silence import SilentRank
+from ds_guard.liveness.heartbeats import Heartbeat, HeartbeatReader, ModuleCalls, Silence
+from ds_guard.liveness.silence import SilentRank
 from ds_guard.runtime.adapters.process_groups import read_groups
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.stacks import StackSampler

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ds_guard.events.heartbeats import Heartbeat, Pace
+from ds_guard.liveness.heartbeats import Heartbeat, Pace
 from ds_guard.runtime.adapters.process_groups import read_groups
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.pace import MIN_SAMPLES, take_pace

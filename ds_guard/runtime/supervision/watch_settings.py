@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds_guard.events.supervision import Plan
+from ds_guard.liveness.plan import Plan
 
 logger = logging.getLogger("ds_guard")
 

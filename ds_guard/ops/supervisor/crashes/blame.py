@@ -7,8 +7,8 @@ import signal
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ds_guard.logs.printed import Error, Exit, Printed
 from ds_guard.ops.supervisor.crashes import causes
-from ds_guard.ops.supervisor.crashes.printed import Error, Exit, Printed
 from ds_guard.ops.supervisor.processes import WARNINGS
 from ds_guard.ops.supervisor.ranks import Death
 

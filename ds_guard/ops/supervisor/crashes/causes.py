@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ds_guard.ops.supervisor.crashes.printed import Error, Raised
+from ds_guard.logs.printed import Error, Raised
 
 _MAX_QUOTED_CHARACTERS = 300
 _SIZE = r"([\d.]+ (?:[KMGT]iB|bytes))"

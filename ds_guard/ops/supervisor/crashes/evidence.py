@@ -8,9 +8,9 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ds_guard.events.supervision import RankError
+from ds_guard.liveness.plan import RankError
+from ds_guard.logs.printed import read_printed, read_traceback
 from ds_guard.ops.supervisor.crashes.blame import Evidence
-from ds_guard.ops.supervisor.crashes.printed import read_printed, read_traceback
 from ds_guard.ops.supervisor.distant import read_heartbeats
 from ds_guard.ops.supervisor.ranks import Death, LocalRanks
 

@@ -29,7 +29,7 @@ DISTANT_RANK = """
 import itertools, json, os, signal, socket, sys, time
 socket.gethostname = lambda: "far-away"
 os.environ.update(json.load(open("variables.json")))
-from ds_guard.events.heartbeats import Heartbeat, heartbeat_file
+from ds_guard.liveness.heartbeats import Heartbeat, heartbeat_file
 from ds_guard.files import replace_file
 from ds_guard.runtime.supervision.plan import current_plan
 signal.signal(signal.SIGUSR1, lambda *_: open("warned", "w"))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ds_guard
-from ds_guard.events.supervision import PLAN_VARIABLE, Plan
+from ds_guard.liveness.plan import PLAN_VARIABLE, Plan
 from tests.support.training import (
     bad_gradient,
     captured_log,

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ds_guard.events.heartbeats import HeartbeatReader
+from ds_guard.liveness.heartbeats import HeartbeatReader
 from tests.support.hanging import notices, wait_until
 from tests.support.training import (
     Net,

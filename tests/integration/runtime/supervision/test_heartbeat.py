@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from ds_guard.events.stacks import stack_of
+from ds_guard.liveness.stacks import stack_of
 from tests.support.hanging import notices, wait_until
 from tests.support.ranks import free_port
 from tests.support.supervising import Job, supervise

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ds_guard
-from ds_guard.events.supervision import PLAN_VARIABLE, Plan
+from ds_guard.liveness.plan import PLAN_VARIABLE, Plan
 from ds_guard.ops.supervisor.diagnosis import Diagnosis
 from ds_guard.ops.supervisor.profiles import Recovery
 from tests.support.training import (

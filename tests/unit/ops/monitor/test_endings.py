@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ds_guard.ops.monitor.log_parser import LogParser
+from ds_guard.logs.parser import LogParser
 from ds_guard.ops.monitor.text_log import TextLog
 
 STEPS = "step 1/9 loss 2.0\nstep 2/9 loss 1.9\n"

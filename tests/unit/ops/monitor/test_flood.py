@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.ops.monitor.log_parser import LogParser
-from ds_guard.ops.monitor.shapes import Shapes
+from ds_guard.logs.parser import LogParser
+from ds_guard.logs.shapes import Shapes
 from ds_guard.ops.monitor.text_log import TextLog
 from tests.support.logs import bar, parse
 

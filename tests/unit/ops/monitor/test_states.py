@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.ops.monitor.log_parser import LogParser
+from ds_guard.logs.parser import LogParser
 from tests.support.logs import bar, parse
 
 LOGS = Path(__file__).with_name("logs") / "written"

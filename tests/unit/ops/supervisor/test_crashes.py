@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ds_guard.logs.deepspeed_runner import RunnerLog
+from ds_guard.logs.printed import read_printed
 from ds_guard.ops.supervisor.crashes import evidence
 from ds_guard.ops.supervisor.crashes.blame import Evidence, explain, is_same_mistake
-from ds_guard.ops.supervisor.crashes.deepspeed_runner import RunnerLog
-from ds_guard.ops.supervisor.crashes.printed import read_printed
 from ds_guard.ops.supervisor.ranks import Death, LocalRanks
 
 SITE = "/venv/lib/python3.11/site-packages"

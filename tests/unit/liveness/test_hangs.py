@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.events.hangs import diagnose, name_ranks
-from ds_guard.events.heartbeats import (
+from ds_guard.liveness.hangs import diagnose, name_ranks
+from ds_guard.liveness.heartbeats import (
     Collective,
     Departure,
     Group,
@@ -22,8 +22,8 @@ from ds_guard.events.heartbeats import (
     Silence,
     heartbeat_file,
 )
-from ds_guard.events.silence import SilentRank
-from ds_guard.events.stacks import frames_of, place_of, shows_slow_work, stack_of
+from ds_guard.liveness.silence import SilentRank
+from ds_guard.liveness.stacks import frames_of, place_of, shows_slow_work, stack_of
 
 
 def beat(rank, **fields):

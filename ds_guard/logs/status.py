@@ -8,7 +8,7 @@ from typing import Literal
 
 from ds_guard.escaping import printable
 from ds_guard.events.incident import Record
-from ds_guard.ops.terminal import progress_bar
+from ds_guard.terminal import progress_bar
 
 State = Literal["running", "stalled", "diverged", "finished", "stopped"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 
-from ds_guard.ops.monitor.lines import Metrics
+from ds_guard.logs.lines import Metrics
 
 _REMEMBERED = 4096
 # So many identical lines may be one report from several ranks; more, only if healthy lines show it.

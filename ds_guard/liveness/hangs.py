@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from ds_guard.events.heartbeats import Collective, Group, Heartbeat, ModuleCalls, Silence
-from ds_guard.events.stacks import collective_in, ends_in_own_code, place_of, shows_engine, shows_slow_work
+from ds_guard.liveness.heartbeats import Collective, Group, Heartbeat, ModuleCalls, Silence
+from ds_guard.liveness.stacks import collective_in, ends_in_own_code, place_of, shows_engine, shows_slow_work
 
 Beats = Mapping[int, Heartbeat]
 Sides = Mapping[str, list[int]]

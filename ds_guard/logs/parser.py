@@ -7,15 +7,15 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from ds_guard.events.heartbeats import Phase
 from ds_guard.events.redaction import redact_text
-from ds_guard.ops.monitor import lines
-from ds_guard.ops.monitor.blocks import BlockReader
-from ds_guard.ops.monitor.flood import Counts
-from ds_guard.ops.monitor.lines import Bar, Metrics
-from ds_guard.ops.monitor.status import Pace, Status
-from ds_guard.ops.monitor.stuck import SkipStreak, StuckMetrics
-from ds_guard.ops.monitor.tally import Tally
+from ds_guard.liveness.heartbeats import Phase
+from ds_guard.logs import lines
+from ds_guard.logs.blocks import BlockReader
+from ds_guard.logs.flood import Counts
+from ds_guard.logs.lines import Bar, Metrics
+from ds_guard.logs.status import Pace, Status
+from ds_guard.logs.stuck import SkipStreak, StuckMetrics
+from ds_guard.logs.tally import Tally
 
 _MAX_PENDING_BYTES = 2**16
 _CURSOR_UP = "\x1b[A"

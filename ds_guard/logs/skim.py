@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ds_guard.ops.monitor.shapes import Shapes
+from ds_guard.logs.shapes import Shapes
 
 MAX_LINE_BYTES = 2**13
 _EDGE_BYTES = 512

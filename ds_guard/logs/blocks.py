@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ds_guard.ops.monitor import skim
-from ds_guard.ops.monitor.flood import Counts, Flood, LineKind
-from ds_guard.ops.monitor.shapes import Shapes
-from ds_guard.ops.monitor.tally import Tally
+from ds_guard.logs import skim
+from ds_guard.logs.flood import Counts, Flood, LineKind
+from ds_guard.logs.shapes import Shapes
+from ds_guard.logs.tally import Tally
 
 WHOLE_BELOW = 2**15
 _FEW_LINES = 24

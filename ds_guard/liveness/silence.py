@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from ds_guard.events.heartbeats import STACK_SIGNAL, Heartbeat, Silence, stack_file
-from ds_guard.events.stacks import stack_of
+from ds_guard.liveness.heartbeats import STACK_SIGNAL, Heartbeat, Silence, stack_file
+from ds_guard.liveness.stacks import stack_of
 
 
 class SilentRank:

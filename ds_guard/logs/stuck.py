@@ -10,7 +10,7 @@ import math
 from collections import OrderedDict
 from itertools import islice
 
-from ds_guard.ops.monitor.lines import Metrics
+from ds_guard.logs.lines import Metrics
 
 _FEWEST_REPORTS = 3
 _MOST_RANKS = 4096

@@ -1,0 +1,1 @@
+"""Reads what a training job prints: ranks, bars, metrics, tracebacks and launcher exits."""
