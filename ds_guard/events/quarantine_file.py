@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ds_guard.escaping import printable
+from ds_guard.events.redaction import redact_text
 
 VERSION = 1
 MAX_ENTRIES = 10**7
 _HEADER = re.compile(r"# ds_guard quarantine, version (\d+)(?:, for a dataset of (\d+) examples)?")
-_OF_A_RANK = re.compile(r"quarantine\.rank([0-9]+)\.txt")
+_RANK_FILE = re.compile(r"quarantine\.rank([0-9]+)\.txt")
 _ENTRY = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
@@ -20,14 +21,14 @@ _ENTRY = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 class QuarantineList:
     indices: set[int] = field(default_factory=set)
     dataset_size: int | None = None
-    """It tells the training set from the others, and from one that has been edited since."""
+    """The training set's size, which tells it from other datasets and from an edited version."""
 
     @property
     def is_half_full(self) -> bool:
         return self.dataset_size is not None and len(self.indices) >= self.dataset_size // 2
 
     def adopt(self, dataset_size: int) -> bool:
-        """Whether it is for this dataset, as one that was written by hand then becomes."""
+        """Return whether the list is for this dataset. A list that states no size takes this one."""
         if self.dataset_size is None:
             self.dataset_size = dataset_size
             self.indices = {index for index in self.indices if index < dataset_size}
@@ -35,12 +36,12 @@ class QuarantineList:
 
 
 def quarantine_path(run_dir: Path, rank: int | None) -> Path:
-    """With a rank, for a dataset that is that rank's own."""
+    """Return the run's quarantine file, or with `rank`, that of a dataset which only this rank reads."""
     return run_dir / ("quarantine.txt" if rank is None else f"quarantine.rank{rank}.txt")
 
 
 def read_quarantines(run_dir: Path) -> dict[int | None, QuarantineList]:
-    names = (_OF_A_RANK.fullmatch(path.name) for path in sorted(run_dir.glob("quarantine.rank*.txt")))
+    names = (_RANK_FILE.fullmatch(path.name) for path in sorted(run_dir.glob("quarantine.rank*.txt")))
     paths = {
         rank: quarantine_path(run_dir, rank) for rank in (None, *(int(name[1]) for name in names if name))
     }
@@ -48,7 +49,7 @@ def read_quarantines(run_dir: Path) -> dict[int | None, QuarantineList]:
 
 
 def read_quarantine(path: Path) -> QuarantineList:
-    """Raises ValueError, with the line at fault."""
+    """Read a quarantine file. Raises ValueError that names the line at fault."""
     found = QuarantineList()
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.exists() else []
     for number, line in enumerate(lines, start=1):
@@ -72,13 +73,13 @@ def read_quarantine(path: Path) -> QuarantineList:
 
 
 def append_to_quarantine(path: Path, dataset_size: int, entries: Iterable[tuple[int, str]]) -> None:
-    """Each entry is an index and a remark. What people have written stays as it is."""
+    """Append each index with its remark, redacted. What people have written stays as it is."""
     before = path.read_bytes() if path.exists() else b""
     lines = [] if before.endswith(b"\n") or not before else [""]
     if b"# ds_guard quarantine" not in before:
         lines.append(f"# ds_guard quarantine, version {VERSION}, for a dataset of {dataset_size} examples")
         lines.append("# One index or range (10-19) a line. Edits count from the next start.")
-    lines += [f"{index}  # {printable(remark)}" for index, remark in entries]
+    lines += [f"{index}  # {printable(redact_text(remark))}" for index, remark in entries]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write("\n".join(lines) + "\n")

@@ -1,61 +1,86 @@
-"""Keeps secrets out of the record of a run."""
+"""Replaces the secrets in a text, a config or an event with "[redacted]"."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
-REDACTED = "[redacted]"
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
-# A name is judged by its last word, so that `tokenizer`, `max_tokens` and `token_budget` stay.
-_SECRET_WORD = (
-    r"(?:(?:api|access|secret|private|account|license|auth|signing|encryption|wandb|comet)[_.-]?keys?(?:_id)?"
-    r"|token|secrets?|password|passwd|passphrase|credentials?|authorization|cookie"
-    r"|connection[_.-]?string|webhook(?:_url)?|(?<![a-z])(?:auth|pwd|dsn))"
+from ds_guard.events.secret_names import Secrecy, secrecy_of
+from ds_guard.events.secret_search import REDACTED, find_secrets, is_secret, is_secret_argument
+
+FREE_TEXT_FIELDS = frozenset(
+    {"message", "stack", "traceback", "summary", "hint", "detail", "origin_reason", "text"}
+    | {"config", "guard", "overlay"}
 )
-_SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
-_VOCABULARY_NAME = re.compile(r"(?:^|[_.-])(?:[be]os|pad|unk|sep|cls|mask|eod)_token$", re.IGNORECASE)
+"""A field of one of these names is redacted, in any record and at any depth.
 
-# In each pattern, group 1 stays and the rest of the match goes.
-_SECRETS_IN_TEXT = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"(://)[^/\s@]{1,512}(?=@)",
-        r"(\bBearer\s+)[\w.~+/=-]{8,}",
-        rf"""((?:{_SECRET_WORD}|[?&](?:sig|key)|signature)=)(?:"[^"]*"|'[^']*'|[^\s&]+)""",
-        rf"""({_SECRET_WORD}["']\s*:\s*)(?:"[^"]*"|'[^']*')""",
-        rf"(--[\w-]{{0,40}}?{_SECRET_WORD}\s+)(?!-)\S+",
-        r"()\b(?:hf_|gh[pousr]_)[a-z0-9]{30,}",
-        r"()\b(?:github_pat_|glpat-|xox[abprs]-|sk-)[\w-]{20,}",
-        r"()\b(?-i:(?:AKIA|ASIA)[A-Z0-9]{16})\b",
-    )
-]
+Every other field is stored as it is, because the program reads paths, tags, names and digests back.
+"""
+
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
+
+
+def redact_record(record: AnyRecord) -> AnyRecord:
+    """Return the record with its free text redacted. The original is not changed."""
+    changes = {}
+    for name, value in vars(record).items():
+        if value and name in FREE_TEXT_FIELDS:
+            changes[name] = _redact_value(_as_json(value))
+        elif isinstance(value, BaseModel):
+            changes[name] = redact_record(value)
+        elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
+            changes[name] = [redact_record(item) for item in value]
+    return record.model_copy(update=changes) if changes else record
 
 
 def redact(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a config in which passwords, tokens and API keys read "[redacted]"."""
+    """Return a copy of a config without the values of secret keys, and with all its strings redacted."""
     return {
-        key: REDACTED if _is_secret(key, value) else _redact_value(value) for key, value in config.items()
+        _redact_value(key): REDACTED if _is_secret_entry(str(key), value) else _redact_value(value)
+        for key, value in config.items()
     }
 
 
 def redact_text(text: str) -> str:
-    """Removes the secrets that can be recognised in a URL, a command line or an error message."""
-    for pattern in _SECRETS_IN_TEXT:
-        text = pattern.sub(rf"\1{REDACTED}", text)
-    return text
+    """Return the text without the secrets that can be recognised in it."""
+    parts, position = [], 0
+    for secret in find_secrets(text):
+        if not parts or secret.start > position:
+            parts += [text[position : secret.start], REDACTED]
+        position = max(position, secret.end)
+    return "".join([*parts, text[position:]])
 
 
-def _is_secret(key: object, value: Any) -> bool:
-    if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
-        return False
-    return bool(_SECRET_NAME.search(str(key))) and not _VOCABULARY_NAME.search(str(key))
+def _as_json(value: Any) -> Any:
+    """Return a value as it will be written, so that an object in a config cannot hide a secret."""
+    if isinstance(value, str):
+        # JSON cannot hold the surrogates that stand for a file name's undecodable bytes.
+        return value.encode(errors="backslashreplace").decode()
+    return to_jsonable_python(value, fallback=repr)
+
+
+def _is_secret_entry(key: str, value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return bool(value) and secrecy_of(key) in (Secrecy.IF_PLAUSIBLE, Secrecy.ALL)
+    return is_secret(key, str(value))
 
 
 def _redact_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return redact(value)
     if isinstance(value, list | tuple):
-        return [_redact_value(item) for item in value]
+        return _redact_items(value)
     return redact_text(value) if isinstance(value, str) else value
+
+
+def _redact_items(items: Sequence[Any]) -> list[Any]:
+    """Redact each item of a list, which may be a command's arguments."""
+    return [
+        REDACTED
+        if isinstance(before, str) and isinstance(item, str) and is_secret_argument(before, item)
+        else _redact_value(item)
+        for before, item in zip([None, *items], items, strict=False)
+    ]

@@ -7,18 +7,20 @@ import os
 from pathlib import Path
 
 from ds_guard.events.models import EVENTS_FILE, BaseEvent
+from ds_guard.events.redaction import redact_record
 from ds_guard.events.variables import RUN_DIR_VARIABLE, read_variable
 
 logger = logging.getLogger("ds_guard")
 
 
 def resolve_run_dir(configured: Path | None = None) -> Path | None:
+    """Return the configured run directory, or else the one that the environment names."""
     chosen = configured or read_variable(RUN_DIR_VARIABLE)
     return Path(chosen).absolute() if chosen else None
 
 
 class EventWriter:
-    """One append per event, so that several processes can share the file."""
+    """Appends events with their free text redacted. Each is one write, so processes can share the file."""
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / EVENTS_FILE
@@ -26,7 +28,7 @@ class EventWriter:
 
     def write(self, event: BaseEvent) -> None:
         try:
-            self._append(event.model_dump_json(fallback=repr).encode() + b"\n")
+            self._append(redact_record(event).model_dump_json(fallback=repr).encode() + b"\n")
         except (OSError, ValueError) as error:
             if not self._warned:
                 self._warned = True
