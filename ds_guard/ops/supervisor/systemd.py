@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
@@ -9,13 +10,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ds_guard.errors import UsageError
+from ds_guard.events.secret_search import find_secrets, is_secret_argument
 
 _PLAIN_WORD = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _SHUTDOWN_MARGIN_SECONDS = 90
+# systemd turns the "$$" that we write back into "$", and so leaves the expansion to the shell.
+_HOW_TO_PASS_A_SECRET = """\
+  1. Put a line such as MY_SECRET=... in a file that only you can read.
+  2. Print the unit with a shell that expands the variable:  -- sh -c 'exec COMMAND --flag "$MY_SECRET"'
+     --on-success runs in a shell already. A variable that the program reads itself needs no shell.
+  3. Run `systemctl --user edit UNIT`, and add EnvironmentFile=/path/to/the/file under [Service]."""
 
 
 def user_unit(words: Sequence[str], working_directory: Path, search_path: str, grace: float) -> str:
+    """Return a unit that runs `words`. Raises UsageError if it would hold a secret."""
     directory = str(working_directory)
+    if names := _secret_names([directory, search_path, *words]):
+        raise UsageError(
+            f"the unit would hold a secret ({', '.join(names)}), which other users could read. "
+            f"Pass it through the environment:\n{_HOW_TO_PASS_A_SECRET}"
+        )
     if not directory.isprintable() or directory != directory.strip() or directory.endswith("\\"):
         raise UsageError(f"a systemd unit cannot name {directory!r} as its working directory")
     # Variables are expanded in the arguments, but not in the program's own path.
@@ -39,6 +53,15 @@ SuccessExitStatus=143
 [Install]
 WantedBy=default.target
 """
+
+
+def _secret_names(words: Sequence[str]) -> list[str]:
+    """Return the flag, variable or kind of each secret in a command."""
+    flags = [before for before, word in itertools.pairwise(words) if is_secret_argument(before, word)]
+    # A word may be a shell's whole command line, and a form such as `wandb login KEY` spans words.
+    plain_words = " ".join(word if _PLAIN_WORD.fullmatch(word) else "--" for word in words)
+    others = [secret.name for text in (*words, plain_words) for secret in find_secrets(text)]
+    return list(dict.fromkeys(flags + others))
 
 
 def _quote(word: str) -> str:
