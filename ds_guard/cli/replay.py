@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_guard.errors import UsageError, needs_extra
+from ds_guard.events.incident import Origin
 
 if TYPE_CHECKING:
     from ds_guard.runtime.diagnosis.offline import Outcome
@@ -73,15 +74,15 @@ def _layer_table(outcome: Outcome) -> list[str]:
 
 
 def _verdict(outcome: Outcome) -> list[str]:
-    from ds_guard.events.incident import Origin
     from ds_guard.runtime.reporting.wording import describe_origin
 
     culprit = outcome.finding.culprit
     is_certain = bool(outcome.replay.fingerprints) and not outcome.other_weights
     if culprit is None:
         doubt = "inconclusive: no fault with these weights, which may not be those that had it"
-        return [str(outcome.finding.reason) if is_certain else doubt]
-    origin = Origin(phase=culprit.phase, module=culprit.module, detail=culprit.detail)
+        reason = outcome.finding.reason
+        return [reason.text if reason and is_certain else doubt]
+    origin = Origin(phase=culprit.phase, module=culprit.module, value=culprit.value, detail=culprit.detail)
     lines = (
         [] if is_certain else ["inconclusive: these weights have a fault, which may not be the incident's"]
     )

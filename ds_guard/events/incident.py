@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -11,13 +12,30 @@ Action = Literal["skipped", "raised", "masked", "applied", "rolled-back"]
 Phase = Literal["input", "forward", "loss", "backward", "reduction", "reference", "generation"]
 
 
+class NonFinite(str, enum.Enum):
+    """The kind of a non-finite value. A tensor that holds both counts as NaN."""
+
+    NAN = "nan"
+    INF = "inf"
+    """Of either sign."""
+
+
+class NoOrigin(str, enum.Enum):
+    """The reasons for a missing origin that change the advice."""
+
+    NOT_REPRODUCIBLE = "not-reproducible"
+    RATE_LIMITED = "rate-limited"
+
+
 class Record(BaseModel):
-    """Strict JSON has no NaN or inf, so they are written as "NaN", "Infinity" and "-Infinity"."""
+    """The base of all that is stored as JSON. NaN and inf become "NaN", "Infinity" and "-Infinity"."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings", extra="ignore")
 
 
 class TensorReport(Record):
+    """The counts of one non-finite tensor on one rank."""
+
     name: str
     rank: int
     nan: int
@@ -34,14 +52,24 @@ class Origin(Record):
     rank: int | None = None
     micro_batch: int | None = None
     """Counts from 1 within the step."""
+    value: NonFinite | None = None
+    """None if it is not known, as in the events of earlier releases."""
+    source: str | None = None
+    """The model's line that made it, as `file.py:12`."""
     detail: str = ""
+    """For people to read. Nothing decides by it."""
+
+    def is_same_fault_as(self, other: Origin) -> bool:
+        """Whether the same line made the same kind of value, or without a line, the same module."""
+        is_same_place = (self.source or self.module) == (other.source or other.module)
+        return is_same_place and self.phase == other.phase and self.value == other.value
 
 
 class Example(Record):
     """The example that stood in a faulty row. None stands for what is not known."""
 
     index: int | None = None
-    """In the dataset, or the place in a stream."""
+    """Its index in the dataset, or its place in a stream."""
     position: int | None = None
     """The first offending token, from 0 within the example."""
     rank: int = 0
@@ -53,11 +81,11 @@ class Example(Record):
     loader_index: int | None = None
     """It differs from `index` where a trainer has packed or reordered the user's dataset."""
     dataset_size: int | None = None
-    """Of the loader's dataset."""
+    """The length of the loader's dataset."""
     dataset_rank: int | None = None
     """Where the ranks do not split one dataset: the rank in whose own the index counts."""
     holds_nan: bool = False
-    """Or inf, as the loader gave it."""
+    """Whether the loader gave it with NaN or inf."""
     is_cause: bool = True
     """False where the fault may as well come from the rest of its batch, or from tokens sampled after it."""
     is_quarantined: bool = False
@@ -65,6 +93,8 @@ class Example(Record):
 
 
 class Incident(Record):
+    """One bad step: what went wrong, where it arose, and what the guard did."""
+
     step: int
     kind: Kind
     action: Action
@@ -77,7 +107,9 @@ class Incident(Record):
     counts_from: Literal["hook", "replay", "reduced gradient", "none"] = "hook"
     origin: Origin | None = None
     origin_reason: str | None = None
-    """Why `origin` is None."""
+    """Why `origin` is None, in words."""
+    no_origin: NoOrigin | None = None
+    """The same as a value, where the advice depends on it."""
     samples: list[int] = []
     """Rows of the faulty micro-batch, from 0."""
     examples: list[Example] = []
@@ -97,7 +129,7 @@ class Incident(Record):
 
 
 def blames_the_data(incident: Incident) -> bool:
-    """Such an incident says nothing against the weights, or the checkpoints that hold them."""
+    """Whether the data caused the incident, which then says nothing against the weights or checkpoints."""
     is_in_inputs = incident.kind == "input" or (
         incident.origin is not None and incident.origin.phase == "input"
     )

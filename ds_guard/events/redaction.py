@@ -46,7 +46,8 @@ def redact(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def redact_text(text: str) -> str:
     """Return the text without the secrets that can be recognised in it."""
-    parts, position = [], 0
+    parts: list[str] = []
+    position = 0
     for secret in find_secrets(text):
         if not parts or secret.start > position:
             parts += [text[position : secret.start], REDACTED]

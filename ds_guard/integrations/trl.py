@@ -94,7 +94,7 @@ def _follow_generation(trainer: Any, guard: Guard) -> None:
 
 
 def _failed_generation(guard: Guard) -> NonFiniteError:
-    """Only this rank knows, and its sampler cannot go on."""
+    """Record the failure on this rank, since no other knows of it, and return the error to raise."""
     step, rank = guard.recorder.step + 1, own_rank()
     incident = Incident(
         step=step,
@@ -103,6 +103,7 @@ def _failed_generation(guard: Guard) -> NonFiniteError:
         ranks=[rank],
         rank_count=1,
         counts_from="none",
+        # torch's error does not say whether it met NaN or inf, so the value stays unknown.
         origin=Origin(
             phase="generation", rank=rank, detail="the probabilities to sample from are non-finite"
         ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.events.incident import Incident, Origin
+from ds_guard.events.incident import Incident, NonFinite, Origin
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Step
 from ds_guard.runtime.diagnosis.examples import ExampleFinder, examples_of
@@ -19,6 +19,7 @@ from ds_guard.runtime.diagnosis.tensor_reports import (
     count_in_reduced,
     named_reduced,
     take_tensors,
+    worst_value,
 )
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.observation.inputs import poisoned_features
@@ -46,7 +47,7 @@ class Investigator:
         self._origins = origins
 
     def investigate(self, step: Step, verdict: Verdict) -> Incident:
-        """All ranks must call it, before the step's gradients are applied or dropped."""
+        """Build the incident. All ranks must call it, before the step's gradients are applied or dropped."""
         incident, status = self._blank(step, verdict), step.status
         if verdict.kind == "spike":
             incident.summary = f"spike, {verdict.detail}"
@@ -62,14 +63,16 @@ class Investigator:
         return incident
 
     def after_deepspeed_skipped(self, step: Step, verdict: Verdict) -> Incident:
-        """DeepSpeed also skips when the norm of finite gradients overflows. No collective."""
+        """Describe a step that DeepSpeed skipped because the gradient norm overflowed. No collective."""
         incident = self._blank(step, verdict)
         _name_ranks(incident, _largest_contributors(step))
         largest = step.status.largest_finite_absmax / step.scale
         incident.summary = (
             f"DeepSpeed found the gradient norm non-finite; the largest gradient is {largest:.3g}"
         )
-        incident.origin = Origin(phase="reduction", detail="the gradients are finite, but their norm is not")
+        incident.origin = Origin(
+            phase="reduction", value=NonFinite.INF, detail="the gradients are finite, but their norm is not"
+        )
         return incident
 
     def _blank(self, step: Step, verdict: Verdict) -> Incident:
@@ -102,7 +105,12 @@ class Investigator:
         _name_ranks(incident, ranks)
         take_tensors(incident, reports)
         incident.counts_from = "hook"
-        incident.origin = Origin(phase="input", rank=ranks[0], micro_batch=reports[0].micro_batch)
+        incident.origin = Origin(
+            phase="input",
+            rank=ranks[0],
+            micro_batch=reports[0].micro_batch,
+            value=worst_value(reports[0].tensors),
+        )
         incident.samples = reports[0].samples
         backward = next((one for one in step.passes if one.micro_batch == own.micro_batch), None)
         incident.examples = examples_of(self._examples.find(ranks[:MAX_REPORTING_RANKS], backward, rows))
@@ -133,7 +141,9 @@ class Investigator:
         detail = (
             "finite gradients overflowed when summed" if summed_too_far else "the local gradients were finite"
         )
-        incident.origin = Origin(phase="reduction", rank=ranks[0], detail=detail)
+        incident.origin = Origin(
+            phase="reduction", rank=ranks[0], value=worst_value(incident.tensors), detail=detail
+        )
         incident.summary = f"gradients of {name_ranks(ranks)} became non-finite in accumulation or reduction"
 
     def _look_at_passes(self, incident: Incident, step: Step, verdict: Verdict) -> None:

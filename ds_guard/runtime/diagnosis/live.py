@@ -22,7 +22,7 @@ from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_repla
 from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
 from ds_guard.runtime.diagnosis.randomness import randomness_kept, without_host_randomness
-from ds_guard.runtime.diagnosis.rerun import GRADIENT_NOT_HELD, NOT_REPRODUCIBLE, Finding, Rerun
+from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
 from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
 from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
@@ -31,7 +31,6 @@ from ds_guard.runtime.recovery.buffers import BufferKeeper
 from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
-_RAN_CLEAN = (NOT_REPRODUCIBLE, GRADIENT_NOT_HELD)
 _TOO_LITTLE_MEMORY = "too little memory for a replay"
 _RANKS_PARTED = "the ranks made different collective calls in the replay, so it was stopped"
 
@@ -76,12 +75,12 @@ class LiveReplay(Callback):
         finding = self._replay_aside(self._healthy_calls, loss_was_bad=False)
         if ranks.ranks_where(bool(finding.culprit or finding.gradients)):
             return True
-        return None if ranks.ranks_where(finding.reason not in _RAN_CLEAN) else False
+        return None if ranks.ranks_where(not finding.ran_clean) else False
 
     def rows_behind(self, backward: BackwardPass | None, culprit: Culprit | None) -> list[int] | None:
-        """As `halving.search` has it, or None if it cannot tell. All ranks must call it.
+        """Return the rows that cause the fault, found by halving, or None. All ranks must call it.
 
-        A rank without a `culprit` only keeps the others company.
+        A rank without a `culprit` replays too, so that the collectives match.
         """
         calls, _ = held_calls(backward)
         count, found = halving.exchangeable_rows(calls) if culprit else 0, None
@@ -90,7 +89,7 @@ class LiveReplay(Callback):
         while self._adapter.ranks.ranks_where(bool(rows)):
             tried = [halving.with_rows(calls[0], rows)] if rows else calls
             finding = self._replay_aside(tried, has_bad_loss(backward))
-            if not (search and rows and culprit) or not (finding.culprit or finding.reason in _RAN_CLEAN):
+            if not (search and rows and culprit) or not (finding.culprit or finding.ran_clean):
                 rows = None
                 continue
             try:
@@ -211,7 +210,7 @@ class LiveReplay(Callback):
 
 
 def has_bad_loss(backward: BackwardPass | None) -> bool:
-    """This reads from the device, so ask only after a fault."""
+    """Whether the loss is non-finite. It reads from the device, so ask only after a fault."""
     return backward is not None and backward.loss is not None and not is_finite(backward.loss)
 
 

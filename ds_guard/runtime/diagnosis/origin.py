@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.events.incident import Incident, Kind, Origin
+from ds_guard.events.incident import Incident, Kind, NoOrigin
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import local_part
 from ds_guard.runtime.callbacks import BackwardPass, Step
@@ -15,9 +15,10 @@ from ds_guard.runtime.diagnosis.examples import ExampleFinder, examples_of
 from ds_guard.runtime.diagnosis.live import LiveReplay, has_bad_loss
 from ds_guard.runtime.diagnosis.outside import outside_culprit
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
+from ds_guard.runtime.diagnosis.rerun import Reason
 from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows
 from ds_guard.runtime.diagnosis.tensor_reports import MAX_REPORTING_RANKS, RankFaultReport, take_tensors
-from ds_guard.runtime.diagnosis.tracer import Culprit
+from ds_guard.runtime.diagnosis.tracer import Culprit, damage_of
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Verdict
 from ds_guard.runtime.reporting.rate_limit import RateLimit
@@ -25,11 +26,11 @@ from ds_guard.runtime.reporting.wording import name_ranks
 from ds_guard.runtime.supervision.plan import current_plan
 from ds_guard.runtime.tensors.stats import is_finite
 
-_RATE_LIMITED = "diagnosis is rate-limited; see the earlier incidents"
+_RATE_LIMITED = Reason("diagnosis is rate-limited; see the earlier incidents", NoOrigin.RATE_LIMITED)
 
 
 class OriginFinder:
-    """All ranks must call it. Each branch follows from what they all know, so their collectives match."""
+    """Gives an incident its origin. All ranks call it, and branch alike, so that their collectives match."""
 
     def __init__(
         self,
@@ -69,19 +70,20 @@ class OriginFinder:
                 self._compare_with_healthy_batch(incident)
         if incident.origin is None and self._tracer.is_tracing:
             self._ask_tracer(incident, backward, micro_batch)
-        if incident.origin is None:
-            wants_tracing = self._settings.diagnose and reason != _RATE_LIMITED and not verdict.stop
+        if incident.origin is None and reason is not None:
+            incident.origin_reason, incident.no_origin = reason.text, reason.kind
+            is_limited = reason.kind is NoOrigin.RATE_LIMITED
+            wants_tracing = self._settings.diagnose and not is_limited and not verdict.stop
             if wants_tracing and (steps := self._tracer.start(step.number)):
-                reason = f"{reason}; for {steps} steps the real passes are traced, should it repeat"
-            incident.origin_reason = reason
+                incident.origin_reason += f"; for {steps} steps the real passes are traced, should it repeat"
         self._save(incident, step, backward)
 
-    def _why_no_replay(self, step: int, verdict: Verdict) -> str | None:
+    def _why_no_replay(self, step: int, verdict: Verdict) -> Reason | None:
         assert verdict.kind is not None
         if not self._settings.diagnose:
-            return "diagnose is off"
+            return Reason("diagnose is off")
         if refusal := self._replay.standing_refusal:
-            return refusal
+            return Reason(refusal)
         continues_streak = self._last_bad_step.get(verdict.kind) == step - 1
         self._last_bad_step[verdict.kind] = step
         is_granted = verdict.stop or self._wants_every_origin()
@@ -95,8 +97,8 @@ class OriginFinder:
         backward: BackwardPass | None,
         micro_batch: int,
         mended: Collection[str],
-    ) -> str | None:
-        """Returns why it found no origin."""
+    ) -> Reason | None:
+        """Set the origin from a replay, or return why it found none."""
         will_save = bool(self._settings.save_replays) and own_rank() in incident.ranks[:MAX_REPORTING_RANKS]
         finding = self._replay.diagnose(backward, mended, will_save)
         own = RankFaultReport.of(finding.gradients, step.scale)
@@ -129,6 +131,8 @@ class OriginFinder:
         if own.culprit is None or own.culprit.phase == "loss":
             with never_failing("looking at what went into the loss"):
                 own.culprit = outside_culprit(backward) or own.culprit
+                if own.culprit and own.culprit.value is None and backward and backward.loss is not None:
+                    own.culprit.value = damage_of(backward.loss.detach()).non_finite
         sources = incident.ranks[:MAX_REPORTING_RANKS]
         reports = self._adapter.ranks.share_from(sources, own)
         culprits = {rank: one.culprit for rank, one in zip(sources, reports, strict=True) if one.culprit}
@@ -142,11 +146,7 @@ class OriginFinder:
             incident.rank_count -= len(handed)
         if culprit.stored and self._adapter.stage == 3 and (owners := self._owners_of_bad(culprit.stored)):
             rank, culprit.detail = owners[0], f"{culprit.detail} in the shard of {name_ranks(owners)}"
-        detail = f"{culprit.detail} ({Path(culprit.source).name})" if culprit.source else culprit.detail
-        module = culprit.module or None if culprit.phase == "loss" else culprit.module
-        incident.origin = Origin(
-            phase=culprit.phase, module=module, rank=rank, micro_batch=micro_batch, detail=detail
-        )
+        incident.origin = culprit.as_origin(rank, micro_batch)
         self._rows = Rows(culprit.samples or [])
         self._is_in_model = culprit.phase in ("forward", "backward") or bool(culprit.source)
         incident.samples = list(self._rows)
@@ -184,10 +184,10 @@ class OriginFinder:
             incident.is_data_fault = True
         elif incident.is_data_fault is None and self._is_in_model:
             fails = self._replay.healthy_batch_fails_too()
-            incident.is_data_fault = self._had_clean_company(incident) or None if fails is None else not fails
+            incident.is_data_fault = self._other_data_passed(incident) or None if fails is None else not fails
 
-    def _had_clean_company(self, incident: Incident) -> bool:
-        """Before the first healthy step, only the step itself can show that other data pass."""
+    def _other_data_passed(self, incident: Incident) -> bool:
+        """Whether this step itself shows that other data pass. Before a healthy step, nothing else can."""
         assert incident.origin is not None
         rows, plan = self._rows, current_plan()
         if plan and plan.quarantine:
@@ -199,7 +199,7 @@ class OriginFinder:
         return is_first and incident.rank_count == len(rows) == 1 and any(rows.positions.values())
 
     def _owners_of_bad(self, name: str) -> list[int]:
-        """ZeRO-3 gathers one rank's bad shard to all."""
+        """Return the ranks whose own shard of a weight is non-finite. ZeRO-3 gathers it to all."""
         weights = dict(self._adapter.engine.module.named_parameters()).get(name)
         return self._adapter.ranks.ranks_where(weights is not None and not is_finite(local_part(weights)))
 

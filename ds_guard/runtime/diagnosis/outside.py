@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_guard.events.incident import Phase
 from ds_guard.runtime.callbacks import BackwardPass, Callback
 from ds_guard.runtime.diagnosis.rows import BatchLayout
-from ds_guard.runtime.diagnosis.tracer import Culprit
+from ds_guard.runtime.diagnosis.tracer import Culprit, damage_of
 
 _MOST_WAITING = 16
 
@@ -21,7 +21,7 @@ class _Value(NamedTuple):
 
 
 class OutsideValues(Callback):
-    """An integration notes them as its trainer computes the loss. They stay on the device until a fault."""
+    """Holds the values that an integration notes as the loss is computed, on the device until a fault."""
 
     def __init__(self) -> None:
         self._waiting: list[_Value] = []
@@ -42,5 +42,6 @@ class OutsideValues(Callback):
 def outside_culprit(backward: BackwardPass | None) -> Culprit | None:
     for phase, detail, values in backward.notes(_Value) if backward else ():
         if values.ndim and not values.isfinite().all():
-            return Culprit(0, phase, None, detail, samples=BatchLayout(len(values)).bad_rows(values))
+            rows = BatchLayout(len(values)).bad_rows(values)
+            return Culprit(0, phase, None, damage_of(values).non_finite, detail, samples=rows)
     return None

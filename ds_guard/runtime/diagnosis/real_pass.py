@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ds_guard.events.incident import Phase
+from ds_guard.events.incident import NonFinite, Phase
 from ds_guard.runtime.adapters import autograd, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.modules import AfterCall, uncompiled_modules, watch_calls
@@ -55,6 +55,10 @@ class _Sizes:
     def is_bad(self, signed: bool = False) -> bool:
         return bool(self._bad(signed).any())
 
+    def non_finite(self) -> NonFinite:
+        """Return the worst value of a tensor that is bad."""
+        return NonFinite.NAN if self.values.isnan().any() else NonFinite.INF
+
     def bad_rows(self) -> list[int]:
         return self._bad(True).nonzero().flatten().tolist()[:MAX_SAMPLES] if self.values.ndim else []
 
@@ -88,7 +92,7 @@ class _Gradients:
 
 
 class RealPassTracer(Callback):
-    """Idle until `start`, and again some steps later."""
+    """Measures each module's inputs, outputs and gradients, for some steps after `start`."""
 
     def __init__(self, adapter: EngineAdapter, passes: PassTracker) -> None:
         self._adapter = adapter
@@ -104,7 +108,7 @@ class RealPassTracer(Callback):
         self.is_tracing = False
 
     def start(self, step: int) -> int:
-        """How many more steps are traced. That slows them, so few are granted. All ranks must call it."""
+        """Start tracing, if the rate limit allows, and return for how many steps. All ranks must call it."""
         gap, self._last_fault = step - (self._last_fault or step), step
         would_recompile = self._adapter.ranks.ranks_where(self._adapter.is_compiled_from_outside)
         if not self.is_tracing and not would_recompile and self._starts.take(step):
@@ -204,7 +208,7 @@ class RealPassTracer(Callback):
         return measured
 
     def find_culprit(self, backward: BackwardPass, loss_was_bad: bool) -> Culprit | None:
-        """None if the pass was not traced, or its fault arose where the tracer could not see."""
+        """Return where the fault began, or None if the pass was not traced or the tracer could not see it."""
         calls = sorted(backward.notes(_Call), key=lambda call: call.first_node)
         first_bad = next((one for one in backward.notes(_Gradients) if _first_bad(one.sizes)), None)
         if (loss_was_bad or first_bad) and (call := _where_it_began(calls)) is not None:
@@ -217,7 +221,10 @@ class RealPassTracer(Callback):
             return _culprit("loss", None, detail, _first_bad(first_bad.received or first_bad.sizes))
         operation = re.sub(r"Backward\d*$", "", first_bad.operation.rpartition(":")[2])
         detail = f"the derivative of {operation} was non-finite"
-        return _culprit("backward", first_bad.module, detail, _first_bad(first_bad.sizes[:1]))
+        sizes = next(one for one in first_bad.sizes if one.is_bad())
+        # A later gradient may be a weight's, whose rows are not samples.
+        rows = sizes.bad_rows() if sizes is first_bad.sizes[0] else []
+        return Culprit(0, "backward", first_bad.module, sizes.non_finite(), detail, samples=rows)
 
 
 def _first_bad(sizes: Iterable[_Sizes], signed: bool = False) -> _Sizes | None:
@@ -251,4 +258,5 @@ def _blame_forward(call: _Call) -> Culprit:
 
 
 def _culprit(phase: Phase, module: str | None, detail: str, sizes: _Sizes | None) -> Culprit:
-    return Culprit(0, phase, module, detail, samples=sizes.bad_rows() if sizes else [])
+    value, rows = (sizes.non_finite(), sizes.bad_rows()) if sizes else (None, [])
+    return Culprit(0, phase, module, value, detail, samples=rows)

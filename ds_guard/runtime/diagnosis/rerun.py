@@ -6,12 +6,13 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from ds_guard.events.incident import NoOrigin
 from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.adapters.redirection import redirecting
 from ds_guard.runtime.diagnosis.held import HeldCall, copy_input
@@ -22,13 +23,31 @@ from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, storage_of, tensor_stats
 from ds_guard.runtime.tensors.trees import graph_outputs, own_loss_path
 
-NOT_REPRODUCIBLE = (
+
+class Reason(NamedTuple):
+    """Why no culprit was found."""
+
+    text: str
+    kind: NoOrigin | None = None
+    ran_clean: bool = False
+    """Whether a whole forward and backward pass ran without a fault."""
+
+
+_NOT_REPRODUCIBLE = Reason(
     "not reproducible: the same micro-batch, weights and random state ran clean, which hints at "
-    "hardware or a race (or at a loss term from outside the model, or a change to the model since)"
+    "hardware or a race (or at a loss term from outside the model, or a change to the model since)",
+    NoOrigin.NOT_REPRODUCIBLE,
+    ran_clean=True,
 )
-GRADIENT_NOT_HELD = "the output's gradient is larger than max_held_bytes, and a stand-in for it ran clean"
-SHARED_GRAPH = "the forward pass is clean, and a backward pass would run into the graph of another call"
-NO_GRADIENT = "the forward pass is clean, and no gradient was seen to come back to the model's outputs"
+_GRADIENT_NOT_HELD = Reason(
+    "the output's gradient is larger than max_held_bytes, and a stand-in for it ran clean", ran_clean=True
+)
+_SHARED_GRAPH = Reason(
+    "the forward pass is clean, and a backward pass would run into the graph of another call"
+)
+_NO_GRADIENT = Reason(
+    "the forward pass is clean, and no gradient was seen to come back to the model's outputs"
+)
 
 
 @dataclass
@@ -36,10 +55,13 @@ class Finding:
     """What one rank has found out about a micro-batch."""
 
     culprit: Culprit | None = None
-    reason: str | None = None
-    """Why there is no culprit."""
+    reason: Reason | None = None
     gradients: dict[str, TensorStats] = field(default_factory=dict)
     """The non-finite ones, with the loss scale."""
+
+    @property
+    def ran_clean(self) -> bool:
+        return self.reason is not None and self.reason.ran_clean
 
 
 class Rerun:
@@ -47,7 +69,7 @@ class Rerun:
 
     def __init__(self, model: Module, device: torch.device, mended: Collection[str] = ()) -> None:
         self._mended = mended
-        self._why_no_backward: str | None = None
+        self._why_no_backward: Reason | None = None
         self._model = model
         self._device = device
         self.tracer = Tracer(model)
@@ -59,7 +81,9 @@ class Rerun:
         self._bad_gradients: dict[str, TensorStats] = {}
 
     def run(self, calls: Sequence[HeldCall], loss_was_bad: bool) -> Finding:
-        self._why_no_backward = GRADIENT_NOT_HELD if any(call.oversized_gradients for call in calls) else None
+        self._why_no_backward = (
+            _GRADIENT_NOT_HELD if any(call.oversized_gradients for call in calls) else None
+        )
         with self.tracer.following_modules(), self._watching_gradients(), torch.set_grad_enabled(True):
             # One at a time, as memory allows no more. Their gradients are independent once held.
             for call in calls:
@@ -67,19 +91,21 @@ class Rerun:
         return self._conclude(loss_was_bad)
 
     def clear_carried_state(self) -> None:
-        """A hidden state or running mean that the faulty pass poisoned would hide where the fault began."""
+        """Zero the NaN and inf in hidden states and running means, which would hide where the fault began."""
         for module, name, tensor in kept_tensors(self._model):
-            if damage_of(tensor) >= Damage.INF and 0 not in tensor.stride():
+            if (damage := damage_of(tensor)) >= Damage.INF and 0 not in tensor.stride():
                 tensor.data.nan_to_num_(0, 0, 0)
                 detail = f"its attribute {name} is non-finite from an earlier pass"
-                self.tracer.carried[storage_of(tensor)] = Culprit(0, "forward", module, detail, samples=[])
+                self.tracer.carried[storage_of(tensor)] = Culprit(
+                    0, "forward", module, damage.non_finite, detail, samples=[]
+                )
 
     def finding_so_far(self, loss_was_bad: bool, reason: str) -> Finding:
-        """For a replay that was cut short, whose earlier calls may have shown the fault already."""
+        """Return what a replay that was cut short had found in its earlier calls."""
         culprit = (
             first_of(self._in_outputs) if loss_was_bad or self._in_loss else first_of(self._in_gradients)
         )
-        return Finding(culprit, None if culprit else reason, self._bad_gradients)
+        return Finding(culprit, None if culprit else Reason(reason), self._bad_gradients)
 
     def _run_call(self, call: HeldCall) -> None:
         first_node = autograd.next_node_number()
@@ -114,7 +140,7 @@ class Rerun:
                 roots.append(output)
                 gradients.append(self._stand_in(*call.oversized_gradients[path], output))
         if any(autograd.node_number(node) < first_node for node in autograd.nodes_behind(roots, first_node)):
-            self._why_no_backward = SHARED_GRAPH
+            self._why_no_backward = _SHARED_GRAPH
         elif roots:
             with self.tracer:
                 torch.autograd.backward(roots, gradients)
@@ -124,7 +150,7 @@ class Rerun:
     ) -> tuple[HeldCall, dict[str, Tensor]]:
         """A compiled backward pass shows none. That of the model's own loss is a constant, so 1 will do."""
         if (path := own_loss_path(outputs)) is None:
-            self._why_no_backward = NO_GRADIENT
+            self._why_no_backward = _NO_GRADIENT
             return call, outputs
         return replace(call, gradients={path: torch.ones(())}), {path: outputs[path]}
 
@@ -199,11 +225,11 @@ class Rerun:
             culprit = self.tracer.carried_and_read[0]
         if culprit is None and self._outputs_differ and output_did_harm:
             # The held gradient is then the echo of a forward fault that has not come back.
-            return Finding(reason=NOT_REPRODUCIBLE)
+            return Finding(reason=_NOT_REPRODUCIBLE)
         culprit = culprit or first_of(self._in_loss) or first_of(self._in_gradients)
         if culprit is None and loss_was_bad:
-            culprit = Culprit(0, "loss", None, "it is non-finite, though the model's output is not")
-        reason = None if culprit else self._why_no_backward or NOT_REPRODUCIBLE
+            culprit = Culprit(0, "loss", None, None, "it is non-finite, though the model's output is not")
+        reason = None if culprit else self._why_no_backward or _NOT_REPRODUCIBLE
         return Finding(culprit, reason, self._bad_gradients)
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ds_guard.events.incident import Incident, TensorReport
+from ds_guard.events.incident import Incident, NonFinite, TensorReport
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import full_size
 from ds_guard.runtime.collectives import own_rank
+from ds_guard.runtime.diagnosis.rerun import Reason
 from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.tensors.stats import TensorStats, tensor_stats
@@ -32,7 +33,7 @@ class RankFaultReport:
     micro_batch: int | None = None
     samples: list[int] = field(default_factory=list)
     culprit: Culprit | None = None
-    reason: str | None = None
+    reason: Reason | None = None
     """Why there is no culprit."""
 
     @classmethod
@@ -54,6 +55,12 @@ class RankFaultReport:
 
 def _worst_first(tensors: Sequence[TensorReport]) -> list[TensorReport]:
     return sorted(tensors, key=lambda tensor: -(tensor.nan + tensor.inf))
+
+
+def worst_value(tensors: Sequence[TensorReport]) -> NonFinite | None:
+    if any(tensor.nan for tensor in tensors):
+        return NonFinite.NAN
+    return NonFinite.INF if any(tensor.inf for tensor in tensors) else None
 
 
 def take_tensors(incident: Incident, reports: Sequence[RankFaultReport]) -> None:

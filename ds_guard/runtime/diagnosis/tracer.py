@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -21,7 +22,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 
-from ds_guard.events.incident import Phase
+from ds_guard.events.incident import NonFinite, Origin, Phase
 from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.adapters.modules import AfterCall, watch_calls
 from ds_guard.runtime.adapters.optimizers import full_shape
@@ -44,6 +45,10 @@ class Damage(enum.IntEnum):
     INF = 2
     NAN = 3
 
+    @property
+    def non_finite(self) -> NonFinite | None:
+        return NonFinite.NAN if self is Damage.NAN else NonFinite.INF if self else None
+
 
 def damage_of(tensor: Tensor) -> Damage:
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
@@ -61,6 +66,7 @@ class Culprit:
     order: int
     phase: Phase
     module: str | None
+    value: NonFinite | None
     detail: str
     source: str = ""
     samples: list[int] | None = None
@@ -76,6 +82,18 @@ class Culprit:
     @property
     def place(self) -> tuple[Phase, str | None, str]:
         return self.phase, self.module, self.source
+
+    def as_origin(self, rank: int | None = None, micro_batch: int | None = None) -> Origin:
+        source = Path(self.source).name or None
+        return Origin(
+            phase=self.phase,
+            module=self.module or None if self.phase == "loss" else self.module,
+            rank=rank,
+            micro_batch=micro_batch,
+            value=self.value,
+            source=source,
+            detail=f"{self.detail} ({source})" if source else self.detail,
+        )
 
 
 def first_of(culprits: Iterable[Culprit | None]) -> Culprit | None:
@@ -127,7 +145,7 @@ class Tracer(autograd.TorchDispatchMode):
             yield
 
     def blame(self, tensor: Tensor) -> Culprit | None:
-        """Who made this tensor non-finite; None if it is finite or only masked."""
+        """Return what made this tensor non-finite, or None if it is finite or only masked."""
         with self.paused():
             culprit = self._taints.get(storage_of(tensor)) if damage_of(tensor) else None
         return None if culprit is None or culprit.deliberate else culprit
@@ -139,7 +157,7 @@ class Tracer(autograd.TorchDispatchMode):
         with self.paused():
             samples: list[int] | None = self.layout.bad_rows(tensor) if rows else []
             culprit = self._taints[storage_of(tensor)] = Culprit(
-                next(self._order), phase, module, detail, "", samples
+                next(self._order), phase, module, damage_of(tensor).non_finite, detail, "", samples
             )
         return culprit
 
@@ -153,14 +171,15 @@ class Tracer(autograd.TorchDispatchMode):
                     self.accuse(tensor, "input", None, f"{name} holds {_word(damage)}")
 
     def _take_arrays(self, inputs: dict[str, Any]) -> None:
-        """The model makes tensors of its NumPy inputs where no mode sees it."""
+        """Check NumPy inputs, since no dispatch mode sees the model make tensors of them."""
         for name, array in inputs.items():
             if type(array) is numpy.ndarray and array.dtype.kind == "f" and array.ndim:
                 values = torch.tensor(array)
                 if (damage := damage_of(values)) and self._in_arrays is None:
                     rows = BatchLayout(len(values)).bad_rows(values)
+                    detail = f"{name} holds {_word(damage)}"
                     self._in_arrays = Culprit(
-                        next(self._order), "input", None, f"{name} holds {_word(damage)}", "", rows
+                        next(self._order), "input", None, damage.non_finite, detail, "", rows
                     )
 
     def _enter_module(self, name: str, module: Module, args: Any, kwargs: Any) -> AfterCall:
@@ -258,6 +277,7 @@ class Tracer(autograd.TorchDispatchMode):
                     cause.order,
                     cause.phase,
                     cause.module,
+                    cause.value,
                     cause.detail,
                     cause.source,
                     self._rows(output, place),
@@ -269,14 +289,24 @@ class Tracer(autograd.TorchDispatchMode):
             detail += " for a row that is masked throughout"
         deliberate = writes_mask and damage is Damage.NEGATIVE_INF
         rows = None if deliberate else self._rows(output, place)
-        return Culprit(next(self._order), place.phase, place.module, detail, place.source, rows, deliberate)
+        return Culprit(
+            next(self._order),
+            place.phase,
+            place.module,
+            damage.non_finite,
+            detail,
+            place.source,
+            rows,
+            deliberate,
+        )
 
     def _cause_of(self, tensor: Tensor, damage: Damage, place: Place) -> Culprit:
         storage = storage_of(tensor)
         if known := self._taints.get(storage):
             return known
+        detail = f"{_word(damage)} was put in"
         culprit = Culprit(
-            next(self._order), place.phase, place.module, f"{_word(damage)} was put in", place.source
+            next(self._order), place.phase, place.module, damage.non_finite, detail, place.source
         )
         if stored := self._stored_name(tensor):
             culprit.stored, culprit.detail = stored, f"{stored} holds {_word(damage)}"
@@ -292,7 +322,7 @@ class Tracer(autograd.TorchDispatchMode):
         return culprit
 
     def _stored_name(self, tensor: Tensor) -> str | None:
-        """Weights are found by address, because ZeRO keeps them as views of one flat buffer."""
+        """Return the name of the weight or buffer at its address. ZeRO keeps them as views of one buffer."""
         if tensor.layout is not torch.strided:
             return None
         for name, stored in itertools.chain(self._model.named_parameters(), self._model.named_buffers()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ds_guard.events.incident import Incident
+from ds_guard.events.incident import Incident, NoOrigin
 from ds_guard.runtime.reporting.wording import NEVER_WRITTEN
 
 AFTER_DIVERGENCE = "go back with a lower learning rate, a longer warm-up or tighter clipping"
@@ -22,7 +22,7 @@ class Precision:
 
 
 def hint_for(incident: Incident, precision: Precision) -> str:
-    """Only fp16 has a loss scale, so only there is it spoken of."""
+    """Return what to try. Under fp16 it first says whether a lower loss scale could help."""
     if incident.kind == "divergence":
         return _divergence_hint(incident)
     if incident.kind == "overflow" and precision.scaled:
@@ -72,9 +72,9 @@ def _to_try(incident: Incident, precision: Precision) -> str:
     ):
         return "a batch whose tokens are all masked gives 0/0, which ds_guard.token_weighted_loss avoids"
     if incident.origin is None:
-        if (incident.origin_reason or "").startswith("not reproducible"):
+        if incident.no_origin is NoOrigin.NOT_REPRODUCIBLE:
             return "if it recurs on the same rank, test that device"
-        if "rate-limited" in (incident.origin_reason or ""):
+        if incident.no_origin is NoOrigin.RATE_LIMITED:
             return "the last incident with an origin says what to try"
         return "try bf16" if precision.fp16 else "try a lower learning rate, and check this step's batch"
     if incident.is_data_fault and incident.origin.phase == "forward" and not precision.fp16:
