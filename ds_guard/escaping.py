@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def printable(text: str) -> str:
-    """Spells out control, invisible and direction-changing characters, so that text stays text."""
+    """Spell out control, invisible and direction-changing characters, so that text stays text."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

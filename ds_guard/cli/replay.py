@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds_guard.errors import UsageError, needs_extra
+from ds_guard.escaping import printable
 from ds_guard.events.incident import Origin
 
 if TYPE_CHECKING:
@@ -34,12 +35,16 @@ def run(arguments: argparse.Namespace) -> int:
         from ds_guard.runtime.diagnosis.offline import replay_file
     except ModuleNotFoundError as error:
         raise UsageError(needs_extra("replay", error)) from None
-    outcome = replay_file(path, arguments.model, arguments.weights, arguments.device)
-    print("\n".join([*_context(outcome), *_layer_table(outcome), *_verdict(outcome)]))
+    try:
+        outcome = replay_file(path, arguments.model, arguments.weights, arguments.device)
+    except UsageError as error:  # it may quote the model's own error
+        raise UsageError(printable(str(error))) from None
+    print("\n".join(map(printable, [*_context(outcome), *_layer_table(outcome), *_verdict(outcome)])))
     return 0 if outcome.finding.culprit else 1
 
 
 def _choose_file(path: Path) -> Path:
+    """Return the file that was named, or a run directory's earliest replay file."""
     if not path.is_dir():
         if not path.exists():
             raise UsageError(f"no such file: {path}")
@@ -66,7 +71,7 @@ def _context(outcome: Outcome) -> list[str]:
 
 
 def _layer_table(outcome: Outcome) -> list[str]:
-    rows = [(name or "(model)", stats) for name, stats in outcome.layers]
+    rows = [(printable(name) or "(model)", stats) for name, stats in outcome.layers]
     width = max((len(name) for name, _ in rows), default=6)
     lines = ["", f"{'module':{width}}   finite_absmax        nan        inf"]
     lines += [f"{name:{width}}   {s.finite_absmax:13.3g}   {s.nan:8}   {s.inf:8}" for name, s in rows]

@@ -1,4 +1,4 @@
-"""An example in words, for the log, the report and the quarantine's file."""
+"""Describes an example in words, for the log, the report and the quarantine's file."""
 
 from __future__ import annotations
 

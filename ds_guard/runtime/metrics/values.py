@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_guard.errors import NonFiniteError
+from ds_guard.escaping import printable
 from ds_guard.events.incident import Incident
 
 
 def read_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
-    """The numeric entries. Of a list or an array, a non-finite element stands for the whole."""
+    """Return the numeric entries. A list or an array is represented by a non-finite element, if any."""
     numbers = {}
     for name, value in (metrics or {}).items():
         if isinstance(value, Mapping):
@@ -38,7 +39,7 @@ def non_finite_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
 
 
 def describe_metrics(bad: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} is {value}" for name, value in bad.items())
+    return ", ".join(f"{printable(name)} is {value}" for name, value in bad.items())
 
 
 def check_metrics(metrics: Mapping[str, Any] | None, step: int | None = None) -> None:

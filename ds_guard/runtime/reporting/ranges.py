@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ds_guard.escaping import printable
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import own_rank
@@ -19,7 +20,7 @@ _SQUARE_LIMIT = math.sqrt(torch.finfo(torch.float32).max)
 
 
 class RangeWarning(Callback):
-    """The rank nearest to a limit speaks once for a tensor, and again when it has come a good deal nearer."""
+    """Warns from the rank nearest to a limit: once for a tensor, and again when it has grown by half."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class RangeWarning(Callback):
         self._names = names
         self._activations = activations
         self._rank = own_rank()
-        self._told: dict[str, float] = {}
+        self._warned_at: dict[str, float] = {}
 
     def after_update(self, step: Step) -> None:
         status = step.status
@@ -57,6 +58,7 @@ class RangeWarning(Callback):
         return min(rank for rank, value in by_rank.items() if value == largest) == self._rank
 
     def _gradient_limit(self, step: Step) -> tuple[float, str, float]:
+        """Return the limit, its name, and what to divide a gradient by before comparing them."""
         scale = self._adapter.scale
         if not self._adapter.computes_in_fp16:
             return _SQUARE_LIMIT, "what fp32 can square, as Adam and the norm do", 1.0
@@ -67,11 +69,11 @@ class RangeWarning(Callback):
 
     def _warn(self, tensor: str, value: float, limit: float, limit_name: str) -> None:
         share = value / limit
-        if share < self._threshold or share < 1.5 * self._told.get(tensor, 0.0):
+        if share < self._threshold or share < 1.5 * self._warned_at.get(tensor, 0.0):
             return
-        self._told[tensor] = share
+        self._warned_at[tensor] = share
         nearness = f"{share:.0%} of" if share <= 1 else "past"
         message = (
             f"{tensor} is running out of range: absmax {value:.3g} is {nearness} {limit_name} ({limit:.3g})"
         )
-        self._recorder.notice("range", f"{message} on rank {self._rank}", [self._rank])
+        self._recorder.notice("range", f"{printable(message)} on rank {self._rank}", [self._rank])

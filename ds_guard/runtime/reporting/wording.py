@@ -1,10 +1,14 @@
-"""The guard's reports, as text."""
+"""The guard's reports, as text for a terminal.
+
+Names and errors come from the user's code, so their escape codes and line breaks are spelt out.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ds_guard.escaping import printable
 from ds_guard.events.examples import describe_example
 from ds_guard.events.incident import Incident, Origin, TensorReport
 
@@ -17,6 +21,7 @@ _MAX_EXAMPLES = 4
 
 
 def name_ranks(ranks: Sequence[int], count: int | None = None) -> str:
+    """Return "rank 1" or "ranks 1, 2". `count` is the full number, where `ranks` is only the first few."""
     return _listing("rank", ranks, count or len(ranks))
 
 
@@ -27,8 +32,9 @@ def _listing(noun: str, numbers: Sequence[int], count: int) -> str:
 
 
 def describe_features(features: Mapping[str, TensorStats]) -> str:
+    """Return the counts of each non-finite input, on one line."""
     parts = [
-        f"{name} has {stats.nan + stats.inf} of {stats.numel} values non-finite "
+        f"{printable(name)} has {stats.nan + stats.inf} of {stats.numel} values non-finite "
         f"({stats.nan} NaN, {stats.inf} inf, finite_absmax {stats.finite_absmax:.3g})"
         for name, stats in features.items()
     ]
@@ -38,6 +44,7 @@ def describe_features(features: Mapping[str, TensorStats]) -> str:
 
 
 def describe_origin(origin: Origin, samples: Sequence[int] = ()) -> str:
+    """Return where a fault arose and what made it. The caller escapes the line that this goes in."""
     module = origin.module or "the top-level module"
     place = {
         "input": "the input",
@@ -55,16 +62,19 @@ def describe_origin(origin: Origin, samples: Sequence[int] = ()) -> str:
     )
 
 
-def tensor_table(tensors: Sequence[TensorReport]) -> list[str]:
-    rows = [("tensor", "rank", "nan", "inf", "numel", "finite_absmax")]
-    rows += [(t.name, *map(str, (t.rank, t.nan, t.inf, t.numel)), f"{t.finite_absmax:.3g}") for t in tensors]  # type: ignore[misc]
+def _tensor_table(tensors: Sequence[TensorReport]) -> list[str]:
+    rows = [["tensor", "rank", "nan", "inf", "numel", "finite_absmax"]]
+    rows += [
+        [printable(t.name), *map(str, (t.rank, t.nan, t.inf, t.numel)), f"{t.finite_absmax:.3g}"]
+        for t in tensors
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "   ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]) for name, *numbers in rows
     ]
 
 
-def headline(incident: Incident, limit: int | None) -> str:
+def _headline(incident: Incident, limit: int | None) -> str:
     action = "" if incident.kind == "divergence" and incident.action == "applied" else f" {incident.action}"
     if incident.rolled_back_to is not None:
         action = f" rolled back to step {incident.rolled_back_to}"
@@ -75,15 +85,16 @@ def headline(incident: Incident, limit: int | None) -> str:
 
 
 def brief_report(incident: Incident) -> str:
-    """One line, for routine fp16 scale search."""
-    line = headline(incident, None)
+    """Return one line, for a routine fp16 overflow."""
+    line = _headline(incident, None)
     for t in incident.tensors[:1]:
         line += f"; {t.name} on rank {t.rank} has {t.nan} NaN and {t.inf} inf of {t.numel}"
         line += f", finite_absmax {t.finite_absmax:.3g}"
-    return line
+    return printable(line)
 
 
 def full_report(incident: Incident, limit: int | None, stop: str | None = None) -> str:
+    """Return a headline and indented details. `stop` says why the run ends, if it does."""
     lines = [f"stopped  {stop}"] if stop else []
     if incident.origin:
         lines.append(f"origin   {describe_origin(incident.origin, incident.samples)}")
@@ -100,7 +111,7 @@ def full_report(incident: Incident, limit: int | None, stop: str | None = None) 
     ):
         lines.append(f"tensors  {incident.tensor_count} are non-finite, and the worst are NaN throughout")
     elif incident.tensors:
-        lines += tensor_table(incident.tensors[:_MAX_LISTED])
+        lines += _tensor_table(incident.tensors[:_MAX_LISTED])
         if incident.tensor_count > _MAX_LISTED:
             lines.append(f"... and {incident.tensor_count - _MAX_LISTED} more")
         if incident.counts_from != "hook":
@@ -109,4 +120,4 @@ def full_report(incident: Incident, limit: int | None, stop: str | None = None) 
         lines.append(f"replay   {incident.replay_file}")
     if incident.hint:
         lines.append(f"hint     {incident.hint}")
-    return "\n  ".join([headline(incident, None if stop else limit), *lines])
+    return "\n  ".join(map(printable, [_headline(incident, None if stop else limit), *lines]))
