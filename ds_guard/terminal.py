@@ -1,9 +1,11 @@
-"""A status line that redraws on a terminal and stays quiet in a log."""
+"""Shows status and progress on one line that redraws on a terminal."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shutil
+import sys
 import time
 from typing import TextIO
 
@@ -15,6 +17,8 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 class StatusLine:
+    """Redraws on a terminal. In a log it prints a new line now and then."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._is_terminal = stream.isatty()
@@ -44,6 +48,31 @@ class StatusLine:
         if self._is_terminal or text != self._shown:
             self.clear()
             print(printable(text), file=self._stream, flush=True)
+
+
+class ProgressLine:
+    """Shows how far a job is on stderr, if that is a terminal, and erases it at the end of `with`."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label = label
+        self._total = total
+        self._done = 0
+        self._line = StatusLine(sys.stderr) if sys.stderr and sys.stderr.isatty() else None
+
+    def advance(self, amount: int, note: str = "") -> None:
+        self._done += amount
+        if self._line:
+            share = min(1, self._done / (self._total or 1))
+            with contextlib.suppress(OSError):  # the job goes on when its terminal has hung up
+                self._line.show(f"{self._label} {progress_bar(share)} {note}".rstrip())
+
+    def __enter__(self) -> ProgressLine:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if self._line:
+            with contextlib.suppress(OSError):
+                self._line.clear()
 
 
 def progress_bar(share: float, width: int = 20) -> str:

@@ -1,4 +1,4 @@
-"""`ds-guard check-checkpoint`."""
+"""`ds-guard check-checkpoint`: scans checkpoints, and says which can be resumed from."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ds_guard.checkpoints.problems import Problem
 from ds_guard.checkpoints.scan import scan
 from ds_guard.errors import UsageError
 from ds_guard.escaping import printable
-from ds_guard.terminal import StatusLine, progress_bar
+from ds_guard.terminal import ProgressLine
 
 MAX_PROBLEMS_SHOWN = 20
 
@@ -86,21 +86,10 @@ def _entry(checkpoint: Checkpoint, problems: list[Problem]) -> dict[str, Any]:
 
 
 def _scan_with_progress(checkpoint: Checkpoint) -> list[Problem]:
-    total = sum(file.stat().st_size for file in checkpoint.files if file.exists()) or 1
-    numbers = {file: number for number, file in enumerate(checkpoint.files, 1)}
-    done = 0
-    line = StatusLine(sys.stderr)
-
-    def advance(file: Path, size: int) -> None:
-        nonlocal done
-        done += size
-        share = min(1, done / total)
-        line.show(f"scanning {checkpoint.tag} {progress_bar(share)} shard {numbers[file]}/{len(numbers)}")
-
-    try:
-        return list(scan(checkpoint, advance))
-    finally:
-        line.clear()
+    total = sum(file.stat().st_size for file in checkpoint.files if file.exists())
+    notes = {file: f"shard {at}/{len(checkpoint.files)}" for at, file in enumerate(checkpoint.files, 1)}
+    with ProgressLine(f"scanning {checkpoint.tag}", total) as line:
+        return list(scan(checkpoint, lambda file, nbytes: line.advance(nbytes, notes[file])))
 
 
 def _print_result(checkpoint: Checkpoint, problems: list[Problem]) -> None:

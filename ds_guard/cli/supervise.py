@@ -1,4 +1,4 @@
-"""`ds-guard supervise`."""
+"""`ds-guard supervise`: runs a training command under the supervisor, or prints a unit that does."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def _profiles(text: str) -> tuple[str, ...]:
 
 
 def _print_findings(command: list[str]) -> None:
-    """They stop nothing, since the linter cannot see all that the job will."""
+    """Print the linter's findings. They stop nothing, since it cannot see all that the job will."""
     from ds_guard.lint.output.text import TextReporter
     from ds_guard.lint.project.command_line import command_sources
 
