@@ -25,15 +25,15 @@ FORMATS = {
 
 
 def count_nonfinite(data: bytes, number: FloatFormat) -> tuple[int, int]:
-    """How many values are NaN, and how many are infinite."""
+    """Return how many values are NaN, and how many are infinite."""
     # Each flag set is a big integer with one byte, 0 or 1, for each value.
     special = -1
     for place in reversed(range(number.width)):
         if mask := _byte(number.special, place):
-            flags = data[place :: number.width].translate(_has_all(mask))
-            if 1 not in flags:
+            column = data[place :: number.width]
+            if not any(value in column for value in _values_with_all(mask)):
                 return 0, 0
-            special &= int.from_bytes(flags, "little")
+            special &= int.from_bytes(column.translate(_has_all(mask)), "little")
     payload = 0
     for place in range(number.width):
         if mask := _byte(number.payload, place):
@@ -44,6 +44,11 @@ def count_nonfinite(data: bytes, number: FloatFormat) -> tuple[int, int]:
 
 def _byte(bits: int, place: int) -> int:
     return (bits >> 8 * place) & 0xFF
+
+
+@cache
+def _values_with_all(mask: int) -> bytes:
+    return bytes(value for value in range(256) if value & mask == mask)
 
 
 @cache

@@ -32,7 +32,7 @@ class IntendedValues:
         self._add_record(guard_state)
 
     def learn(self, file_name: str, root: Any) -> None:
-        """Call it with each file, before asking about its tensors."""
+        """Note a file's frozen and packed weights. Call it before asking about that file's tensors."""
         if not isinstance(root, dict):
             return
         weights = root.get("module") if MODEL_STATES.fullmatch(file_name) else root
@@ -50,12 +50,13 @@ class IntendedValues:
             self._frozen.update(name for name in names if name not in trained)
 
     def allowed_in(self, named: NamedTensor) -> Allowed | None:
+        """Return which non-finite values the tensor may hold, if any."""
         name = named.name
         if name.endswith(RUNNING_STATISTICS):
             return None
         if named.role == "fp32 weights":
             # Without ZeRO they have no names, and any of them may copy a weight that began with inf.
-            is_unnamed = name.startswith("optimizer.") and "inf" in self._recorded.values()
+            is_unnamed = named.is_named_by_key and "inf" in self._recorded.values()
             return "inf" if is_unnamed or _bare(name) in self._recorded else None
         if named.role not in ("weights", "buffer"):
             return self._recorded.get(optimizer_entry(named.role))

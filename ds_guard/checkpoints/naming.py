@@ -30,9 +30,11 @@ class NamedTensor(NamedTuple):
     fragments: list[Fragment] = []
     rest_is_padding: bool = False
     """Before DeepSpeed 0.20, ZeRO-3 leaves its padding uninitialised, so it can hold anything."""
+    is_named_by_key: bool = False
+    """Whether `name` is only its place in the optimizer's state, and not a parameter's name."""
 
     def pieces(self) -> list[NamedTensor]:
-        """The parameters' parts of a flat partition."""
+        """Split a flat partition into the parts that belong to each parameter."""
         return [
             NamedTensor(
                 part.name,
@@ -45,7 +47,7 @@ class NamedTensor(NamedTuple):
 
 
 class Namer:
-    """Learns from a checkpoint's model files, so it must be given them first."""
+    """Names the tensors of a checkpoint's files. It learns from the model files, so give it those first."""
 
     def __init__(self, data_parallel: int) -> None:
         self._data_parallel = data_parallel
@@ -53,7 +55,7 @@ class Namer:
         self._shapes: dict[int, Any] = {}
 
     def tensors(self, file_name: str, root: Any) -> Iterator[NamedTensor]:
-        """The weights and optimizer state. What the user's own client state holds is their business."""
+        """Yield the weights and the optimizer's state. The user's own client state is left out."""
         model_file, zero_file = MODEL_STATES.fullmatch(file_name), ZERO_STATES.fullmatch(file_name)
         if model_file:
             if "module" not in root:
@@ -107,7 +109,9 @@ class Namer:
             group = next((key for key in path if isinstance(key, int)), -1)
             fragments = groups[group] if 0 <= group < len(groups) else []
             is_shared_out = bool(fragments) and "fp32_flat_groups" in state
-            yield NamedTensor(f"optimizer.{_dotted(path)}", role, tensor, fragments, is_shared_out)
+            yield NamedTensor(
+                f"optimizer.{_dotted(path)}", role, tensor, fragments, is_shared_out, is_named_by_key=True
+            )
 
     def _fragments_by_group(self, state: Any, shapes: Any, rank: int) -> list[list[Fragment]]:
         if "fp32_flat_groups" in state:
@@ -124,7 +128,7 @@ class Namer:
         ]
 
     def _equal_shares(self, shapes: Any, flat: Tensor, rank: int) -> list[Fragment]:
-        """ZeRO-3 gives each rank an equal, padded share of every parameter."""
+        """Return this rank's fragments under ZeRO-3, which gives each rank an equal, padded share."""
         fragments, start = [], 0
         for name, size in shapes.items():
             numel = math.prod(size.arguments[0])

@@ -1,4 +1,4 @@
-"""One checkpoint file: torch's zip format, its older stream format, or safetensors."""
+"""Opens one checkpoint file: torch's zip format, its older stream format, or safetensors."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ import os
 import pickle
 import struct
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ds_guard.checkpoints.floats import FORMATS, count_nonfinite
+from ds_guard.checkpoints.floats import FORMATS
 from ds_guard.checkpoints.pickles import InertUnpickler, Storage, Tensor
+from ds_guard.checkpoints.stretches import Stretch
 
-CHUNK_BYTES = 2**20
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the padding
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
@@ -51,13 +50,14 @@ def open_shard(path: Path) -> Iterator[Shard]:
 
 
 class Shard:
-    """`root` is what was saved, in inert form. Tensor data is read only on request, a chunk at a time."""
+    """Reads a file's structure, and knows where its tensors lie. `root` is what was saved, in inert form."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.names: set[str] = set()
         """Every global that the pickle refers to."""
         self.storages: dict[str, Storage] = {}
-        self._file = file
+        self.path = path
+        self.file = file
         self._size = os.fstat(file.fileno()).st_size
         self._extents: dict[str, _Extent] = {}
         if self._size < 8:
@@ -71,51 +71,42 @@ class Shard:
         if any(extent.start + extent.nbytes > self._size for extent in self._extents.values()):
             raise TruncatedError
 
-    def sweep(self, storage: Storage, dtype: str, advance: Callable[[int], None]) -> tuple[bool, bool]:
-        """Read a storage once: whether it matches its checksum, and whether all of it is finite."""
-        extent = self._extents[storage.key]
-        checksum, finite = 0, True
-        for chunk in self._chunks(extent.start, extent.nbytes):
-            if extent.checksum:
-                checksum = zlib.crc32(chunk, checksum)
-            if finite and dtype in FORMATS:
-                finite = count_nonfinite(chunk, FORMATS[dtype]) == (0, 0)
-            advance(len(chunk))
-        return checksum == extent.checksum, finite
+    def checksum_of(self, storage: Storage) -> int:
+        """Return the CRC-32 that was stored for a storage, or 0 if there is none."""
+        return self._extents[storage.key].checksum
 
-    def count(self, tensor: Tensor) -> tuple[int, int]:
-        """How many of a tensor's values are NaN, and how many are infinite."""
-        number, extent = FORMATS[tensor.dtype], self._extents[tensor.storage.key]
-        nan = inf = covered = 0
+    def stretch_of(self, storage: Storage, owner: int, dtype: str) -> Stretch:
+        """Return what to read for a storage's checksum, and to learn whether all of it is finite."""
+        start, nbytes, checksum = self._extents[storage.key]
+        end = start + nbytes if checksum else None
+        return Stretch(owner, start, nbytes, dtype, counts_all=False, checksum_end=end)
+
+    def stretches_of(self, tensor: Tensor, owner: int) -> Iterator[Stretch]:
+        """Yield what to read to count a tensor's NaN and inf."""
+        width, extent = FORMATS[tensor.dtype].width, self._extents[tensor.storage.key]
+        covered = 0
         for offset, length in tensor.runs():
             covered += length
-            if offset < 0 or max(offset + length, covered) * number.width > extent.nbytes:
+            if offset < 0 or max(offset + length, covered) * width > extent.nbytes:
                 raise ValueError("a tensor is larger than its storage")
-            for chunk in self._chunks(extent.start + offset * number.width, length * number.width):
-                more_nan, more_inf = count_nonfinite(chunk, number)
-                nan, inf = nan + more_nan, inf + more_inf
-        return nan, inf
+            yield Stretch(owner, extent.start + offset * width, length * width, tensor.dtype)
 
     def read_values(self, tensor: Tensor, start: int, count: int) -> bytes:
-        """A stretch of a contiguous tensor of floats."""
+        """Read `count` values of a contiguous tensor of floats."""
         width, extent = FORMATS[tensor.dtype].width, self._extents[tensor.storage.key]
         return self._read(extent.start + (tensor.offset + start) * width, count * width)
-
-    def _chunks(self, start: int, nbytes: int) -> Iterator[bytes]:
-        for done in range(0, nbytes, CHUNK_BYTES):
-            yield self._read(start + done, min(CHUNK_BYTES, nbytes - done))
 
     def _read(self, start: int, nbytes: int) -> bytes:
         if start + nbytes > self._size:
             raise TruncatedError
-        return os.pread(self._file.fileno(), nbytes, start)
+        return os.pread(self.file.fileno(), nbytes, start)
 
     def _unpickle(self, file: BinaryIO) -> Any:
         return InertUnpickler(file, self.names, self.storages).load()
 
     def _read_zip(self) -> Any:
         try:
-            archive = zipfile.ZipFile(self._file)
+            archive = zipfile.ZipFile(self.file)
         except zipfile.BadZipFile:  # the directory is written last
             raise TruncatedError from None
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
@@ -137,15 +128,15 @@ class Shard:
         if self._read(0, 1) != pickle.PROTO:
             raise ValueError("it was not written by torch.save")
         try:
-            first = self._unpickle(self._file)
+            first = self._unpickle(self.file)
             if first != _STREAM_MAGIC:
                 return first  # a plain pickle
-            _protocol, _system, root, keys = (self._unpickle(self._file) for _ in range(4))
+            _protocol, _system, root, keys = (self._unpickle(self.file) for _ in range(4))
         except (EOFError, pickle.UnpicklingError):
-            if self._file.tell() >= self._size:
+            if self.file.tell() >= self._size:
                 raise TruncatedError from None
             raise
-        position = self._file.tell()
+        position = self.file.tell()
         for key in keys:
             start = position + 8  # after the number of elements
             self._extents[key] = _Extent(start, self.storages[key].nbytes)
