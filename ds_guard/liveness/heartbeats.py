@@ -1,4 +1,4 @@
-"""What each rank tells of where it is."""
+"""The heartbeat in which each rank says where it is, and the file that holds it."""
 
 from __future__ import annotations
 
@@ -106,6 +106,8 @@ class Heartbeat(Record):
     """It has stood still for many times the length of a step."""
     has_slow_work: bool = False
     """Its stack shows it compiling, saving or evaluating, or keeps changing."""
+    transfers: int = 0
+    """Grows while the rank stands still and it or its children move data in bulk."""
     groups: dict[str, Group] = {}
     modules: ModuleCalls | None = None
     silent_neighbours: list[Silence] = []
@@ -118,7 +120,7 @@ class Heartbeat(Record):
 
 
 class HeartbeatFile:
-    """Overwritten in place, within space that is taken at the start, so that a full disk cannot stop it.
+    """Writes one rank's heartbeat in place, within space taken at the start, so a full disk cannot stop it.
 
     No fsync: it could wait behind a whole checkpoint, and a heartbeat need not survive a crash.
     """
@@ -187,5 +189,5 @@ def stack_file(directory: Path, rank: int) -> Path:
 
 
 def step_file(directory: Path, rank: int) -> Path:
-    """Eight little-endian bytes, written at every step: a killed rank's last heartbeat is older."""
+    """Return the file with the rank's step, as eight little-endian bytes. Its last heartbeat may be older."""
     return directory / f"rank-{rank}.step"

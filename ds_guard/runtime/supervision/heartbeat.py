@@ -33,7 +33,7 @@ _JOIN_SECONDS = 2.0
 
 
 class HeartbeatWriter:
-    """One for the process, shared by its engines. Its thread runs while any of them is open."""
+    """Writes the process's heartbeat, from a thread that runs while any of its engines is open."""
 
     def __init__(self, settings: WatchSettings) -> None:
         self.settings = settings
@@ -80,7 +80,7 @@ class HeartbeatWriter:
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        """Both ends are written at once, since the work that follows either may starve the thread."""
+        """Declare a phase. Both ends are written at once, as the work after either may starve the thread."""
         position = self.position
         outer, position.declared = position.declared, phase
         position.mark()
@@ -118,7 +118,7 @@ class HeartbeatWriter:
         self._has_files = True
 
     def _module_calls(self, is_fetching: bool) -> ModuleCalls | None:
-        """Of the engine that was called last."""
+        """Return the module calls of the engine that was called last."""
         latest = max(self._engines, key=lambda engine: engine.called_at, default=None)
         return latest.module_order.read(is_fetching) if latest and latest.module_order else None
 
@@ -128,7 +128,7 @@ class HeartbeatWriter:
                 self._watch.pulse(self._write)
 
     def _write(self, **findings: Any) -> Heartbeat | None:
-        """Returns what was written, or None. A disk that is full may have room again later."""
+        """Write a heartbeat and return it, or None. A disk that is full may have room again later."""
         identity, position = self._identity, self.position
         if identity.pid != os.getpid():  # a forked data loader worker
             return None
@@ -140,6 +140,7 @@ class HeartbeatWriter:
             beat.phase, beat.step, beat.training_thread = position.phase(), position.step, position.thread
             beat.marks, beat.marks_in_step = position.marks, position.marks_in_step
             beat.is_closed, beat.pace = self._thread is None, self._watch.pace
+            beat.transfers = self._watch.transfers
             self._file.write(beat)
             return beat
         return None
@@ -153,7 +154,7 @@ def current_heartbeat() -> HeartbeatWriter | None:
 
 
 def heartbeat_for(settings: WatchSettings) -> HeartbeatWriter:
-    """The process's writer. An engine with another run directory begins another run."""
+    """Return the process's writer. An engine with another run directory begins another run."""
     global _writer
     if _writer is None or _writer.settings != settings:
         if _writer is not None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from ds_guard.liveness.heartbeats import Heartbeat, Pace
+from ds_guard.liveness.transfers import WAIT_BEFORE_MEASURING, TransferMeter
 from ds_guard.runtime.adapters.process_groups import read_groups
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.supervision.pace import MIN_SAMPLES, take_pace
@@ -25,6 +29,7 @@ class Watch:
 
     def __init__(self, settings: WatchSettings, rank: int, position: Position, modules: ReadModules) -> None:
         self.pace: Pace | None = None
+        self.transfers = 0
         self._settings = settings
         self._rank = rank
         self._position = position
@@ -32,6 +37,8 @@ class Watch:
         self._hangs, self._slow_ranks = HangReporter(settings), SlowRankReporter(settings)
         self._standstill = Standstill(settings, rank)
         self._marks = -1
+        self._marked_at = time.monotonic()
+        self._meter: TransferMeter | None = None
         self._issued: list[int] | None = None
         self._pulsed_at = time.monotonic()
         self._pulses_since_pace = _PULSES_BETWEEN_PACES
@@ -41,6 +48,8 @@ class Watch:
         findings: dict[str, Any] = {}
         with never_failing("finding where this rank stands"):
             findings = self._look_at_self(self._settings.hang_seconds(usual))
+        with never_failing("measuring the data that this rank moves"):
+            self._measure_transfers()
         self._update_pace(usual)
         beat = write(**findings)
         if beat and (records := self._standstill.read_records(beat, self._modules)):
@@ -59,6 +68,7 @@ class Watch:
         elapsed, self._pulsed_at = min(now - self._pulsed_at, 2 * self._settings.pulse_seconds), now
         marks, self._marks = self._marks, self._position.marks
         if marks != self._marks:
+            self._marked_at, self._meter = now, None
             self._move_on()
             return {}
         groups = read_groups(with_flight_recorder=False)
@@ -69,6 +79,14 @@ class Watch:
             self._move_on()
         self._issued = issued
         return {"groups": groups, **self._standstill.look(self._position.thread, limit)}
+
+    def _measure_transfers(self) -> None:
+        """Tell the supervisor of work between steps, for which it allows the phase timeout."""
+        timeout = self._settings.stall_timeout
+        if time.monotonic() - self._marked_at >= WAIT_BEFORE_MEASURING * timeout:
+            self._meter = self._meter or TransferMeter(timeout)
+            children = psutil.Process().children(recursive=True)
+            self.transfers += self._meter.has_moved_enough([os.getpid(), *(child.pid for child in children)])
 
     def _move_on(self) -> None:
         self._hangs.end_standstill(self._standstill.seconds)
