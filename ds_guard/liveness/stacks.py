@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
@@ -32,14 +33,18 @@ def frames_of(stack: str | None) -> list[Frame]:
     return [Frame(*fields) for fields in _FRAME.findall(stack or "")]
 
 
+def format_stack(frames: Iterable[Frame]) -> str:
+    return "".join(f'  File "{path}", line {line} in {function}\n' for path, line, function in frames)
+
+
 def stack_of(thread: int, dump: str) -> str:
-    """One thread's part of faulthandler's dump."""
+    """Return one thread's part of faulthandler's dump."""
     frames = re.search(rf"[Tt]hread 0x0*{thread:x} .*\n((?:  .*\n)*)", dump)
     return "".join(f"{line}\n" for line in reversed(frames.group(1).split("\n")[:-1])) if frames else ""
 
 
 def collective_in(stack: str | None) -> str | None:
-    """The collective that the rank stands in, where its backend blocks."""
+    """Return the collective that the rank stands in, where its backend blocks."""
     frames = frames_of(stack)
     return frames[-1].function if frames and _COLLECTIVES.search(frames[-1].path) else None
 
@@ -49,7 +54,7 @@ def ends_in_own_code(stack: str | None) -> bool:
 
 
 def place_of(stack: str | None) -> str:
-    """As " (in load, train.py:12)": the innermost frame outside torch, DeepSpeed, the guard and Python."""
+    """Name the innermost frame outside torch, DeepSpeed, the guard and Python: " (in load, train.py:12)"."""
     for path, line, function in reversed(frames_of(stack)):
         if _is_own(path):
             return f" (in {function}, {path.rpartition('/')[2]}:{line})"
@@ -57,7 +62,7 @@ def place_of(stack: str | None) -> str:
 
 
 def outline_of(stack: str) -> str:
-    """Only the script's own frames, and the innermost."""
+    """Return only the script's own frames, and the innermost."""
     entries = re.split(r'(?m)^(?=  File ")', stack)
     kept = [entry for entry in entries[:-1] if any(_is_own(frame.path) for frame in frames_of(entry))]
     return "".join([*kept, entries[-1]])

@@ -11,10 +11,11 @@ from ds_guard.events.incident import Record
 from ds_guard.terminal import progress_bar
 
 State = Literal["running", "stalled", "diverged", "finished", "stopped"]
+PACE_SAMPLES = 20
 
 
 class Status(Record):
-    """None stands for what the source does not tell."""
+    """A run's state and counts. None stands for what the source does not tell."""
 
     version: int = 1
     state: State = "running"
@@ -36,7 +37,7 @@ class Status(Record):
         return self.model_dump_json(exclude=None if self.message else {"message"})
 
     def explanation(self) -> list[str]:
-        """Lines for a terminal: the state and the cause, and then the rest of the message."""
+        """Return lines for a terminal: the state and the cause, and then the rest of the message."""
         cause, *rest = map(printable, (self.message or "").split("\n"))
         label = "warning" if self.state == "running" else self.state
         return [f"{label:8}  {cause}", *(f"  {line}" for line in rest)]
@@ -81,7 +82,7 @@ class Pace:
     """The recent rate of steps."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque(maxlen=20)
+        self._samples: deque[tuple[float, int]] = deque(maxlen=PACE_SAMPLES)
 
     def add(self, time: float, step: int) -> None:
         if self._samples and step < self._samples[-1][1]:

@@ -10,12 +10,12 @@ import math
 from collections import OrderedDict
 from itertools import islice
 
-from ds_guard.logs.lines import Metrics
+from ds_guard.logs.metrics import Metrics
 
-_FEWEST_REPORTS = 3
+FEWEST_REPORTS = 3
 _MOST_RANKS = 4096
 # Some roots above that of 20 look like a healthy norm that is printed with two decimals.
-_SENTINELS = {-1.0, *(round(math.sqrt(groups), 3) for groups in range(1, 21))}
+_SENTINELS_IN_THOUSANDTHS = {-1000, *(round(1000 * math.sqrt(groups)) for groups in range(1, 21))}
 _CLIPPED_NORMS = (1, 2, 3, 4)
 _CLEARLY_POSITIVE = 0.1
 _LARGEST_POLICY_LOSS = 1.0
@@ -40,21 +40,21 @@ class StuckMetrics:
         self._ranks[metrics.rank].add(metrics, bar_step)
 
     def end_stage(self) -> None:
-        """The next stage of training may have another kind of loss, which is no fall."""
+        """Forget the losses. The next stage of training may have another kind, which is no fall."""
         for reports in self._ranks.values():
             reports.forget_loss()
 
     def sentinel(self, limit: int) -> str | None:
-        """What to say of the norm, if it shows that the run has diverged."""
+        """Describe a norm that shows that the run has diverged, or return None."""
         ranks = [reports for reports in self._latest_ranks() if reports.norm is not None]
-        if not ranks or not all(reports.has_sentinel(max(limit, _FEWEST_REPORTS)) for reports in ranks):
+        if not ranks or not all(reports.has_sentinel(max(limit, FEWEST_REPORTS)) for reports in ranks):
             return None
         return f"the gradient norm is stuck at {ranks[0].norm:.4g}, DeepSpeed's mark for NaN or inf gradients"
 
     def zero_loss(self, limit: int) -> str | None:
-        """What to say of the loss, if it has collapsed."""
+        """Describe a loss that has collapsed, or return None."""
         ranks = [reports for reports in self._latest_ranks() if reports.zeros.has_begun or reports.loss]
-        if not ranks or not all(reports.has_collapsed(max(limit, _FEWEST_REPORTS)) for reports in ranks):
+        if not ranks or not all(reports.has_collapsed(max(limit, FEWEST_REPORTS)) for reports in ranks):
             return None
         return (
             f"the loss fell to exactly 0 from {ranks[0].fell_from:.4g} and has stayed there\n"
@@ -63,27 +63,8 @@ class StuckMetrics:
         )
 
     def _latest_ranks(self) -> list[_RankReports]:
-        """The last two to report. Poisoned weights show on both, and one rank's odd batches do not."""
+        """Return the last two ranks to report. Poisoned weights show on both, and odd batches on one."""
         return list(islice(reversed(self._ranks.values()), 2))
-
-
-class SkipStreak:
-    """Counts the reports in a row before which every single step was skipped."""
-
-    def __init__(self) -> None:
-        self._reports = self._skips = 0
-
-    def add_skip(self) -> None:
-        self._skips += 1
-
-    def advance(self, steps: int) -> None:
-        self._reports = self._reports + 1 if steps == self._skips > 0 else 0
-        self._skips = 0
-
-    def problem(self, limit: int) -> str | None:
-        if self._reports < max(limit, _FEWEST_REPORTS):
-            return None
-        return "DeepSpeed skips every step for NaN or inf gradients, and has no loss scale to lower"
 
 
 class _Streak:
@@ -95,10 +76,11 @@ class _Streak:
         return self.length > 0
 
     def end(self) -> None:
-        self.length, self._longest_before = 0, max(self._longest_before, self.length)
+        if self.length:
+            self.length, self._longest_before = 0, max(self._longest_before, self.length)
 
     def has_lasted(self, limit: int) -> bool:
-        """A value that has come and gone before must stay for longer."""
+        """Whether it is long enough. A value that has come and gone before must stay for longer."""
         return self.length >= limit + 2 * self._longest_before
 
 
@@ -166,7 +148,7 @@ class _RankReports:
         if before in _CLIPPED_NORMS:
             self._sentinels.length = 0
         self._sentinels.end()
-        if round(norm, 3) in _SENTINELS:
+        if -2 < norm < 5 and round(1000 * norm) in _SENTINELS_IN_THOUSANDTHS:
             self._sentinels.length = 1
             # A script that has no norm may print -1 from the start.
             self._norm_jumped = norm > 0 if before is None else not abs(norm - before) <= _JUMP * abs(norm)
@@ -177,5 +159,5 @@ class _RankReports:
 
 
 def _is_exact_root(norm: float) -> bool:
-    """To the precision of fp32, which no healthy norm keeps up."""
+    """Whether it is a whole number's root to the precision of fp32, which no healthy norm keeps up."""
     return norm > 0 and math.isclose(norm**2, round(norm**2), rel_tol=1e-6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 
-from ds_guard.logs.lines import Metrics
+from ds_guard.logs.metrics import Metrics
 
 _REMEMBERED = 4096
 # So many identical lines may be one report from several ranks; more, only if healthy lines show it.
@@ -21,10 +21,6 @@ class Tally:
     def __init__(self) -> None:
         self.events = 0
         self.consecutive = 0
-        self.may_search_for_scale = True
-        """False once the log has shown that the run has no dynamic loss scale, as in bf16."""
-        self.some_ranks_stay_healthy = False
-        """Whether a streak has ever outlasted a healthy line, which was another rank's view of a bad step."""
         self._without_healthy_loss = 0
         self._reports: OrderedDict[_Moment, dict[str | None, int]] = OrderedDict()
         """How many bad lines each rank has printed for a moment."""
@@ -38,28 +34,12 @@ class Tally:
         self._healthy_copies = 0
         self._most_copies = _ASSUMED_COPIES
 
-    def is_diverged(self, limit: int) -> bool:
-        patience = _PATIENCE_FOR_SCALE_SEARCH if self.may_search_for_scale else 1
+    def is_diverged(self, limit: int, may_search_for_scale: bool) -> bool:
+        patience = _PATIENCE_FOR_SCALE_SEARCH if may_search_for_scale else 1
         return self._without_healthy_loss >= limit or self.consecutive >= limit * patience
 
-    @property
-    def last_rank(self) -> str | None:
-        return self._previous.rank if self._previous else None
-
-    @property
-    def open_streak(self) -> int:
-        """The streak, or the one that another rank's line for the latest step may yet continue."""
-        if self._interrupted and self._previous and self._interrupted[0][2] == self._previous.step:
-            return self._interrupted[1]
-        return self.consecutive
-
-    def set_streak(self, events: int) -> None:
-        """For a streak that was counted without parsing all of it."""
-        self.consecutive, self._without_healthy_loss = events, min(self._without_healthy_loss, events)
-        self._interrupted = None
-
     def forget_steps(self) -> None:
-        """After a restart the same steps are taken again, and can fail again."""
+        """Let steps count anew. After a restart the same steps are taken again, and can fail again."""
         self._reports.clear()
         self._steps_by_rank.clear()
         self._last_bad = self._previous = self._interrupted = None
@@ -78,7 +58,6 @@ class Tally:
         elif self._is_new(metrics, moment):
             if self._interrupted and self._interrupted[0] == moment:  # only some ranks were healthy
                 _, self.consecutive, self._without_healthy_loss = self._interrupted
-                self.some_ranks_stay_healthy = True
             self._interrupted = None
             self.events += 1
             self.consecutive += 1
@@ -94,7 +73,6 @@ class Tally:
             metrics.rank is not None and metrics.rank not in reports
         )
         if moment == self._last_bad and is_another_ranks_view:
-            self.some_ranks_stay_healthy = True
             return
         bad_step = self._last_bad[2] if self._last_bad and self._last_bad[:2] == moment[:2] else None
         if metrics.rank != self._last_bad_rank and bad_step and (metrics.step or bad_step) < bad_step:
@@ -103,8 +81,11 @@ class Tally:
             self._interrupted = (moment, self.consecutive, self._without_healthy_loss)
         self.consecutive = self._without_healthy_loss = 0
         self._last_bad = None
-        self._healthy_copies = self._healthy_copies + 1 if previous and previous.text == metrics.text else 1
-        self._most_copies = max(self._most_copies, self._healthy_copies)
+        if previous and previous.text == metrics.text:
+            self._healthy_copies += 1
+            self._most_copies = max(self._most_copies, self._healthy_copies)
+        else:
+            self._healthy_copies = 1
         if metrics.step is None and metrics.rank in reports:
             del self._reports[moment]
         if (

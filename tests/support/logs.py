@@ -1,14 +1,27 @@
 """Training logs, and the status that they give."""
 
-from ds_guard.logs.parser import LineBuffer, LogParser
+from ds_guard.logs.reader import LogReader
+from ds_guard.logs.state import status_of
+
+
+def read(text, piece=2**20):
+    data = text.encode() if isinstance(text, str) else text
+    log = LogReader()
+    for start in range(0, len(data), piece):
+        log.feed(data[start : start + piece])
+    log.pause()
+    return log
 
 
 def parse(text, piece=2**20):
-    data = text.encode() if isinstance(text, str) else text
-    parser, buffer = LogParser(), LineBuffer()
-    for start in range(0, len(data), piece):
-        parser.feed(buffer.add(data[start : start + piece]))
-    return parser.status(max_nonfinite=3)
+    return status_of(read(text, piece), max_nonfinite=3)
+
+
+def traceback(error, *frames, label=""):
+    lines = ["Traceback (most recent call last):"]
+    for file, function in [("train.py", "<module>"), *frames]:
+        lines += [f'  File "{file}", line 7, in {function}', "    work()"]
+    return "".join(f"{label}{line}\n" for line in [*lines, *error.splitlines()])
 
 
 def bar(step, total, label="", postfix=""):

@@ -11,12 +11,18 @@ from pathlib import Path
 import psutil
 
 from ds_guard.liveness.plan import Plan
-from ds_guard.logs.deepspeed_runner import RunnerLog
-from ds_guard.ops.supervisor.crashes.blame import explain
-from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper
+from ds_guard.logs.exits import Process
+from ds_guard.ops.supervisor.crashes.aftermath import Aftermath
+from ds_guard.ops.supervisor.crashes.blame import explain, mistake_of
+from ds_guard.ops.supervisor.crashes.causes import Cause
+from ds_guard.ops.supervisor.crashes.crash import Crash
+from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper, error_files, recorded_errors
+from ds_guard.ops.supervisor.crashes.hidden import is_wrapped, shows_failure
+from ds_guard.ops.supervisor.crashes.wording import describe
 from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
-from ds_guard.ops.supervisor.fit_command import with_fit_command
+from ds_guard.ops.supervisor.fit_command import fit_hint
 from ds_guard.ops.supervisor.history import History
+from ds_guard.ops.supervisor.last_stacks import Stack, abort_for_stacks, most_telling
 from ds_guard.ops.supervisor.leftovers import ProcessRoll
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
@@ -29,10 +35,7 @@ from ds_guard.ops.supervisor.stall_clock import StallClock
 # A hung launcher would spend the whole grace period waiting for its hung ranks.
 _GRACE_AFTER_FAILURE_SECONDS = 10.0
 _LOOK_SECONDS = 0.8
-_LOST_LAUNCHER = (
-    "the launcher ended before its ranks did\n"
-    "see what killed it; a script that starts it in the background must wait for it"
-)
+_MAX_ERROR_CHARACTERS = 500
 
 
 class Attempt:
@@ -56,10 +59,15 @@ class Attempt:
         self._ranks = LocalRanks()
         self._roll = ProcessRoll(options.run_dir)
         self._preemption = Preemption(plan, options.grace, say)
-        self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks)
-        self._runner = RunnerLog()
+        self._log = self._output.log
+        self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks, self._log)
+        self._aftermath = Aftermath(self._log)
+        self._members: list[psutil.Process] = []
+        self._stacks: list[Stack] | None = None
+        """Those of the processes that were aborted after a stall in start-up."""
         self._looked_at = 0.0
-        self._has_outlived_launcher = self._has_tee = False
+        self._step_at_last_look = self._spawned_at_last_look = 0
+        self._has_outlived_launcher = self._has_hidden_failure = self._has_ended = False
 
     @property
     def is_guarded(self) -> bool:
@@ -69,42 +77,55 @@ class Attempt:
     def step(self) -> int:
         return self._clock.step
 
+    @property
+    def first_printed_step(self) -> int | None:
+        """The first step that the output has numbered, or None.
+
+        A bar's 0 counts only if a 1 follows. A bar with no label and no loss beside it may be other work,
+        so it counts only once the attempt has ended.
+        """
+        progress = self._log.progress
+        return progress.first_step if progress.counts_training_steps or self._has_ended else None
+
+    @property
+    def announced_checkpoints(self) -> list[Path]:
+        """Every checkpoint that the output has announced as being saved, in order."""
+        return list(self._output.saved)
+
     def run(self) -> Outcome:
         remove_saved_plans([Path()])
         with (
             contextlib.closing(self._ranks),
             command_environment(self._options, self._history.attempt, self._plan) as environment,
         ):
-            tree = ProcessTree(self._options.command, environment, self._hear)
+            tree = ProcessTree(self._options.command, environment, self._output.hear)
             try:
                 outcome = self._watch(tree)
                 if outcome is None:
-                    self._see_off(tree)
+                    self._wait_for_remaining_ranks(tree)
+                    self._has_hidden_failure = tree.exit_code == 0 and self._find_hidden_failure(tree)
+                elif outcome.ending == "stall":
+                    self._look_into_stall(outcome, tree)
             finally:
                 grace = min(self._options.grace, _GRACE_AFTER_FAILURE_SECONDS)
                 self.survivors = tree.end(grace, self._is_urgent)
                 remove_saved_plans({Path(), *self._ranks.directories})
-        self._output.end()
         self._catch_up(is_last=True)
+        self._has_ended = True
         outcome = self._explain(outcome, tree.exit_code)
         outcome.exit_code = tree.exit_code
         return outcome
 
-    def _hear(self, stream: int, data: bytes) -> None:
-        self._output.hear(stream, data)
-        self._evidence.hear(stream, data)
-        if stream == 1:
-            self._runner.hear(data)
-            if b" spawned with command" in data:  # DeepSpeed's launcher will not say which rank has failed
-                self._looked_at = 0.0
-
     def _watch(self, tree: ProcessTree) -> Outcome | None:
-        """Returns why the command must be ended, or None once it has exited."""
+        """Watch the command. Returns why it must be ended, or None once it has exited."""
         while tree.exit_code is None:
-            if self._stops.warnings or time.monotonic() - self._looked_at >= _LOOK_SECONDS:
+            # DeepSpeed's launcher will not say which rank has failed, so each is looked at as it starts.
+            has_news = self._stops.warnings or self._log.launchers.spawned != self._spawned_at_last_look
+            if has_news or time.monotonic() - self._looked_at >= _LOOK_SECONDS:
                 self._look(tree)
             tree.relay()
             self._ranks.note_deaths()
+            self._aftermath.note_output(self._output.heard_at, self._members)
             if self._stops.received:
                 tree.pass_on(self._stops.received[0], self._options.grace, self._is_urgent)
                 return Outcome("signal")
@@ -115,20 +136,22 @@ class Attempt:
         return None
 
     def _look(self, tree: ProcessTree) -> None:
-        self._looked_at = time.monotonic()
-        members = tree.members()
+        self._looked_at, self._spawned_at_last_look = time.monotonic(), self._log.launchers.spawned
+        self._members = members = tree.members()
         self._ranks.refresh(members)
         self._roll.update(members)
-        with contextlib.suppress(psutil.Error):
-            self._has_tee = self._has_tee or any(process.name() == "tee" for process in members)
-        self._evidence.look(self.step)
+        self._evidence.look_for_oom_kills()
+        # A launcher can end a rank in the middle of a build, when another rank fails.
+        if self.step == self._step_at_last_look:
+            tree.build_locks.look(members)
+        self._step_at_last_look = self.step
         while self._stops.warnings:
             self._preemption.add(self._stops.warnings.pop(0), self.step)
         lag = 2 * self._plan.pulse_seconds if self.is_guarded else 0.0
         self._preemption.deliver(members, self._ranks.processes, self.step, lag)
 
-    def _see_off(self, tree: ProcessTree) -> None:
-        """The command has exited, but its ranks may not have."""
+    def _wait_for_remaining_ranks(self, tree: ProcessTree) -> None:
+        """Note the ranks that have outlived the command, and let them finish handling a warning."""
         self._ranks.note_deaths()
         self._look(tree)
         self._has_outlived_launcher = any(map(is_running, self._ranks.processes))
@@ -137,12 +160,30 @@ class Attempt:
         while self._preemption.is_being_handled() and time.monotonic() < deadline and not self._is_urgent():
             tree.relay()
 
+    def _find_hidden_failure(self, tree: ProcessTree) -> bool:
+        """Whether a rank has failed. Asked before the leftovers are ended, as they may then print errors."""
+        tree.drain()
+        self._catch_up(is_last=True)
+        wrapped = is_wrapped(self._options.command, tree.leader_name)
+        return bool(error_files(self._plan.heartbeat_dir)) or shows_failure(
+            self._log, self._aftermath, wrapped
+        )
+
+    def _look_into_stall(self, outcome: Outcome, tree: ProcessTree) -> None:
+        # Ranks on other nodes can wait for a dead one until the stall timeout.
+        if (crash := self._find_crash(None)).is_certain:
+            outcome.crash, outcome.message = crash, f"{describe(crash)}\n{outcome.message}"
+        elif outcome.stack is None and self._clock.phase == "start-up":
+            self._stacks = abort_for_stacks(tree, self._ranks.processes, self._log)
+
     def _is_urgent(self) -> bool:
         return len(self._stops.received) > 1
 
     def _catch_up(self, is_last: bool = False) -> None:
+        self._output.pause(is_last)
         with contextlib.suppress(OSError):  # training can go on while the run directory cannot be read
-            self._clock.tick(is_last)
+            self._clock.tick(self._members, is_last)
+        self._aftermath.note_step(self._clock.stepped_after)
         if not self.is_guarded:
             self._output.record(is_last)
 
@@ -155,7 +196,7 @@ class Attempt:
     def _explain(self, outcome: Outcome | None, exit_code: int | None) -> Outcome:
         if self._stops.received:
             return Outcome("signal")
-        if outcome is None and exit_code == 0 and not self._has_pipe_hidden_a_failure():
+        if outcome is None and exit_code == 0 and not self._has_hidden_failure:
             # A diverged run that ran out of steps before we could end it has not succeeded.
             return self._divergence() or self._departure(has_failed=False) or self._unless_cut_short()
         stop = self._history.attempt_stop
@@ -164,27 +205,28 @@ class Attempt:
                 stop.reason, stop.message.partition("\n")[0] if stop.reason != "config" else stop.message
             )
         if outcome:
-            # Ranks on other nodes can wait for a dead one until the stall timeout.
-            if outcome.ending == "stall" and (crash := explain(self._evidence.gather(None))).is_certain:
-                outcome.message = f"{crash.message}\n{outcome.message}"
+            if self._stacks is not None and (stack := most_telling(self._stacks, self._log)):
+                outcome.stalled_rank, outcome.stack = stack.rank, str(stack)
             return outcome
-        log = self._output.log
-        if log.failure in ("config", "nonfinite"):
-            return Outcome(log.failure, log.failure_message)
-        return self._divergence() or self._departure(has_failed=True) or self._crash(exit_code or None)
+        return (
+            self._refusal()
+            or self._divergence()
+            or self._departure(has_failed=True)
+            or self._outcome_of(self._find_crash(exit_code or None))
+        )
+
+    def _refusal(self) -> Outcome | None:
+        """Return the outcome if the guard or DeepSpeed refused the config, or gave up on NaN or inf."""
+        errors = [*recorded_errors(self._plan.heartbeat_dir), *self._aftermath.last_errors()]
+        for raised in (raised for error in errors for raised in error.chain):
+            if raised.is_nonfinite or raised.is_config_error:
+                message = raised.first_line[:_MAX_ERROR_CHARACTERS]
+                return Outcome("nonfinite" if raised.is_nonfinite else "config", message)
+        return None
 
     def _is_complete(self) -> bool:
         total = self._history.total_steps if self.is_guarded else None
-        return self.step >= total if total else self._output.log.is_complete
-
-    def _has_pipe_hidden_a_failure(self) -> bool:
-        """Without `pipefail`, `train | tee log` exits with tee's status."""
-        log = self._output.log
-        if not self._has_tee or not (log.launcher_exit or log.failure) or self._is_complete():
-            return False
-        # A traceback without a rank may only have been logged, unless the steps broke off with it.
-        has_broken_off = log.status(self._options.max_nonfinite).total_steps and not log.may_be_complete
-        return bool(has_broken_off) or explain(self._evidence.gather(None)).is_certain
+        return self.step >= total if total else self._log.progress.is_complete
 
     def _departure(self, has_failed: bool) -> Outcome | None:
         number = self._preemption.reason_to_leave(self.step, self._is_complete(), has_failed)
@@ -194,14 +236,15 @@ class Attempt:
         return Outcome("signal", message, warning=number)
 
     def _unless_cut_short(self) -> Outcome:
-        """The command has exited with 0, as `deepspeed` also does after some failures."""
-        if self._has_outlived_launcher or self._runner.has_open_launch:
-            return Outcome("crash", _LOST_LAUNCHER)
-        if self._runner.hides_exit_codes and explain(self._evidence.gather(None)).is_certain:
-            return self._crash(None)
+        """Return the outcome of a status of 0, which `deepspeed` also gives when its launcher is killed."""
+        if self._has_outlived_launcher or self._log.launchers.has_open_launch:
+            return self._outcome_of(Crash(Cause.LOST_LAUNCHER, Process("launcher")))
         return Outcome("finished")
 
-    def _crash(self, exit_code: int | None) -> Outcome:
-        crash = explain(self._evidence.gather(exit_code))
-        message = with_fit_command(crash.message, self._options.command, self._history.summary)
-        return Outcome("crash", message, mistake=crash.mistake)
+    def _find_crash(self, exit_code: int | None) -> Crash:
+        return explain(self._evidence.gather(exit_code, self._aftermath.stepped_at))
+
+    def _outcome_of(self, crash: Crash) -> Outcome:
+        start = self._history.summary.main.start
+        hint = fit_hint(crash, self._options.command, start.world_size if start else None)
+        return Outcome("crash", describe(crash), crash=crash, hint=hint, mistake=mistake_of(crash))

@@ -36,6 +36,7 @@ def command_environment(options: Options, attempt: int, plan: Plan) -> Iterator[
     ours = {RUN_DIR_VARIABLE: str(options.run_dir), ATTEMPT_VARIABLE: str(attempt), PLAN_VARIABLE: text}
     environment = {
         "PYTHONUNBUFFERED": "1",  # or a pipe would hold steps back until they looked like a stall
+        "PYTHONFAULTHANDLER": "1",  # it acts only on a fatal signal, and then prints the stack
         **os.environ,
         **ours,
         PACKED_VARIABLE: pack(ours),
@@ -52,7 +53,7 @@ def command_environment(options: Options, attempt: int, plan: Plan) -> Iterator[
 
 
 def remove_saved_plans(directories: Iterable[Path]) -> None:
-    """Accelerate appends its environment to `.deepspeed_env`, from where a plan would reach later runs."""
+    """Take our variables out of `.deepspeed_env`. Accelerate saves them there for later runs."""
     for path in map(_exports_file_in, directories):
         with contextlib.suppress(OSError):
             lines = path.read_bytes().splitlines(keepends=True)
@@ -62,7 +63,7 @@ def remove_saved_plans(directories: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def _exports_file(variables: Mapping[str, str]) -> Iterator[str]:
-    """The user's `.deepspeed_env` and these, for unguarded scripts. In memory, as it may hold secrets."""
+    """Yield a file with the user's `.deepspeed_env` and these variables, in memory as it may hold secrets."""
     theirs = [path for path in map(_exports_file_in, (Path.home(), Path())) if path.is_file()]
     lines = [line for path in theirs for line in path.read_bytes().splitlines()]
     lines += [_line(name, value) for name, value in variables.items() if _NEEDS_NO_QUOTES.fullmatch(value)]
@@ -76,7 +77,7 @@ def _exports_file_in(directory: Path) -> Path:
 
 
 def _saved_with(line: bytes) -> list[bytes]:
-    """If the line holds our packed variables: itself, and the lines that hold them one by one."""
+    """Return the line if it holds our packed variables, and the lines that hold them one by one."""
     name, _, value = os.fsdecode(line).strip().partition("=")
     variables = unpack({name: value})
     return [line, *(_line(*variable) + b"\n" for variable in variables.items())] if variables else []

@@ -1,23 +1,24 @@
-"""The `ds-guard fit` command for a job that ran out of memory."""
+"""Suggests the `ds-guard fit` command for a job that ran out of memory."""
 
 from __future__ import annotations
 
-import re
 import shlex
+import signal
 from collections.abc import Sequence
 
-from ds_guard.events.summary import RunSummary
+from ds_guard.events.redaction import redact_text
+from ds_guard.ops.supervisor.crashes.causes import Cause
+from ds_guard.ops.supervisor.crashes.crash import Crash
 
-_OUT_OF_MEMORY = re.compile(r"out of GPU memory|host memory")
 
-
-def with_fit_command(message: str, command: Sequence[str], summary: RunSummary) -> str:
-    """Any other message stays as it is."""
-    if not _OUT_OF_MEMORY.search("\n".join(message.splitlines()[:2])):
-        return message
-    words = ["ds-guard", "fit", "--command", shlex.join(command)]
-    if start := summary.main.start:
-        words += ["--world-size", str(start.world_size)]
-    card = re.search(r"([\d.]+) GiB in all", message)
-    words += ["--gpu-memory", card[1]] if card else ["--gpu", "local"]
-    return f"{message}\nto see what would fit: {shlex.join(words)}"
+def fit_hint(crash: Crash, command: Sequence[str], world_size: int | None) -> str:
+    """Return a line for the terminal, or an empty one if memory cannot have been the cause."""
+    if crash.cause not in (Cause.GPU_MEMORY, Cause.HOST_MEMORY) and crash.fatal_signal is not signal.SIGKILL:
+        return ""
+    # Before the second round of quotes, which would hide a secret from the patterns.
+    words = ["ds-guard", "fit", "--command", redact_text(shlex.join(command))]
+    words += ["--world-size", str(world_size)] if world_size else []
+    memory = crash.gpu_memory
+    size, _, unit = ((memory and memory.total) or "").partition(" ")
+    words += ["--gpu-memory", size] if unit == "GiB" else ["--gpu", "local"]
+    return f"to see what would fit: {shlex.join(words)}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from ds_guard.ops.supervisor.crashes.crash import Crash
+
 Ending = Literal["finished", "nonfinite", "diverged", "crash", "stall", "config", "signal"]
 
 
@@ -14,6 +16,10 @@ class Outcome:
     message: str = ""
     """The rank and the cause in the first line, then advice and details."""
     exit_code: int | None = None
+    crash: Crash | None = None
+    """Set for every crash, and for a stall in which the ranks waited for one that had crashed."""
+    hint: str = ""
+    """A further line for the terminal. It holds the command line, so it must never be stored."""
     stalled_rank: int | None = None
     stack: str | None = None
     mistake: str | None = None

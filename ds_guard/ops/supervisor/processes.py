@@ -17,6 +17,7 @@ import psutil
 
 from ds_guard.errors import UsageError
 from ds_guard.liveness.plan import ProcessId
+from ds_guard.ops.supervisor.build_locks import BuildLocks
 from ds_guard.ops.supervisor.launchers import launcher_of
 
 POLL_SECONDS = 0.1
@@ -24,7 +25,7 @@ _CENSUS_SECONDS = 1.0
 KILL_SECONDS = 60.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+PREEMPTION_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 Listener = Callable[[int, bytes], None]
 """Called with 1 or 2, for the stream, and what the command wrote to it."""
@@ -44,7 +45,7 @@ class StopRequests:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             numbers.append(signal.SIGHUP)
         previous = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in numbers}
-        for warning in WARNINGS:
+        for warning in PREEMPTION_SIGNALS:
             previous[warning] = signal.signal(warning, lambda number, _: self.warnings.append(number))
         try:
             yield
@@ -59,13 +60,17 @@ class StopRequests:
 
 
 class ProcessTree:
-    """torchrun puts each worker in a session of its own, so a process group would not hold them.
+    """Starts a command, relays its output, and ends all of its processes.
 
-    On Linux, orphans become this process's children and so stay in sight. Elsewhere a process is
-    remembered from the first census that sees it.
+    torchrun puts each worker in a session of its own, so a process group would not hold them. On Linux,
+    orphans become this process's children and so stay in sight. Elsewhere a process is remembered from the
+    first census that sees it.
     """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], listener: Listener) -> None:
+        self.build_locks = BuildLocks()
+        self.leader_name = ""
+        """The program that the command's own process ran last. A shell can replace itself with another."""
         self._listener = listener
         self._strangers = set(psutil.Process().children(recursive=True))
         self._members: set[psutil.Process] = set()
@@ -90,6 +95,9 @@ class ProcessTree:
 
     @property
     def exit_code(self) -> int | None:
+        if self._leader.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                self.leader_name = psutil.Process(self._leader.pid).name()
         return self._leader.poll()
 
     def relay(self, seconds: float = POLL_SECONDS) -> None:
@@ -99,6 +107,12 @@ class ProcessTree:
             self._relay_once(left)
         if time.monotonic() - self._census_at > _CENSUS_SECONDS:
             self.members()
+
+    def drain(self) -> None:
+        """Pass on the output that is waiting."""
+        deadline = time.monotonic() + 1
+        while self._relay_once(0) and time.monotonic() < deadline:
+            pass
 
     def members(self) -> list[psutil.Process]:
         self._census_at = time.monotonic()
@@ -113,6 +127,7 @@ class ProcessTree:
     def pass_on(self, number: int, grace: float, is_urgent: Callable[[], bool]) -> None:
         """Deliver a signal as a terminal would, and give the command time to save and leave."""
         deadline = time.monotonic() + grace
+        self.build_locks.look(self.members())
         if self.exit_code is None:
             with contextlib.suppress(OSError):
                 os.killpg(self._leader.pid, number)
@@ -122,19 +137,22 @@ class ProcessTree:
 
     def end(self, grace: float, is_urgent: Callable[[], bool] = lambda: False) -> list[int]:
         """Terminate whatever is left, then kill it. Returns the pids that outlived even that."""
-        send(self.members(), signal.SIGTERM, signal.SIGCONT)
+        self._send_to(self.members(), signal.SIGTERM, signal.SIGCONT)
         deadline = time.monotonic() + grace
         while self.members() and time.monotonic() < deadline and not is_urgent():
             self.relay()
         deadline = time.monotonic() + KILL_SECONDS
         while (survivors := self.members()) and time.monotonic() < deadline:
-            send(survivors, signal.SIGKILL)
+            self._send_to(survivors, signal.SIGKILL)
             self.relay()
-        deadline = time.monotonic() + 1
-        while self._relay_once(0) and time.monotonic() < deadline:
-            pass
+        self.build_locks.remove_abandoned(survivors)
+        self.drain()
         self._release()
         return [process.pid for process in survivors]
+
+    def _send_to(self, processes: Sequence[psutil.Process], *numbers: int) -> None:
+        self.build_locks.look(processes)
+        send(processes, *numbers)
 
     def _group_is_alive(self) -> bool:
         for process in self.members():
@@ -184,7 +202,7 @@ def _prepare_child(command: Sequence[str]) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     # A scheduler may warn every process, which would kill a launcher. No other command starts like this,
     # because a shell cannot trap an ignored signal, and Lightning would set no handler for one.
-    for number in WARNINGS if launcher_of(command) else ():
+    for number in PREEMPTION_SIGNALS if launcher_of(command) else ():
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -193,13 +211,19 @@ def identify(process: psutil.Process) -> ProcessId:
 
 
 def is_running(process: psutil.Process) -> bool:
-    """A killed process shows as a zombie while its other threads still hold its files and devices."""
+    """Whether it may hold files and devices. A killed process is a zombie while its threads still do."""
     try:
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
         )
     except psutil.Error:
         return False
+
+
+def is_python(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return os.path.basename(process.exe()).startswith("python")
+    return False
 
 
 def send(processes: Sequence[psutil.Process], *numbers: int) -> None:
@@ -210,7 +234,7 @@ def send(processes: Sequence[psutil.Process], *numbers: int) -> None:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    """A closed terminal or a full disk is no reason to end the run."""
+    """Write as much as can be written. A closed terminal or a full disk is no reason to end the run."""
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(descriptor, data) :]

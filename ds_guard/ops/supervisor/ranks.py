@@ -30,7 +30,7 @@ class Death(NamedTuple):
 
 
 class LocalRanks:
-    """A rank is a process to which a launcher gave a rank's variables, so this needs no guard in it."""
+    """Follows the processes to which a launcher gave a rank's variables. It needs no guard in them."""
 
     def __init__(self) -> None:
         self.processes: dict[psutil.Process, int] = {}

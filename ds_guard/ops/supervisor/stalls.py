@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import signal
 import tempfile
@@ -21,24 +22,33 @@ _PROBE_BYTES = 2**16
 
 
 class Heartbeats:
-    """Those of one attempt."""
+    """Reads the heartbeats of one attempt."""
 
     def __init__(self, directory: Path, pulse_seconds: float) -> None:
         self._reader = HeartbeatReader(directory, pulse_seconds)
         self.beats = self._reader.beats
         self.highest_step = 0
+        self.has_stepped = self.has_moved_data = False
+        """Whether any rank has done so between the last two readings."""
         self._directory = directory
         self._seen_running: set[int] = set()
 
     def refresh(self) -> bool:
-        """Whether any rank has got on since the last call."""
-        before = list(map(_position, self.beats.values()))
+        """Read the heartbeats. Returns whether any rank has got on since the last call."""
+        before = dict(self.beats)
         self._reader.read_all()
         self.highest_step = max([self.highest_step, *(beat.step for beat in self.beats.values())])
-        return before != list(map(_position, self.beats.values()))
+
+        def has_changed(*fields: str) -> bool:
+            read = operator.attrgetter("pid", *fields)
+            return list(map(read, before.values())) != list(map(read, self.beats.values()))
+
+        self.has_stepped = has_changed("step") and any(beat.step for beat in self.beats.values())
+        self.has_moved_data = has_changed("transfers")
+        return has_changed("marks", "phase")
 
     def all_are_silent(self) -> bool:
-        """Also where there are none."""
+        """Whether no rank writes a heartbeat, or none has ever written one."""
         return len(self._reader.silent_ranks()) == len(self.beats)
 
     def may_be_unwritten(self) -> bool:
@@ -60,13 +70,13 @@ class Heartbeats:
                 self.highest_step = max(self.highest_step, step)
 
     def phase(self) -> Phase:
-        """One rank's slow phase keeps the others waiting, so it holds for all."""
+        """Return the run's phase. One rank's slow phase keeps the others waiting, so it holds for all."""
         phases = [beat.phase for beat in self.beats.values() if not self._has_exited(beat)]
         # With no rank left, torchrun is starting new ones or the command has other work to do.
         return next((phase for phase in phases if phase != "training"), "training" if phases else "start-up")
 
     def explain(self, tree: ProcessTree) -> Diagnosis:
-        """Why the run stands still. The attempt is about to be ended, so a stopped rank may be continued."""
+        """Say why the run stands still. The attempt is about to end, so a stopped rank may be continued."""
         silent = self._reader.silent_ranks()
         diagnosis = diagnose(self.beats, silent)
         if (first := diagnosis.shown_ranks[0]) in silent and first not in diagnosis.stacks:
@@ -93,7 +103,3 @@ class Heartbeats:
             has_begun = bool((answer := rank.answer()) and answer.stack)
             tree.relay()
         return rank.answer()
-
-
-def _position(beat: Heartbeat) -> tuple[object, ...]:
-    return beat.pid, beat.marks, beat.phase

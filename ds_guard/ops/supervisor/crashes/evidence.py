@@ -1,22 +1,21 @@
-"""Keeps what would explain a crash. Nothing is parsed while the run is healthy."""
+"""Gathers what would explain a crash: the output, the ranks' own records, and the order of their deaths."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import time
-from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 from ds_guard.liveness.plan import RankError
-from ds_guard.logs.printed import read_printed, read_traceback
+from ds_guard.logs.errors import Error
+from ds_guard.logs.reader import LogReader
 from ds_guard.ops.supervisor.crashes.blame import Evidence
 from ds_guard.ops.supervisor.distant import read_heartbeats
 from ds_guard.ops.supervisor.ranks import Death, LocalRanks
 
-_MAX_KEPT_BYTES = 8 * 2**20
-_BYTES_TO_KEEP_A_PIECE = 150
-# A step is seen some seconds after it was taken. An error from longer before it did not end the run.
+# Other ranks can take a further step after one has failed. An error from longer before did not end the run.
 _STEP_LAG_SECONDS = 10.0
 # The kernel counts the whole machine's kills, so only a recent one can be this crash's.
 _OOM_KILL_SECONDS = 120.0
@@ -24,61 +23,64 @@ _VMSTAT = Path("/proc/vmstat")
 
 
 class EvidenceKeeper:
-    def __init__(self, directory: Path, ranks: LocalRanks) -> None:
+    def __init__(self, directory: Path, ranks: LocalRanks, log: LogReader) -> None:
         self._directory = directory
         self._ranks = ranks
-        self._output: deque[tuple[float, int, bytes]] = deque()
-        self._kept_bytes = 0
-        self._step = 0
-        self._since = 0.0
+        self._log = log
         self._oom_kills = _count_oom_kills()
         self._oom_kill_at = 0.0
 
-    def hear(self, stream: int, data: bytes) -> None:
-        output, now = self._output, time.time()
-        output.append((now, stream, data))
-        self._kept_bytes += len(data) + _BYTES_TO_KEEP_A_PIECE
-        while self._kept_bytes > _MAX_KEPT_BYTES or output[0][0] < min(self._since, now):
-            self._kept_bytes -= len(output.popleft()[2]) + _BYTES_TO_KEEP_A_PIECE
+    def look_for_oom_kills(self) -> None:
+        if (count := _count_oom_kills()) > self._oom_kills:
+            self._oom_kills, self._oom_kill_at = count, time.time()
 
-    def look(self, step: int) -> None:
-        if step != self._step:
-            self._step, self._since = step, time.time() - _STEP_LAG_SECONDS
-        self._look_for_oom_kills()
+    def gather(self, exit_code: int | None, stepped_at: float) -> Evidence:
+        """Return what has happened since shortly before the job last took a step, which is 0 if never."""
+        self.look_for_oom_kills()
+        since, launchers = stepped_at - _STEP_LAG_SECONDS, self._log.launchers
+        printed = [error for error in self._log.tracebacks.errors if error.heard.time >= since]
+        slurm_says_oom = launchers.oom_kill is not None and launchers.oom_kill.time >= since
+        return Evidence(
+            errors=[*recorded_errors(self._directory), *printed],
+            exits=[one for one in launchers.exits if one.heard.time >= since],
+            exit_code=exit_code,
+            ranks={*self._ranks.expected, *(beat.rank for beat in read_heartbeats(self._directory))},
+            deaths=self._deaths(since, has_stepped=bool(stepped_at or self._log.progress.steps_taken)),
+            blameless_pids=set(launchers.blameless_pids),
+            has_launcher=bool(self._ranks.processes),
+            has_oom_kill=slurm_says_oom or self._oom_kill_at > max(since, time.time() - _OOM_KILL_SECONDS),
+        )
 
-    def gather(self, exit_code: int | None) -> Evidence:
-        self._look_for_oom_kills()
-        printed = read_printed(self._text())
-        printed.has_oom_kill |= self._oom_kill_at > max(self._since, time.time() - _OOM_KILL_SECONDS)
-        recorded = [error for one in self._recorded() for error in read_traceback(one.traceback, one.rank)]
-        printed.errors[:0] = recorded
-        ranks = {*self._ranks.expected, *(beat.rank for beat in read_heartbeats(self._directory))}
-        return Evidence(printed, exit_code, ranks, self._deaths(), has_launcher=bool(self._ranks.processes))
-
-    def _deaths(self) -> list[Death]:
-        deaths = [death for death in self._ranks.deaths if death.time >= self._since]
+    def _deaths(self, since: float, has_stepped: bool) -> list[Death]:
+        deaths = [death for death in self._ranks.deaths if death.time >= since]
         unseen = self._ranks.expected - set(self._ranks.processes.values())
-        if self._step or not unseen:
+        if has_stepped or not unseen:
             return deaths
         # They ended before the first look, in an order that is unknown.
         return [Death(min(unseen), None, 0.0), *deaths] if len(unseen) == 1 else []
 
-    def _text(self) -> str:
-        recent = [(stream, data) for heard, stream, data in self._output if heard >= self._since]
-        streams = (b"".join(data for stream, data in recent if stream == wanted) for wanted in (1, 2))
-        return b"\n".join(streams).decode(errors="replace")
 
-    def _recorded(self) -> list[RankError]:
-        errors = []
-        with contextlib.suppress(OSError):
-            for path in self._directory.glob("*.error"):
-                with contextlib.suppress(OSError, ValueError):
-                    errors.append(RankError.model_validate_json(path.read_bytes()))
-        return sorted((error for error in errors if error.time >= self._since), key=lambda error: error.time)
+def error_files(directory: Path) -> list[Path]:
+    """Return the files in which guarded ranks have left their uncaught exceptions."""
+    with contextlib.suppress(OSError):
+        return list(directory.glob("*.error"))
+    return []
 
-    def _look_for_oom_kills(self) -> None:
-        if (count := _count_oom_kills()) > self._oom_kills:
-            self._oom_kills, self._oom_kill_at = count, time.time()
+
+def recorded_errors(directory: Path) -> list[Error]:
+    """Return the guarded ranks' uncaught exceptions, earliest first."""
+    records = []
+    for path in error_files(directory):
+        with contextlib.suppress(OSError, ValueError):  # a full disk can leave it empty
+            records.append(RankError.model_validate_json(path.read_bytes()))
+    return [error for record in sorted(records, key=lambda one: one.time) for error in _read(record)]
+
+
+def _read(record: RankError) -> list[Error]:
+    log = LogReader()
+    # Under a label, every line of a message is known to belong to it.
+    log.feed("".join(f"[rank0]: {line}\n" for line in record.traceback.splitlines()).encode(errors="replace"))
+    return [replace(error, rank=record.rank, is_fatal=True) for error in log.tracebacks.errors]
 
 
 def _count_oom_kills() -> int:

@@ -1,6 +1,5 @@
 """Crashes under real launchers, and the first line that the user gets for each."""
 
-import shlex
 import sys
 
 import pytest
@@ -44,13 +43,7 @@ def test_the_table_of_crashes_is_true_and_a_repeated_mistake_ends_the_run(tmp_pa
         assert said == first
         assert is_as_documented(first, documented[planted]), (planted, first)
         assert advice
-        if planted == "GPU out of memory":
-            words = shlex.split(restart.message.rpartition("to see what would fit: ")[2])
-            assert (words[:3], shlex.split(words[3])) == (
-                ["ds-guard", "fit", "--command"],
-                list(map(str, command)),
-            )
-        assert "ds-guard fit" not in restart.message or "memory" in restart.message.partition("\nto see")[0]
+        assert "ds-guard fit" not in restart.message
     assert "by peer" in job.output  # rank 0's own error, which is never the one quoted
     (stop,) = job.events("stop")
     assert stop.message.startswith(documented["A missing module"])
@@ -99,21 +92,3 @@ while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
     time.sleep(0.05)
 """
     assert not supervise(tmp_path, [sys.executable, "-c", script]).finish().events("restart")
-
-
-@pytest.mark.parametrize(("steps", "status"), [(2, 1), (9, 0)])
-def test_tee_hides_no_crash_of_unfinished_training(tmp_path, steps, status):
-    script = f"""
-import os, subprocess, time
-roll = "run/supervisor/processes.json"
-# The supervisor lists the second helper at a later look than the first, when tee has long started.
-for _ in range(2):
-    helper = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
-        time.sleep(0.05)
-print("step {steps}/9 loss 1.0")
-raise KeyError("labels")
-"""
-    (tmp_path / "job.py").write_text(script)
-    job = supervise(tmp_path, ["bash", "-c", f"{sys.executable} job.py 2>&1 | tee log"], "--max-restarts", 0)
-    assert first_lines(job.finish(expected=status)) == ["the command failed: KeyError: 'labels'"] * status

@@ -3,18 +3,23 @@
 import contextlib
 import os
 import random
+import shlex
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.logs.deepspeed_runner import RunnerLog
-from ds_guard.logs.printed import read_printed
+from ds_guard.logs.reader import LogReader
 from ds_guard.ops.supervisor.crashes import evidence
-from ds_guard.ops.supervisor.crashes.blame import Evidence, explain, is_same_mistake
+from ds_guard.ops.supervisor.crashes.blame import Evidence, explain, is_same_mistake, mistake_of
+from ds_guard.ops.supervisor.crashes.causes import Cause
+from ds_guard.ops.supervisor.crashes.wording import describe
+from ds_guard.ops.supervisor.fit_command import fit_hint
 from ds_guard.ops.supervisor.ranks import Death, LocalRanks
+from tests.support.logs import read, traceback
 
 SITE = "/venv/lib/python3.11/site-packages"
 ENGINE = f"{SITE}/deepspeed/runtime/engine.py"
@@ -27,15 +32,15 @@ WATCHDOG = (
 ECHO = "torch.distributed.DistBackendError: NCCL error: ncclRemoteError: remote process exited"
 
 
-def traceback(error, *frames, label=""):
-    lines = ["Traceback (most recent call last):"]
-    for file, function in [("train.py", "<module>"), *frames]:
-        lines += [f'  File "{file}", line 7, in {function}', "    work()"]
-    return "".join(f"{label}{line}\n" for line in [*lines, *error.splitlines()])
+def crash_in(text, exit_code=1, **known):
+    log = read(f"{text}\n")
+    launchers = log.launchers
+    known |= {"blameless_pids": set(launchers.blameless_pids), "has_oom_kill": bool(launchers.oom_kill)}
+    return explain(Evidence(list(log.tracebacks.errors), list(launchers.exits), exit_code, **known))
 
 
 def first_line(text, exit_code=1, **known):
-    return explain(Evidence(read_printed(text), exit_code, **known)).message.partition("\n")[0]
+    return describe(crash_in(text, exit_code, **known)).partition("\n")[0]
 
 
 @pytest.mark.parametrize(
@@ -128,10 +133,10 @@ def test_a_rank_that_leaves_early_with_success_is_the_cause():
 def test_a_kill_is_put_down_to_host_memory_when_the_kernel_counts_one(tmp_path, monkeypatch):
     monkeypatch.setattr(evidence, "_VMSTAT", counters := tmp_path / "vmstat")
     counters.write_text("pgfault 9\noom_kill 3\n")
-    keeper = evidence.EvidenceKeeper(tmp_path, ranks := LocalRanks())
-    assert "perhaps for host memory" in explain(keeper.gather(-9)).message
+    keeper = evidence.EvidenceKeeper(tmp_path, ranks := LocalRanks(), LogReader())
+    assert "perhaps for host memory" in describe(explain(keeper.gather(-9, stepped_at=0)))
     counters.write_text("pgfault 9\noom_kill 4\n")
-    assert "because host memory ran out" in explain(keeper.gather(-9)).message
+    assert "because host memory ran out" in describe(explain(keeper.gather(-9, stepped_at=0)))
     ranks.close()
 
 
@@ -143,9 +148,9 @@ def test_a_mistake_is_recognised_when_ranks_print_into_each_others_lines(ranks):
         turns, left = list(range(ranks)) * len(writes), [iter(writes) for _ in range(ranks)]
         random.Random(seed).shuffle(turns)
         text = "".join(next(left[rank]) for rank in turns)
-        crash = explain(Evidence(read_printed(text), 1))
-        assert "failed: ModuleNotFoundError" in crash.message, text
-        assert is_same_mistake(crash.mistake, "ModuleNotFoundError: No module named 'flash_atn'"), text
+        crash = crash_in(text)
+        assert "failed: ModuleNotFoundError" in describe(crash), text
+        assert is_same_mistake(mistake_of(crash), "ModuleNotFoundError: No module named 'flash_atn'"), text
 
 
 @pytest.mark.parametrize("piece", [1, 7, 4096])
@@ -159,10 +164,7 @@ def test_a_mistake_is_recognised_when_ranks_print_into_each_others_lines(ranks):
 )
 def test_a_launch_is_open_until_a_launcher_reports_its_end(piece, last_line, is_open):
     text = "[INFO] [runner.py:618:main] cmd = pdsh -w a python -u -m deepspeed.launcher.launch train.py\n"
-    data, log = f"{text}step 8\r{last_line}\n".encode(), RunnerLog()
-    for start in range(0, len(data), piece):
-        log.hear(data[start : start + piece])
-    assert log.has_open_launch == is_open
+    assert read(f"{text}step 8\r{last_line}\n", piece).launchers.has_open_launch == is_open
 
 
 LINES = [
@@ -181,7 +183,7 @@ LINES = [
 
 @given(st.lists(st.sampled_from(LINES) | st.text(max_size=8), max_size=30), st.integers(-64, 255) | st.none())
 def test_any_output_gets_a_cause_and_advice(lines, code):
-    assert len(explain(Evidence(read_printed("\n".join(lines)), code, {0, 1})).message.splitlines()) >= 2
+    assert len(describe(crash_in("\n".join(lines), code, ranks={0, 1})).splitlines()) >= 2
 
 
 def test_a_peers_echo_is_not_quoted_when_the_cause_was_ended_before_it_spoke():
@@ -206,3 +208,185 @@ def test_the_cause_is_found_inside_an_exception_group():
     assert first_line("".join(f"[rank1]: {line}\n" for line in lines)).startswith(
         "rank 1 found the disk full"
     )
+
+
+def chained(*errors):
+    joint = "\nThe above exception was the direct cause of the following exception:\n\n"
+    return joint.join(map(traceback, errors))
+
+
+def in_a_worker(error):
+    name = error.partition(":")[0].rpartition(".")[2]
+    return f"RuntimeError: Caught {name} in DataLoader worker process 0.\nOriginal {traceback(error)}"
+
+
+NETWORK_ERRORS = [
+    "ConnectionResetError: [Errno 104] Connection reset by peer",
+    "TimeoutError: timed out",
+    "socket.gaierror: [Errno -2] Name or service not known",
+    "ssl.SSLEOFError: EOF occurred in violation of protocol",
+    "http.client.IncompleteRead: IncompleteRead(10 bytes read, 20 more expected)",
+    "requests.exceptions.ChunkedEncodingError: the stream broke",
+    "urllib3.exceptions.ProtocolError: Response ended prematurely",
+    "httpx.ReadError",
+    "aiohttp.client_exceptions.ClientPayloadError: Response payload is not completed",
+    "botocore.exceptions.ClientError: An error occurred (SlowDown) when calling the PutObject operation",
+    "google.api_core.exceptions.ServiceUnavailable: 503",
+    "grpc._channel._InactiveRpcError: <_InactiveRpcError of RPC that terminated",
+    "huggingface_hub.errors.HfHubHTTPError: 504 for the url",
+    "wandb.errors.errors.CommError: Run initialization has not finished",
+    "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients",
+    "OSError: We couldn't connect to the hub to load the files",
+    "RuntimeError: the download failed: [Errno 111] Connection refused",
+]
+
+
+@pytest.mark.parametrize("error", NETWORK_ERRORS)
+def test_a_network_error_is_transient_however_it_is_wrapped(error):
+    for text in (traceback(error), chained(error, "ValueError: no data"), traceback(in_a_worker(error))):
+        crash = crash_in(text)
+        assert (crash.cause, crash.is_transient) == (Cause.NETWORK, True), text
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "is_transient"),
+    [
+        ("OSError: [Errno 98] Address already in use", Cause.BUSY_PORT, True),
+        ("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable", Cause.BUSY_GPU, True),
+        ("RuntimeError: CUDA error: unspecified launch failure", Cause.LOST_GPU, True),
+        ("RuntimeError: Timed out waiting 20ms for recv operation", Cause.COLLECTIVE_TIMEOUT, True),
+        (ECHO, Cause.LOST_PEER, True),
+        ("RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly", Cause.LOST_WORKER, True),
+        ("concurrent.futures.process.BrokenProcessPool: A process was terminated", Cause.LOST_WORKER, True),
+        (OUT_OF_MEMORY, Cause.GPU_MEMORY, False),
+        ("numpy._core._exceptions._ArrayMemoryError: Unable to allocate 9 TiB", Cause.HOST_MEMORY, False),
+        ("OSError: [Errno 28] No space left on device", Cause.DISK_FULL, False),
+        (in_a_worker("KeyError: 'text'"), Cause.WORKER_EXCEPTION, False),
+        ("KeyError: 'timeout'", Cause.EXCEPTION, False),
+        ("ValueError: connection must be one of 'dense' and 'residual'", Cause.EXCEPTION, False),
+        ("AttributeError: 'Network' object has no attribute 'socket'", Cause.EXCEPTION, False),
+        ("ModuleNotFoundError: No module named 'requests'", Cause.MISTAKE, False),
+        ("ImportError: libcudart.so.12: cannot open shared object file: No such file", Cause.MISTAKE, False),
+    ],
+)
+def test_causes(error, cause, is_transient):
+    crash = crash_in(traceback(error))
+    assert (crash.cause, crash.is_transient) == (cause, is_transient)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("RuntimeError: rank 3 is on cuda:3", "RuntimeError: rank 12 is on cuda:4"),
+        ("RuntimeError: worker (pid 411) failed", "RuntimeError: worker (pid 9) failed"),
+        (
+            "TypeError: cannot pickle <A object at 0x7f31c0a4d120>",
+            "TypeError: cannot pickle <A object at 0x7e00aa01>",
+        ),
+        ("OSError: 10.0.0.1:4100 said no after 3.2 s", "OSError: 10.0.0.17:39 said no after 41 seconds"),
+        ("OSError: bad file '/a/tmpk2_x9abc/x.bin'", "OSError: bad file '/a/tmpqwertyui/x.bin'"),
+        ("OSError: bad file '/tmp/job_k2p7x9ab/x.bin'", "OSError: bad file '/tmp/job_0zz1mnop/x.bin'"),
+        ("OSError: no 'out/v0-20260105-101112'", "OSError: no 'out/v0-20260105-101159'"),
+        ("MemoryError: 3.5 GB free, available: 12 MB", "MemoryError: 17 MB free, available: 1.5 GB"),
+        (
+            f"{OUT_OF_MEMORY} GPU 0 has 1 GiB free; 3 GiB in use",
+            f"{OUT_OF_MEMORY} GPU 1 has 9 MiB free; 4 GiB in use",
+        ),
+        (in_a_worker("KeyError: 3"), in_a_worker("KeyError: 3").replace("process 0", "process 5")),
+    ],
+)
+def test_the_same_error_keeps_its_signature(one, other):
+    first, second = crash_in(traceback(one, label="[rank0]: ")), crash_in(traceback(other) + "bye")
+    assert first.signature == second.signature is not None
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (traceback("KeyError: 'a'"), traceback("KeyError: 'b'")),
+        (traceback("KeyError: 3"), traceback("IndexError: 3")),
+        (traceback("OSError: cannot read shard 3"), traceback("OSError: cannot read shard 4")),
+        (traceback("OSError: no '/tmp/shard_0003'"), traceback("OSError: no '/tmp/shard_0004'")),
+        (traceback("ValueError: expected 16 samples"), traceback("ValueError: expected 17 samples")),
+        (traceback("KeyError: 3"), traceback("KeyError: 3").replace("line 7", "line 8")),
+        (traceback(OUT_OF_MEMORY), traceback(OUT_OF_MEMORY.replace("20.00", "40.00"))),
+        (traceback(in_a_worker("KeyError: 3")), traceback(in_a_worker("KeyError: 4"))),
+    ],
+)
+def test_different_errors_have_different_signatures(one, other):
+    assert crash_in(one).signature != crash_in(other).signature
+
+
+@pytest.mark.parametrize(("text", "code"), [("", -9), ("", 7), (traceback("ValueError: only logged"), -11)])
+def test_a_kill_or_a_silent_exit_has_no_signature(text, code):
+    assert crash_in(text, code).signature is None
+
+
+@pytest.mark.parametrize(
+    ("error", "path"),
+    [
+        (OSError(28, "No space left on device", "/out/it's a.pt"), Path("/out/it's a.pt")),
+        (OSError(122, "Disk quota exceeded", "/a/x", None, "/b/x"), Path("/b/x")),
+        (OSError(28, "No space left on device"), None),
+        (OSError(5, "Input/output error", "/out/a.pt"), None),
+    ],
+)
+def test_the_file_that_a_full_disk_names(error, path):
+    assert crash_in(traceback(f"OSError: {error}")).path == path
+
+
+BUILDER = f"{SITE}/deepspeed/ops/op_builder/builder.py"
+EXTENSIONS = f"{SITE}/torch/utils/cpp_extension.py"
+
+
+@pytest.mark.parametrize("labels", [("[rank0]: ", "[rank1]: "), ("", "")])
+def test_a_failed_build_is_explained_by_the_rank_that_built(labels):
+    error = (
+        "RuntimeError: Error building extension 'cpu_adam': [1/3] c++ -c a.cpp\nFAILED: a.o\nc++ -c a.cpp\n"
+    )
+    error += "a.h:13:2: error: too old\nninja: build stopped: subcommand failed."
+    builder = traceback(error, (EXTENSIONS, "_run_ninja_build"), label=labels[0])
+    error = (
+        "ImportError: /cache/cpu_adam/cpu_adam.so: cannot open shared object file: No such file or directory"
+    )
+    waiter = traceback(error, (EXTENSIONS, "_import_module_from_library"), label=labels[1])
+    for text in (builder + waiter, waiter + builder):
+        assert first_line(text).endswith(" could not build cpu_adam: a.h:13:2: error: too old")
+    alone = crash_in(waiter)
+    assert (alone.cause, alone.is_transient) == (Cause.BUILD_FAILED, False)
+    assert alone.signature == crash_in(builder).signature
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (
+            "RuntimeError: Unable to JIT load the async_io op due to it not being compatible",
+            Cause.BUILD_FAILED,
+        ),
+        (
+            "builder.CUDAMismatchException: >- DeepSpeed Op Builder: Installed CUDA version",
+            Cause.BUILD_FAILED,
+        ),
+        ("subprocess.CalledProcessError: Command '['which', 'c++']' returned 1.", Cause.BUILD_FAILED),
+        ("RuntimeError: DeepSpeed JIT builder for 'fused_adam' found no CUDA devices.", Cause.LOST_GPU),
+        ("OSError: [Errno 28] No space left on device", Cause.DISK_FULL),
+    ],
+)
+def test_errors_of_the_op_builder(error, cause):
+    assert crash_in(traceback(error, (BUILDER, "jit_load"))).cause is cause
+
+
+def test_the_fit_hint_follows_the_cause_and_hides_secrets():
+    command = ["python", "a b.py", "--password", "s3cret"]
+    crash = crash_in(traceback(f"{OUT_OF_MEMORY} GPU 0 has a total capacity of 79.15 GiB"))
+    words = shlex.split(fit_hint(crash, command, 8).partition("would fit: ")[2])
+    assert words[:4] == ["ds-guard", "fit", "--command", "python 'a b.py' --password [redacted]"]
+    assert words[4:] == ["--world-size", "8", "--gpu-memory", "79.15"]
+    assert fit_hint(crash_in("", -9), command, None).endswith("--gpu local")
+    assert not fit_hint(crash_in(traceback("KeyError: 'out of GPU memory'")), command, 8)
+
+
+def test_the_first_of_very_many_errors_is_kept():
+    echoes = "".join(traceback(ECHO, label=f"[rank{rank}]: ") for rank in range(1, 1200))
+    assert first_line(traceback("KeyError: 3", label="[rank0]: ") + echoes) == "rank 0 failed: KeyError: 3"

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ds_guard.logs.parser import LogParser
 from ds_guard.ops.monitor.text_log import TextLog
+from tests.support.logs import read
 
 STEPS = "step 1/9 loss 2.0\nstep 2/9 loss 1.9\n"
 
@@ -60,6 +60,4 @@ def test_state(tmp_path, text, at_once, when_quiet):
     ],
 )
 def test_phase(text, phase):
-    parser = LogParser()
-    parser.feed(text.encode())
-    assert parser.phase == phase
+    assert read(text).progress.phase == phase

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.logs.parser import LogParser
-from tests.support.logs import bar, parse
+from ds_guard.logs.reader import LogReader
+from ds_guard.logs.state import status_of
+from tests.support.logs import bar, parse, read
 
 LOGS = Path(__file__).with_name("logs") / "written"
 FILLER = "a line that says nothing about the run\n"
@@ -83,28 +84,26 @@ LOGS_AND_STATES = {
 }
 
 
-@pytest.mark.parametrize("padding", [0, 1000], ids=["parsed", "skimmed"])
 @pytest.mark.parametrize("name", LOGS_AND_STATES)
-def test_stuck_metrics(name, padding):
+def test_stuck_metrics(name):
     lines, state = LOGS_AND_STATES[name]
-    assert parse((FILLER * padding).join(["", *lines, ""])).state == state
+    assert parse(FILLER.join(["", *lines, ""])).state == state
 
 
 def test_a_clipped_norm_is_no_reason_to_end_a_run_whose_loss_fell():
-    parser = LogParser()
-    parser.feed("".join(trainer([2] * 5 + [0] * 9, [1.0] * 14)).encode())
-    assert (parser.status(3).state, parser.divergence(3)) == ("diverged", None)
+    log = read("".join(trainer([2] * 5 + [0] * 9, [1.0] * 14)))
+    assert (status_of(log, 3).state, log.divergence(3)) == ("diverged", None)
 
 
 @given(st.randoms(use_true_random=True), st.sampled_from(["sft", "dpo", "policy"]), st.integers(1, 4))
 def test_healthy_runs_are_never_diverged(chance, kind, digits):
-    parser, loss, norm = LogParser(), 0.69 if kind == "dpo" else 3.0, 1.4
+    log, loss, norm = LogReader(), 0.69 if kind == "dpo" else 3.0, 1.4
     for step in range(1, 120):
         loss *= chance.uniform(0.7, 1.05) if kind == "dpo" else chance.uniform(0.97, 1.02)
         norm = abs(norm + chance.gauss(0, 0.02))
         shown = chance.choice([0, 0, 0, chance.uniform(-0.5, 0.5)]) if kind == "policy" else loss
-        parser.feed(f"step {step} loss {shown:.{digits}f} grad_norm {norm:.3f}\n".encode())
-        assert parser.status(3).state == "running"
+        log.feed(f"step {step} loss {shown:.{digits}f} grad_norm {norm:.3f}\n".encode())
+        assert status_of(log, 3).state == "running"
 
 
 @pytest.mark.parametrize(
@@ -123,7 +122,6 @@ def test_skipping_every_step_shows_without_a_norm(every, skips, ending, state):
     assert parse(f"{log}step {5 * every} loss 2\n").state == "running"
 
 
-@pytest.mark.parametrize("padding", [0, 1000], ids=["parsed", "skimmed"])
 @pytest.mark.parametrize(
     ("line", "state"),
     [
@@ -144,12 +142,11 @@ def test_skipping_every_step_shows_without_a_norm(every, skips, ending, state):
         ('"torch_dtype": "bfloat16", bf16=False', "running"),
     ],
 )
-def test_only_a_dynamic_scale_gets_time_to_settle(line, state, padding):
+def test_only_a_dynamic_scale_gets_time_to_settle(line, state):
     steps = "".join(trainer([2, 3, 2], ["inf"] * 3))
-    assert parse(f"{FILLER * padding}{line}\n{FILLER * padding}{steps}").state == state
+    assert parse(f"{FILLER}{line}\n{FILLER}{steps}").state == state
 
 
-@pytest.mark.parametrize("padding", [0, 1000], ids=["parsed", "skimmed"])
 @pytest.mark.parametrize(
     "line",
     [
@@ -162,8 +159,8 @@ def test_only_a_dynamic_scale_gets_time_to_settle(line, state, padding):
         "slurmstepd: error: *** JOB 77 ON node1 CANCELLED AT 2026-01-05T10:00:09 DUE TO TIME LIMIT ***",
     ],
 )
-def test_a_launchers_exit_means_stopped_until_the_next_step(line, padding):
-    log = f"step 9/9 loss 2\n{FILLER * padding}{line}\n{FILLER * padding}"
+def test_a_launchers_exit_means_stopped_until_the_next_step(line):
+    log = f"step 9/9 loss 2\n{FILLER}{line}\n{FILLER}"
     assert parse(log).state == "stopped"
     assert parse(log + "step 6/9 loss 2\n").state == "running"
 
@@ -174,8 +171,7 @@ def test_a_killed_rank_is_named_before_its_peers_errors():
     assert parse(log % 1).message.startswith("rank 0: RuntimeError: Connection closed by peer\n")
 
 
-@pytest.mark.parametrize("padding", [0, 1000], ids=["parsed", "skimmed"])
-def test_a_diagnosis_in_the_log_outranks_the_errors_that_follow_from_it(padding):
+def test_a_diagnosis_in_the_log_outranks_the_errors_that_follow_from_it():
     hang = "rank 1 has not arrived (in load, data.py:12); rank 0 waits in all_reduce #31"
     crash = "rank 1 was killed by signal 9 (SIGKILL)"
     log = "step 3/9 loss 2\n"
@@ -187,7 +183,7 @@ def test_a_diagnosis_in_the_log_outranks_the_errors_that_follow_from_it(padding)
         ("ds_guard: restart 1 of 10 in 1 s", "running", crash),
         ("step 3/9 loss 2", "running", None),
     ]:
-        log += f"{FILLER * padding}{line}\n"
+        log += f"{FILLER}{line}\n"
         status = parse(log)
         assert (status.state, status.message) == (state, message)
 

@@ -1,0 +1,52 @@
+"""Tells which of the failures in a command's output the job has gone on from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import psutil
+
+from ds_guard.logs.errors import Error
+from ds_guard.logs.exits import Exit
+from ds_guard.logs.progress import SIGNS_OF_ONE_STEP
+from ds_guard.logs.reader import LogReader
+from ds_guard.ops.supervisor.processes import is_python, is_running
+
+# A step that passes through a pipe can arrive after an error that was printed later on the other stream.
+_PIPE_SECONDS = 1.0
+
+
+class Aftermath:
+    """Records when the job took steps. Across streams only time shows that a step followed an error."""
+
+    def __init__(self, log: LogReader) -> None:
+        self.stepped_at = 0.0
+        """The latest time at which the job is known to have been taking steps, or 0."""
+        self._log = log
+        self._signs = 0
+        self._printed_at = 0.0
+
+    def note_step(self, not_before: float) -> None:
+        self.stepped_at = max(self.stepped_at, not_before)
+
+    def note_output(self, heard_at: float, members: Iterable[psutil.Process]) -> None:
+        """Note the steps that have been printed since the last call.
+
+        A filter such as grep holds steps back until the job has died, and then prints them all at once.
+        So they count only while Python still runs, or once more of them have come.
+        """
+        new_signs = self._log.progress.signs_of_steps - self._signs
+        self._signs += new_signs
+        if new_signs >= SIGNS_OF_ONE_STEP and any(is_python(one) and is_running(one) for one in members):
+            self.note_step(heard_at)
+        elif new_signs and heard_at - self._printed_at > _PIPE_SECONDS:
+            self.note_step(self._printed_at)
+            self._printed_at = heard_at
+
+    def last_errors(self) -> list[Error]:
+        """Return the errors that no step is known to have followed."""
+        return [one for one in self._log.last_errors() if one.heard.time + _PIPE_SECONDS > self.stepped_at]
+
+    def last_exits(self) -> list[Exit]:
+        """Return the launchers' reports that no step is known to have followed."""
+        return [one for one in self._log.last_exits() if one.heard.time + _PIPE_SECONDS > self.stepped_at]
