@@ -1,1 +1,1 @@
-"""Finds and scans checkpoints without torch, and without running anything that they contain."""
+"""Finds, scans and chooses checkpoints without torch, and knows whose each one is."""

@@ -8,6 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ds_guard.checkpoints.allowances import GUARD_STATE_KEY
+
 MODEL_STATES = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 ZERO_STATES = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
 _MAX_SHARDS = 2**20
@@ -45,6 +47,7 @@ class Description:
     config: Any = None
     experts: tuple[int, ...] = ()
     """How many each mixture-of-experts layer has."""
+    has_guard_state: bool = False
 
     @classmethod
     def of(cls, state: Any) -> Description:
@@ -59,7 +62,9 @@ class Description:
         experts = tuple(state["num_experts"]) if isinstance(state.get("num_experts"), list) else ()
         if not all(isinstance(count, int) for count in experts) or sum(experts) > _MAX_SHARDS:
             experts = ()  # the user's client state can have such a key too
-        return cls(step, data_parallel, model_parallel, has_zero_states, config, experts)
+        return cls(
+            step, data_parallel, model_parallel, has_zero_states, config, experts, GUARD_STATE_KEY in state
+        )
 
     def setting(self, *keys: str) -> Any:
         return entry_at(self.config, *keys)

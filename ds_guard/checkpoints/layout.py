@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_guard.checkpoints.description import MODEL_STATES, ZERO_STATES, Description, RankFiles
-from ds_guard.checkpoints.set_aside import was_set_aside
+from ds_guard.checkpoints.set_aside import original_name, was_set_aside
 from ds_guard.checkpoints.shards import open_shard
 
 LATEST = "latest"
@@ -118,7 +118,7 @@ class Checkpoint:
 
     @cached_property
     def step(self) -> int | None:
-        if self.is_trainer_folder and (match := TRAINER_FOLDER.fullmatch(self.tag)):
+        if self.is_trainer_folder and (match := TRAINER_FOLDER.fullmatch(original_name(self.path))):
             return int(match[1])
         if self.description.step is not None:
             return self.description.step
@@ -253,4 +253,4 @@ def _is_tag(folder: Path) -> bool:
 
 
 def _has_trainer_name(folder: Path) -> bool:
-    return bool(TRAINER_FOLDER.fullmatch(folder.name))
+    return bool(TRAINER_FOLDER.fullmatch(original_name(folder)))

@@ -18,7 +18,10 @@ class Problem(Record):
         "unsafe",
         "diverged",
         "unverified",
+        "unloadable",
+        "unmatched",
     ]
+    """The last two are found in choosing a resume point, and never by a scan."""
     file: str
     message: str = ""
     tensor: str | None = None
@@ -29,19 +32,22 @@ class Problem(Record):
 
     @property
     def is_damage(self) -> bool:
-        """What is unverified may well be whole."""
+        """Whether it rules a resume out. What is unverified may well be whole."""
         return self.kind != "unverified"
 
     @property
-    def costs_only_random_state(self) -> bool:
-        """Trainer resumes without one, though not exactly as it would have gone on."""
-        return self.kind == "missing" and self.file.startswith("rng_state_")
+    def beats_starting_over(self) -> bool:
+        """Whether the checkpoint is still tried where there is no other."""
+        # Trainer resumes without a random state, though not exactly as it would have gone on.
+        return self.kind == "unloadable" or (self.kind == "missing" and self.file.startswith("rng_state_"))
 
     def __str__(self) -> str:
         if self.kind == "torn":
             return f"{self.file} is from another save: {self.message}"
         if self.kind == "diverged":
-            return f"it was saved after the run had gone wrong; delete its {self.file} to use it anyway"
+            return f"it was saved after the run had diverged; delete its {self.file} to use it anyway"
+        if self.kind == "unmatched":
+            return "an engine that trains with this one has no usable checkpoint from the same moment"
         if self.tensor is None:
             return f"{self.file} is {self.kind}" + (f": {self.message}" if self.message else "")
         return (

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_guard.checkpoints.layout import (
-    LATEST,
-    TRAINER_STATE,
-    Checkpoint,
-    find_checkpoints,
-    modified_at,
-    read_json,
-    read_latest,
-)
+from ds_guard.checkpoints.layout import LATEST, Checkpoint, find_checkpoints, modified_at, read_latest
+from ds_guard.checkpoints.lineage import Lineage, Lineages, is_among, sources_through
 from ds_guard.checkpoints.problems import Problem
-from ds_guard.checkpoints.scan import scan
-from ds_guard.events.incident import Record
-from ds_guard.files import replace_file
+from ds_guard.checkpoints.records import read_record
 
-_VERDICT_VERSION = 2
+Check = Callable[[Checkpoint], Problem | None]
+"""Gives a checkpoint's first problem."""
+
+
+class Candidate(NamedTuple):
+    checkpoint: Checkpoint
+    must_be_clean: bool = False
+    """It lies past `latest`, where an unverified save may be torn."""
 
 
 class Choice(NamedTuple):
@@ -35,62 +30,96 @@ class Choice(NamedTuple):
     """Why the chosen one is not clean, if it is not."""
 
 
-class _Verdict(Record):
-    version: int = _VERDICT_VERSION
-    problem: Problem | None
-
-
-def choose(
-    directory: Path,
-    cache: Path | None,
-    since: float = 0.0,
-    tick: Callable[[], None] = lambda: None,
-    check: Callable[[Checkpoint], Problem | None] | None = None,
-) -> Choice:
-    """The checkpoint that `latest` names, or the best other one, of those saved after `since`.
-
-    Of the processes that share a `cache`, only one reads the shards. `tick` is called while reading.
-    `check` takes the place of `first_problem`.
-    """
+def choose(candidates: Iterable[Candidate], check: Check) -> Choice:
+    """Return the first usable candidate."""
     rejected: list[tuple[Checkpoint, Problem]] = []
-    for checkpoint, must_be_clean in _candidates(directory):
-        # Trainer writes its state last, so new weights beside an old state are an earlier run's folder.
-        if (modified_at(checkpoint.path / TRAINER_STATE) or checkpoint.modified) < since:
-            continue
-        problem = check(checkpoint) if check else first_problem(checkpoint, cache, tick)
+    for checkpoint, must_be_clean in candidates:
+        problem = check(checkpoint)
         if problem is None or not (problem.is_damage or must_be_clean):
             return Choice(checkpoint, rejected, problem)
         rejected.append((checkpoint, problem))
-    # Another random state is still better than starting over.
-    usable = next((pair for pair in rejected if pair[1].costs_only_random_state), None)
+    usable = next((pair for pair in rejected if pair[1].beats_starting_over), None)
     if usable is None:
         return Choice(None, rejected)
     return Choice(usable[0], [pair for pair in rejected if pair is not usable], usable[1])
 
 
-def _candidates(directory: Path) -> list[tuple[Checkpoint, bool]]:
-    """In order of preference, each with whether it is past `latest`, where an unverified save may be torn."""
+def with_partners(check: Check, lineages: Lineages, lineage: Lineage | None) -> Check:
+    """Also refuse a training's save where an engine that trains with it has none from the same round."""
+
+    def check_round(checkpoint: Checkpoint) -> Problem | None:
+        problem = check(checkpoint)
+        if (problem and problem.is_damage) or lineage is None or lineages.owner_of(checkpoint) is not lineage:
+            return problem
+        needed, saves = lineages.partners_of(checkpoint)
+        usable = (one for one in saves if not ((theirs := check(one)) and theirs.is_damage))
+        if len({owner.id for owner in map(lineages.owner_of, usable) if owner}) >= needed:
+            return problem
+        return Problem(kind="unmatched", file=checkpoint.tag)
+
+    return check_round
+
+
+def candidates_in(directory: Path, lineages: Lineages, lineage: Lineage | None = None) -> list[Candidate]:
+    """List what a script that asks for the last checkpoint in a directory may get, the best first.
+
+    That is the training's own, and then what it began from. One that has none there gets what it asks for:
+    the last checkpoint, or an earlier one of the same descent.
+    """
     found = find_checkpoints(directory)
+    owners = {one.path: lineages.owner_of(one) for one in found}
+    own = [one for one in found if lineage and owners[one.path] is lineage]
+    sources = lineage.continued_from if lineage else []
+    related = own + [one for one in found if one not in own and is_among(one, sources)]
+    # A training must not get what a later one left in an earlier attempt, unless that one continues it.
+    found = [one for one in found if not _is_later_and_unrelated(owners[one.path], lineage)]
     tag = read_latest(directory)
-    latest = next((one for one in found if tag and one.path == directory / tag), None)
+    last = next((one for one in found if (one.path == directory / tag if tag else _is_numbered(one))), None)
+    if last is None or not last.files:
+        # An empty or garbled `latest` shows that the script expects a checkpoint, but not which.
+        expects_one = last is not None or (tag is None and (directory / LATEST).exists())
+        return _in_order(directory, related if own or not expects_one else found, None)
+    is_anothers = owners[last.path] is not None or (read_record(last) is not None and last not in related)
+    if own and last not in own and (is_anothers or not tag):
+        return _in_order(directory, related, None)
+    if last not in own:
+        descent = sources_through(last) if read_record(last) else None
+        related += [
+            one for one in found if not (descent and read_record(one)) or is_among(one, descent or [])
+        ]
+    return _in_order(directory, [one for one in found if one in related], last if tag else None)
+
+
+def _is_later_and_unrelated(owner: Lineage | None, lineage: Lineage | None) -> bool:
+    if owner is None or lineage is None or owner.launch == lineage.launch:
+        return False
+    return owner.number > lineage.number and not owner.descends_from(lineage)
+
+
+def _is_numbered(checkpoint: Checkpoint) -> bool:
+    """Whether it is a `checkpoint-N`, of which scripts take the highest for want of a `latest`."""
+    return checkpoint.state_dir != checkpoint.path
+
+
+def _in_order(directory: Path, found: list[Checkpoint], latest: Checkpoint | None) -> list[Candidate]:
     pointed_at = _changed_at(directory / LATEST)
-    if latest is None or not latest.files:
-        return [(one, bool(pointed_at) and _was_saved_after(one, pointed_at)) for one in found]
+    if latest is None:
+        return [Candidate(one, bool(pointed_at) and _was_saved_after(one, pointed_at)) for one in found]
     # A tag goes before `latest` only if it is a later save of the same series, cut off before `latest`
-    # was moved. One that the user went back from, or that an earlier run left, is a last resort.
+    # was moved. One that the user went back from is a last resort.
     place = found.index(latest)
     ahead = [
         one
         for one in found[:place]
         if _series(one) == _series(latest) and one.modified > latest.modified
-        if _was_saved_after(one, pointed_at)
+        if read_record(one) is None and _was_saved_after(one, pointed_at)
     ]
     order = ahead + found[place:] + [one for one in found[:place] if one not in ahead]
-    return [(one, one in found[:place]) for one in order]
+    return [Candidate(one, one in found[:place]) for one in order]
 
 
 def _changed_at(path: Path) -> float:
-    """A file that was moved into place keeps its time of modification. 0 for one that is not there."""
+    """Return when a file was last written or moved into place, or 0 if it is not there."""
     try:
         return path.stat().st_ctime
     except OSError:
@@ -98,7 +127,7 @@ def _changed_at(path: Path) -> float:
 
 
 def _was_saved_after(checkpoint: Checkpoint, moment: float) -> bool:
-    """All of it. File times move in ticks, so its first file may seem as old as what came just before."""
+    """Whether all of it was. File times move in ticks, so its first file may seem as old as the moment."""
     # Offload files keep the times of their originals.
     times = [modified_at(file) for file in checkpoint.saved_files() if file.suffix != ".swp"]
     return checkpoint.modified > moment and min(times, default=moment) >= moment
@@ -106,35 +135,3 @@ def _was_saved_after(checkpoint: Checkpoint, moment: float) -> bool:
 
 def _series(checkpoint: Checkpoint) -> str:
     return re.sub(r"\d+", "", checkpoint.tag)
-
-
-def first_problem(
-    checkpoint: Checkpoint, cache: Path | None, tick: Callable[[], None] = lambda: None
-) -> Problem | None:
-    def read() -> Problem | None:
-        return next(scan(checkpoint, lambda _file, _bytes: tick()), None)
-
-    if cache is None:
-        return read()
-    with contextlib.ExitStack() as held:
-        try:
-            entry = cache / f"{_fingerprint(checkpoint)}.json"
-            cache.mkdir(parents=True, exist_ok=True)
-            lock = held.enter_context(open(entry.with_suffix(".lock"), "w"))
-        except OSError:
-            return read()
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        with contextlib.suppress(ValueError):
-            return _Verdict.model_validate(read_json(entry)).problem
-        problem = read()
-        with contextlib.suppress(OSError):
-            replace_file(entry, _Verdict(problem=problem).model_dump_json())
-        return problem
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    files = sorted({*checkpoint.files, *checkpoint.offload_files, *checkpoint.path.glob("*")})
-    stamps = [(checkpoint.name_of(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    identity = (_VERDICT_VERSION, str(checkpoint.path.resolve()), stamps)
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from ds_guard.checkpoints.contents import Progress, content_problems
-from ds_guard.checkpoints.diverged import DIVERGED_FILE, is_marked_diverged
 from ds_guard.checkpoints.experts import missing_expert_files
 from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
 from ds_guard.checkpoints.offload import offload_problems
 from ds_guard.checkpoints.problems import Problem
+from ds_guard.checkpoints.records import DIVERGED_FILE, is_marked_diverged
 from ds_guard.checkpoints.tears import find_tear
 
 NODE_LOCAL = "storage is node-local"
 
 
-def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None) -> Iterator[Problem]:
-    """Yield what rules a resume out, that which costs least to find first, and then the lesser problems."""
+def scan(
+    checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None, reads_contents: bool = True
+) -> Generator[Problem, None, None]:
+    """Yield what rules a resume out, that which costs least to find first, and then the lesser problems.
+
+    Without `reads_contents`, the files are neither compared with each other nor read through.
+    """
     doubts = []
-    for problem in _find_problems(checkpoint, progress):
+    for problem in _find_problems(checkpoint, progress, reads_contents):
         if problem.is_damage:
             yield problem
         else:
@@ -27,16 +32,16 @@ def scan(checkpoint: Checkpoint, progress: Progress = lambda _file, _bytes: None
     yield from doubts
 
 
-def _find_problems(checkpoint: Checkpoint, progress: Progress) -> Iterator[Problem]:
+def _find_problems(checkpoint: Checkpoint, progress: Progress, reads_contents: bool) -> Iterator[Problem]:
     for name in dict.fromkeys([*checkpoint.missing_files(), *missing_expert_files(checkpoint)]):
         yield Problem(kind="missing", file=name)
-    if is_marked_diverged(checkpoint.path):
+    if is_marked_diverged(checkpoint):
         yield Problem(kind="diverged", file=DIVERGED_FILE)
     trainer_state = checkpoint.path / TRAINER_STATE
     if trainer_state.exists() and read_json(trainer_state) is None:
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
     yield from offload_problems(checkpoint)
-    if tear := find_tear(checkpoint, lambda path: progress(path, 0)):
+    if reads_contents and (tear := find_tear(checkpoint, lambda path: progress(path, 0))):
         yield tear
     # This doubt comes last, since the ranks together can settle it.
     if elsewhere := checkpoint.states_on_other_nodes():
@@ -45,4 +50,5 @@ def _find_problems(checkpoint: Checkpoint, progress: Progress) -> Iterator[Probl
     elif checkpoint.may_have_copies_elsewhere:
         message = f"{NODE_LOCAL}, and any other node has its own copy"
         yield Problem(kind="unverified", file=checkpoint.name_of(checkpoint.files[0]), message=message)
-    yield from content_problems(checkpoint, progress)
+    if reads_contents:
+        yield from content_problems(checkpoint, progress)

@@ -6,8 +6,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from ds_guard.events.models import REPORT_FILE
 from ds_guard.files import replace_file
-from ds_guard.ops.report.page import REPORT_FILE, render_report
+from ds_guard.ops.report.page import render_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,10 +15,11 @@ from ds_guard.cli.values import at_least, seconds
 from ds_guard.errors import UsageError
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.variables import RUN_DIR_VARIABLE
+from ds_guard.ops.supervisor.messages import say
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.processes import write_all
 from ds_guard.ops.supervisor.profiles import PROFILES
-from ds_guard.ops.supervisor.supervisor import say, supervise
+from ds_guard.ops.supervisor.supervisor import supervise
 from ds_guard.ops.supervisor.systemd import user_unit
 
 DEFAULT_RUN_DIR = "ds_guard_run"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ds_guard.events.incident import blames_the_data
 from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent, StartEvent, StopEvent
 
 _DEFAULT_LIMIT = 10
@@ -59,6 +60,10 @@ class EngineSummary:
     memory: MemoryUse | None = None
     """The highest peak of any attempt. A script may reset the counters in between."""
     consecutive: int = 0
+    last_streak: int = 0
+    """The bad steps in a row that it last took. Unlike `consecutive`, a restart does not clear it."""
+    is_streak_from_data: bool = False
+    """Whether the last of those bad steps that was explained came from the data."""
     skips: SkipCount = field(default_factory=SkipCount)
     steps_not_applied: int = 0
     """Of those that led to the present weights, whichever attempt took them."""
@@ -90,6 +95,7 @@ class EngineSummary:
         self.total_steps = event.total_steps or self.total_steps
         self.loss = self.loss if event.loss is None else event.loss
         self.loss_scale, self.consecutive = event.loss_scale, event.consecutive
+        self.last_streak = event.consecutive
         if event.memory and (self.memory is None or event.memory.peak >= self.memory.peak):
             self.memory = event.memory
         self.skips.add_progress(event)
@@ -99,7 +105,13 @@ class EngineSummary:
         self.train_from(event.step)
 
     def add_incident(self, event: IncidentEvent) -> None:
-        self.consecutive = event.incident.consecutive
+        incident = event.incident
+        if incident.consecutive == 1 or blames_the_data(incident) or incident.is_data_fault is False:
+            self.is_streak_from_data = blames_the_data(incident)
+        # A routine overflow or a spike neither ends a streak nor adds to it.
+        if incident.kind not in ("overflow", "spike"):
+            self.last_streak = incident.consecutive * (incident.action != "rolled-back")
+        self.consecutive = incident.consecutive
         self.skips.add_incident(event)
         self.move_to(event.step)
         if event.incident.action == "rolled-back":

@@ -15,6 +15,7 @@ from ds_guard.events.variables import RUN_DIR_VARIABLE as RUN_DIR_VARIABLE
 FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
 MANIFEST_FILE = "manifest.json"
+REPORT_FILE = "report.html"
 _Bytes = Annotated[int, Field(ge=0, lt=2**64)]
 
 
@@ -42,6 +43,7 @@ class StartEvent(BaseEvent):
     guard: dict[str, Any] = {}
     versions: dict[str, str] = {}
     git_commit: str | None = None
+    is_supervised: bool = False
 
 
 class MemoryUse(Record):
@@ -72,6 +74,8 @@ class ProgressEvent(BaseEvent):
 class IncidentEvent(BaseEvent):
     type: Literal["incident"] = "incident"
     incident: Incident
+    lineage: str | None = None
+    """Of the training, as its checkpoints record it."""
     is_from_ending: bool = False
     """A verdict on the last few steps alone, which lapses if the run is continued."""
 
@@ -108,6 +112,21 @@ class CheckpointEvent(BaseEvent):
     message: str = ""
 
 
+class ResumeEvent(BaseEvent):
+    """Written in a supervised run once all ranks have begun a training, from a checkpoint or from none."""
+
+    type: Literal["resume"] = "resume"
+    lineage: str
+    checkpoint: str | None = None
+    is_own: bool = False
+    """Whether this training saved it. Otherwise it is where the training begins."""
+    unused: str | None = None
+    """A good checkpoint from a later step, which was not loaded."""
+    unused_step: int | None = None
+    differences: list[str] = []
+    """In what this training differs from the one that saved that."""
+
+
 class StopEvent(BaseEvent):
     type: Literal["stop"] = "stop"
     reason: Literal["finished", "nonfinite", "diverged", "config", "error", "signal", "gave-up"]
@@ -126,11 +145,21 @@ class RestartEvent(BaseEvent):
     """The recovery profiles in force for the next attempt."""
     overlay: dict[str, Any] = {}
     resume_from: str | None = None
+    """The checkpoint that is there to resume from."""
+    awaits_resume: bool = False
+    """Whether `resume_from` is left for a resume event to confirm."""
     stalled_rank: int | None = None
     stack: str | None = None
 
 
 Event = Annotated[
-    StartEvent | ProgressEvent | IncidentEvent | NoticeEvent | CheckpointEvent | StopEvent | RestartEvent,
+    StartEvent
+    | ProgressEvent
+    | IncidentEvent
+    | NoticeEvent
+    | CheckpointEvent
+    | ResumeEvent
+    | StopEvent
+    | RestartEvent,
     Field(discriminator="type"),
 ]

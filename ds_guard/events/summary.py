@@ -17,11 +17,11 @@ from ds_guard.events.models import (
     NoticeEvent,
     ProgressEvent,
     RestartEvent,
+    ResumeEvent,
     StartEvent,
     StopEvent,
 )
 
-_MOST_NAMED_RANKS = 8
 _NONFINITE_KINDS = ("gradient", "loss", "input")
 _STANDSTILL_TOPICS = ("hang", "slow-rank")
 
@@ -104,53 +104,10 @@ class RunSummary:
         return next(filter(None, (engine.divergence for engine in self.engines.values())), None)
 
     @property
-    def has_diverged(self) -> bool:
-        return self.divergence is not None or (self.stop is not None and self.stop.reason == "diverged")
-
-    @property
     def guard_stop(self) -> StopEvent | None:
-        """One engine's failure outranks another's orderly exit, and the guard's own outranks its echoes."""
+        """Return how the ranks ended. A failure outranks an orderly exit, and the guard's own its echoes."""
         failures = (engine.stop for engine in self.engines.values() if engine.stop)
         return min(failures, key=lambda stop: stop.reason in ("error", "signal"), default=self._finish)
-
-    @property
-    def stop(self) -> StopEvent | None:
-        return self.supervisor_stop or self.guard_stop
-
-    @property
-    def trouble(self) -> StopEvent | RestartEvent | NoticeEvent | IncidentEvent | None:
-        """The event that best explains why the run is not training well."""
-        stop = self.stop
-        if stop is None:
-            return self.hang or self.pending_restart or self.divergence or self.zero_loss or self.slow_rank
-        if stop.reason == "finished":
-            return self.divergence or self.zero_loss
-        if stop.reason == "diverged" and stop.source == "supervisor":
-            return self.divergence or stop
-        # A timeout or a signal that ends a hang says less than the diagnosis of it.
-        return self.hang if self.hang and stop.reason in ("error", "signal") else stop
-
-    @property
-    def explanation(self) -> str:
-        """The message of `trouble`. Its first line names the cause and, where it is known, the rank."""
-        if self.trouble is None:
-            return ""
-        cause, newline, rest = self.trouble.message.partition("\n")
-        if cause and self.faulty_ranks and "rank" not in cause:
-            cause += f" (NaN or inf on {self.faulty_ranks})"
-        return cause + newline + rest
-
-    @property
-    def faulty_ranks(self) -> str:
-        """Such as "ranks 1, 3", if `trouble` is that the guard raised for their NaN or inf values."""
-        fault, trouble = self.faults.last, self.trouble
-        if not (fault and trouble) or (fault.attempt, fault.step) != (trouble.attempt, trouble.step):
-            return ""
-        ranks = fault.incident.ranks if fault.incident.action == "raised" else []
-        total = max(fault.incident.rank_count, len(ranks))
-        if ranks and total > _MOST_NAMED_RANKS:
-            return f"{total:,} ranks"
-        return f"rank{'s' * (total > 1)} {', '.join(map(str, ranks))}" if ranks else ""
 
     def add(self, event: Event) -> None:
         if self.first_time is None:
@@ -171,15 +128,19 @@ class RunSummary:
         elif isinstance(event, CheckpointEvent):
             self._add_checkpoint(event)
         elif isinstance(event, RestartEvent):
-            self._add_restart(event)
+            self._add_restart(
+                event.model_copy(update={"resume_from": None}) if event.awaits_resume else event
+            )
             self.pending_restart = event
             self.profiles += [name for name in event.profiles if name not in self.profiles]
+        elif isinstance(event, ResumeEvent):
+            self._add_resume(event)
         else:
             self._add_stop(event)
         self.attempt = event.attempt if isinstance(event, StartEvent) else max(self.attempt, event.attempt)
 
     def begin_attempt(self) -> None:
-        """New processes take over, so how the old ones ended no longer holds."""
+        """Forget how the old processes ended, since new ones take over."""
         self.supervisor_stop = self._finish = self.hang = self.zero_loss = self.slow_rank = None
         self._metric_streak = 0
         for engine in self.engines.values():
@@ -204,6 +165,9 @@ class RunSummary:
         if event.loss:
             self.zero_loss = None
         engine.add_progress(event)
+        for earlier in self.engines.values():
+            if not earlier.is_current:  # the script has gone on from its failure to another training
+                earlier.stop = None
         self._get_on(event)
 
     def _add_incident(self, event: IncidentEvent) -> None:
@@ -221,7 +185,8 @@ class RunSummary:
         (self.overflows if is_routine(event) else self.faults).add(event)
 
     def _add_start(self, event: StartEvent) -> None:
-        if event.engine in self._started:
+        # Under the supervisor, a process that follows one that has finished is the script's next stage.
+        if event.engine in self._started and not (event.is_supervised and self._engine(event).has_finished):
             earlier = self.starts.last
             self._add_restart(Relaunch(earlier.attempt if earlier else 0, self.main.step))
         self._started.add(event.engine)
@@ -229,7 +194,8 @@ class RunSummary:
         # The script has outlived its earlier engines, as one with several stages does.
         for engine in self.engines.values():
             if engine.stop or engine.has_finished:
-                engine.stop, engine.is_current = None, False
+                engine.is_current = False
+                engine.stop = engine.stop if _is_guards_own(engine.stop) else None
         self.supervisor_stop = self._finish = self.hang = None
         self._engine(event).add_start(event)
 
@@ -237,6 +203,19 @@ class RunSummary:
         self.restarts.add(restart)
         self._started.clear()
         self.begin_attempt()
+
+    def _add_resume(self, event: ResumeEvent) -> None:
+        for engine in self.engines.values():
+            # The training has another number now, as after a skipped stage, and is judged under that.
+            if (
+                engine.divergence
+                and engine.divergence.lineage == event.lineage
+                and engine.index != event.engine
+            ):
+                engine.divergence = None
+        restart = self.restarts.last
+        if isinstance(restart, RestartEvent) and restart.attempt + 1 == event.attempt and event.checkpoint:
+            restart.resume_from = event.checkpoint
 
     def _add_notice(self, event: NoticeEvent) -> None:
         self.notices.add(event)
@@ -275,8 +254,14 @@ class RunSummary:
         engine.move_to(event.step or engine.step)
         if event.reason == "finished":
             self._finish, engine.has_finished = event, True
+            # The guard writes this after its own error only if the script has trained on.
+            engine.stop = None if _is_guards_own(engine.stop) else engine.stop
         else:
             engine.stop = engine.stop or event
+
+
+def _is_guards_own(stop: StopEvent | None) -> bool:
+    return stop is not None and stop.reason in ("nonfinite", "diverged")
 
 
 def is_routine(event: IncidentEvent) -> bool:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ds_guard.integrations.callers import calling, calling_methods
-from ds_guard.integrations.good_checkpoint import keep_good_checkpoint
+from ds_guard.integrations.trainer_saves import record_saves
 from ds_guard.integrations.trl import join_trl
 from ds_guard.runtime.adapters.loaders import is_loader, track_loader
 from ds_guard.runtime.failures import never_failing
@@ -33,7 +33,7 @@ def join_frameworks(engine: Any) -> None:
             batches.is_shared |= any(loader is one for one in prepared)
             batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
         if trainer is not None:
-            keep_good_checkpoint(trainer, guard)
+            record_saves(trainer, guard.patches, lambda: guard.training, lambda: guard.healthy_until)
             join_trl(trainer, guard, tracked)
 
 

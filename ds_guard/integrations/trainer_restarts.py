@@ -1,4 +1,4 @@
-"""Makes a supervised Trainer resume from a clean checkpoint and announce its slow phases.
+"""Makes a supervised Trainer resume from its own checkpoint, and announce its slow phases.
 
 Trainer reads its checkpoint before it builds the engine and before any callback can change the
 choice, so its public methods are wrapped. Transformers is never imported from here.
@@ -9,45 +9,50 @@ from __future__ import annotations
 import functools
 import importlib.abc
 import importlib.machinery
-import logging
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ds_guard.checkpoints.diverged import is_marked_diverged
-from ds_guard.checkpoints.layout import TRAINER_FOLDER
+from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.lineage import real_path
+from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.integrations.exact_resume import resuming_exactly
+from ds_guard.integrations.trainer_resume import (
+    asked_checkpoint,
+    own_checkpoint,
+    restore_kept,
+    trainer_traits,
+)
+from ds_guard.integrations.trainer_saves import record_saves
 from ds_guard.integrations.weights_only import resuming_from_any
 from ds_guard.liveness.heartbeats import Phase
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.collectives import RankGroup
 from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.reporting.recorder import current_recorder
+from ds_guard.runtime.saves.training import Training
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat
-from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, scan_cache
-from ds_guard.runtime.supervision.resume import choose_aloud
-
-logger = logging.getLogger("ds_guard")
+from ds_guard.runtime.supervision.plan import may_be_restarted, shared_verdicts
 
 _MODULE = "transformers.trainer"
 _SLOW_METHODS: dict[str, Phase] = {"evaluate": "evaluation", "predict": "evaluation", "save_model": "saving"}
+_LOADING_METHODS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 _patches: Patches | None = None
 
 
 def supervise_trainers() -> None:
-    """Must run before `Trainer.train`. It does nothing in a process that nobody would restart."""
+    """Wrap Trainer's class, unless nobody would restart this process. It must run before `Trainer.train`."""
     global _patches
     if _patches is not None or not may_be_restarted():
         return
     _patches = patches = Patches()
-    plan = current_plan()
 
     def wrap(module: ModuleType) -> None:
         with never_failing("supervising Trainer"):
-            patches.wrap(
-                module.Trainer, "train", _resuming(scan_cache(None), plan.run_began if plan else None)
-            )
+            patches.wrap(module.Trainer, "train", _around_train)
             for name, phase in _SLOW_METHODS.items():
                 patches.wrap(module.Trainer, name, functools.partial(_announcing, phase))
 
@@ -65,63 +70,69 @@ def release_trainers() -> None:
         _patches = None
 
 
-def resume_point(asked: Any, output_dir: Path, cache: Path | None) -> Any:
-    """What `resume_from_checkpoint` should be. Only "the last one" is second-guessed."""
-    directory = output_dir if asked is True else Path(asked).parent
-    folders = [folder for folder in directory.glob("*") if TRAINER_FOLDER.fullmatch(folder.name)]
-    last = max(folders, key=lambda folder: int(folder.name.rpartition("-")[2]), default=None)
-    if asked is not True and (Path(asked) != last or directory.resolve() != output_dir.resolve()):
-        return asked
-    if last is None:
-        return None  # the first attempt of a script that always asks to resume
-    choice = choose_aloud(directory, cache)
-    if choice.checkpoint and choice.checkpoint.is_trainer_folder:
-        return str(choice.checkpoint.path)
-    if not choice.checkpoint and not choice.rejected:
-        return asked
-    logger.warning("ds_guard: no checkpoint in %s is usable; training starts from the beginning", directory)
-    return None
+def _around_train(
+    train: Callable[..., Any], /, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    training = Training(RankGroup(), lambda: trainer_traits(self), self.args.should_save)
+    verdicts = shared_verdicts()
+    is_trial = bool(args and args[0] is not None) or kwargs.get("trial") is not None
+    if not is_trial:  # a trial of a hyperparameter search saves in a directory that is not known yet
+        resume_from_checkpoint = _choose(self, training, resume_from_checkpoint, verdicts)
+    is_folder = isinstance(resume_from_checkpoint, str | Path)
+    checkpoint = Checkpoint(real_path(resume_from_checkpoint)) if is_folder else None
+    try:
+        with (
+            resuming_exactly(self, is_resuming=is_folder),
+            resuming_from_any(self, checkpoint.path) if checkpoint else nullcontext(),
+            _reporting(self, training, checkpoint, verdicts),
+        ):
+            result = train(self, resume_from_checkpoint, *args, **kwargs)
+        training.end(current_recorder())
+        return result
+    finally:
+        if heartbeat := current_heartbeat():
+            heartbeat.pause("finishing")
 
 
-def past_wrecked_checkpoints(
-    output_dir: Path, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments for `train` in a run that someone has started again by hand."""
-    asked = args[0] if args else kwargs.get("resume_from_checkpoint")
-    if not asked or may_be_restarted() or not any(map(is_marked_diverged, output_dir.glob("checkpoint-*"))):
-        return args, kwargs
-    chosen = resume_point(asked, output_dir, None)
-    return ((chosen, *args[1:]), kwargs) if args else (args, kwargs | {"resume_from_checkpoint": chosen})
+def _choose(trainer: Any, training: Training, asked: Any, verdicts: Verdicts) -> Any:
+    """Return the training's own checkpoint if an earlier attempt left one, and otherwise what was asked."""
+    identity, output_dir = training.identity, real_path(trainer.args.output_dir)
+    identity.settle(output_dir, may_have_moved=True)
+    if identity.is_supervised and asked is not False:
+        RankGroup().ranks_where(True)
+        with never_failing("giving kept checkpoints their names back"):
+            if trainer.args.should_save:
+                restore_kept(identity)
+        RankGroup().ranks_where(True)
+        if own := own_checkpoint(identity, verdicts):
+            return own
+    return asked and asked_checkpoint(asked, output_dir, verdicts, identity.lineages, identity.lineage)
 
 
-def _resuming(cache: Path | None, run_began: float | None) -> Callable[..., Any]:
-    trained_into: set[Path] = set()
+@contextmanager
+def _reporting(
+    trainer: Any, training: Training, checkpoint: Checkpoint | None, verdicts: Verdicts
+) -> Iterator[None]:
+    """Record the saves of one `train`, and whether its checkpoint has loaded."""
 
-    def resuming(
-        train: Callable[..., Any], /, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        output_dir = Path(self.args.output_dir)
-        is_trial = bool(args and args[0] is not None) or kwargs.get("trial") is not None
-        # A second stage in the same directory must not resume from the first stage's checkpoints.
-        may_continue = not is_trial and output_dir not in trained_into and resume_from_checkpoint is not False
-        trained_into.add(output_dir)
-        own = choose_aloud(output_dir, cache, run_began).checkpoint if run_began and may_continue else None
-        if own and own.is_trainer_folder and own.path != output_dir:
-            resume_from_checkpoint = str(own.path)
-        elif resume_from_checkpoint:
-            resume_from_checkpoint = resume_point(resume_from_checkpoint, output_dir, cache)
-        try:
-            is_folder = isinstance(resume_from_checkpoint, str | Path)
-            with (
-                resuming_exactly(self, is_resuming=is_folder),
-                resuming_from_any(self, Path(resume_from_checkpoint)) if is_folder else nullcontext(),
-            ):
-                return train(self, resume_from_checkpoint, *args, **kwargs)
-        finally:
-            if heartbeat := current_heartbeat():
-                heartbeat.pause("finishing")
+    def load(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with verdicts.noting_failure(checkpoint) if checkpoint and not training.has_begun else nullcontext():
+            return method(*args, **kwargs)
 
-    return resuming
+    def begin(notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        control, step = notify(*args, **kwargs), trainer.state.global_step
+        if checkpoint:
+            training.note_load(checkpoint, step, is_whole=False)
+        RankGroup().ranks_where(True)
+        training.begin(current_recorder(), step)
+        return control
+
+    with Patches() as patches, training.driving():
+        record_saves(trainer, patches, lambda: training)
+        patches.wrap(trainer.callback_handler, "on_train_begin", begin)
+        for name in _LOADING_METHODS:
+            patches.wrap(trainer, name, load)
+        yield
 
 
 def _announcing(phase: Phase, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,9 @@ from ds_guard.events.writer import resolve_run_dir
 from ds_guard.files import replace_file
 from ds_guard.integrations.callers import calling
 from ds_guard.integrations.frameworks import join_frameworks
-from ds_guard.integrations.trainer_restarts import past_wrecked_checkpoints, supervise_trainers
+from ds_guard.integrations.trainer_restarts import supervise_trainers
+from ds_guard.integrations.trainer_resume import past_diverged_checkpoints
+from ds_guard.integrations.trainer_saves import checkpoint_folder
 from ds_guard.integrations.trl_datasets import remember_packing
 from ds_guard.runtime.adapters.optimizers import is_partitioned
 from ds_guard.runtime.adapters.patching import Patches
@@ -29,10 +31,11 @@ from ds_guard.runtime.guard import Guard, guard_of
 from ds_guard.runtime.metrics.means import finite_mean
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.reporting.recorder import Recorder
-from ds_guard.runtime.saves.overwrite import OverwriteNotes
 from ds_guard.runtime.saves.refusal import SaveCheck
 from ds_guard.runtime.saves.state import STATE_VERSION
+from ds_guard.runtime.saves.training import Training, driven_training
 from ds_guard.runtime.settings import reconcile
+from ds_guard.runtime.supervision.plan import may_be_restarted
 
 _EVALUATION_LOSS = re.compile(r"eval_(.+_)?loss")
 
@@ -56,7 +59,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._last_checked: Mapping[str, Any] | None = None
         self._save_check: SaveCheck | None = None
         self._has_trained = False
-        self._overwrites = OverwriteNotes()
+        self._training: Training | None = None
         self._patches = Patches()
         supervise_trainers()
         remember_packing()
@@ -67,7 +70,6 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._join_trainer()
         self._metrics = None
-        self._overwrites = OverwriteNotes()
         if self._trainer is not None and self._trainer.is_deepspeed_enabled:
             from ds_guard.integrations.install import attach
 
@@ -84,6 +86,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._save_check = self._save_check if self._has_trained else None
             self._has_trained = True
             self._checker().take_baseline()
+            self._training = driven_training() or Training(RankGroup(), dict, args.should_save)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.guard is None and self._trainer is not None and may_be_restarted():
+            # It tells the supervisor that the script has trained on from any error that it caught.
+            self._recorder_at(state.global_step).stop("finished")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         losses, self._step_losses = self._step_losses, []
@@ -150,8 +158,8 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         """The engine is built, and a checkpoint loaded into it, before any callback hears of training."""
         from ds_guard.runtime.entry import initialize_replaced
 
-        if self._settings.on_divergence in ("raise", "rollback"):
-            args, kwargs = past_wrecked_checkpoints(Path(self._trainer.args.output_dir), args, kwargs)
+        if self._settings.on_divergence in ("raise", "rollback") and not may_be_restarted():
+            args, kwargs = past_diverged_checkpoints(Path(self._trainer.args.output_dir), args, kwargs)
         with initialize_replaced(self._given, join_frameworks):
             return train(*args, **kwargs)
 
@@ -183,11 +191,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         optimizer = None if trainer.args.save_only_model else trainer.optimizer
         self._checker().refuse_if_damaged(trainer.args.output_dir, optimizer=optimizer, together=True)
-        step = trainer.state.global_step
-        folder = Path(trainer.args.output_dir, f"checkpoint-{step}")
-        # A trial of a hyperparameter search saves in a directory of its own.
-        writes = trainer.args.should_save and not trainer.state.is_hyper_param_search
-        with self._overwrites.saving(folder, step, writes):
+        folder = checkpoint_folder(trainer, *args, **kwargs)
+        training = self.guard.training if self.guard else self._training
+        if training is None:  # the script saves before it trains
+            return save(*args, **kwargs)
+        with training.saving(folder, trainer.state.global_step) as record:
+            record.is_checked = self._checker().has_passed
             saved = save(*args, **kwargs)
         self._leave_record_for_scanner(folder)
         return saved

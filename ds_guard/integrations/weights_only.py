@@ -118,7 +118,7 @@ def _renamed_by_transformers(model: Module, folder: Path, unknown: list[str]) ->
     """Transformers saves some models under older names and shapes, which only its own loader undoes."""
     load = getattr(type(model), "from_pretrained", None)
     if load is None:
-        raise ValueError(f"ds_guard: cannot resume from {folder}: the model has no {unknown[0]}")
+        raise ValueError(f"ds_guard: cannot resume from {folder}: the model has no {unknown[0]!r}")
     return dict(load(folder, config=model.config, dtype=model.dtype).state_dict(keep_vars=True))
 
 

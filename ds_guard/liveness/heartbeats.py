@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ds_guard.events.incident import Record
+from ds_guard.events.redaction import redact_record
 
 # Frameworks and schedulers use SIGUSR1 and SIGUSR2 to ask for a checkpoint.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
@@ -130,6 +131,7 @@ class HeartbeatFile:
         self._used = 0
 
     def write(self, beat: Heartbeat) -> None:
+        beat = redact_record(beat)
         try:
             self._overwrite(beat.model_dump_json().encode())
         except (OSError, ValueError):  # too long for the space that is left, or a path that is not UTF-8

@@ -27,8 +27,8 @@ class Plan(Record):
     heartbeat_dir: Path
     pulse_seconds: float = 1.0
     stall_timeout: float = 0.0
-    run_began: float | None = None
-    """Set on a restart. Checkpoints saved since then are this run's own."""
+    run: str | None = None
+    """The name of the run that the attempt belongs to."""
     overlay: dict[str, Any] = {}
     learning_rate_factor: float = 1.0
     reset_optimizer: bool = False
@@ -46,6 +46,10 @@ class RankError(Record):
     rank: int | None
     time: float
     traceback: str
+    lineages: list[str] = []
+    """The trainings that it interrupted."""
+    arguments: str = ""
+    """A digest of the process's arguments."""
 
 
 def error_file(directory: Path, host: str, pid: int) -> Path:

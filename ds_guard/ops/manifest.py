@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ds_guard.events.models import MANIFEST_FILE, CheckpointEvent, IncidentEvent, RestartEvent, StartEvent
+from ds_guard.events.outcome import outcome_of
 from ds_guard.events.reader import read_events
-from ds_guard.events.redaction import redact
+from ds_guard.events.redaction import redact, redact_record
 from ds_guard.events.summary import Relaunch, RunSummary
 from ds_guard.files import replace_file
 from ds_guard.ops.hashes import list_files
@@ -31,18 +32,18 @@ def write_manifest(run_dir: Path, output: Path | None = None, hashes: bool = Tru
 def render_manifest(run_dir: Path, hashes: bool = True) -> str:
     summary = RunSummary()
     saves: dict[Path, CheckpointEvent] = {}
-    for event in read_events(run_dir):
+    for event in map(redact_record, read_events(run_dir)):  # older releases wrote some secrets
         summary.add(event)
         if isinstance(event, CheckpointEvent) and event.action == "saved":
             saves[checkpoint_path(event)] = event
-    main, stop = summary.main, summary.stop
+    main, outcome = summary.main, outcome_of(summary)
     incidents = sorted([*summary.faults, *summary.overflows], key=lambda event: event.time)
-    has_ended_diverged = summary.has_diverged and stop is not None and stop.reason in ("finished", "diverged")
+    is_diverged, stop = outcome.reason == "diverged", outcome.stop
     good = summary.divergence and summary.divergence.incident.last_good_checkpoint
     account = {
         "version": FORMAT_VERSION,
-        "outcome": "diverged" if has_ended_diverged else stop.reason if stop else "unfinished",
-        "message": summary.explanation if has_ended_diverged else stop.message if stop else "",
+        "outcome": outcome.reason,
+        "message": outcome.explanation if is_diverged else stop.message if stop else "",
         "last_good_checkpoint": good and shown_path(good, run_dir),
         **_settings(main.start),
         "steps": {"last": main.step, "total": main.total_steps, "skipped": summary.skipped_steps},
@@ -57,9 +58,8 @@ def render_manifest(run_dir: Path, hashes: bool = True) -> str:
         "profiles": summary.profiles,
         "refused_checkpoints": summary.refused_checkpoints,
     }
-    # File names and hashes are no secrets, and must not be mistaken for them.
     checkpoints = [_checkpoint(event, run_dir, hashes) for event in saves.values()]
-    manifest = _strict(redact(account)) | {"checkpoints": checkpoints}
+    manifest = _strict(account) | {"checkpoints": checkpoints}
     return json.dumps(manifest, indent=2, sort_keys=True, allow_nan=False) + "\n"
 
 
@@ -100,7 +100,7 @@ def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> dict[str, Any]:
     if isinstance(restart, Relaunch):
         return {"attempt": restart.attempt, "step": restart.step, "cause": "unknown", "profiles": []}
     # A stack quotes source lines, which may hold anything.
-    account = restart.model_dump(exclude={"version", "time", "type", "engine", "stack"})
+    account = restart.model_dump(exclude={"version", "time", "type", "engine", "stack", "awaits_resume"})
     return account | {"resume_from": restart.resume_from and shown_path(restart.resume_from, run_dir)}
 
 

@@ -90,7 +90,13 @@ class CheckpointCall:
     weights_only: bool = False
     """Whether it is `save_16bit_model`."""
     result: Any = None
-    """What DeepSpeed returned, on the way out."""
+    """What DeepSpeed returned, on the way out. A callback that sets it on the way in answers in its place."""
+
+    @property
+    def is_warm_start(self) -> bool:
+        """Whether it loads weights without the optimizer's state."""
+        given = self.arguments
+        return bool(given.get("load_module_only")) or not given.get("load_optimizer_states", True)
 
 
 class Callback:

@@ -23,6 +23,7 @@ from ds_guard.runtime.diagnosis.live import LiveReplay
 from ds_guard.runtime.diagnosis.origin import OriginFinder
 from ds_guard.runtime.diagnosis.outside import OutsideValues
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
+from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.observation.activations import ActivationSampler
 from ds_guard.runtime.observation.gradient_sources import watch_gradients
@@ -35,13 +36,14 @@ from ds_guard.runtime.recovery.quarantine import Quarantine
 from ds_guard.runtime.recovery.remedies import Remedies
 from ds_guard.runtime.recovery.rollback import Rollback
 from ds_guard.runtime.reporting.charts import MonitorCharts
-from ds_guard.runtime.reporting.ending import divergence_at_end
+from ds_guard.runtime.reporting.ending import finish_training
 from ds_guard.runtime.reporting.incidents import report_incident
 from ds_guard.runtime.reporting.progress import ProgressReporter
 from ds_guard.runtime.reporting.ranges import RangeWarning
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.saves.refusal import SaveCheck
 from ds_guard.runtime.saves.state import CheckpointState
+from ds_guard.runtime.saves.training import Training, TrainingOfEngine
 from ds_guard.runtime.settings import reconcile
 from ds_guard.runtime.status import gather_status
 from ds_guard.runtime.supervision.callbacks import supervision_callbacks
@@ -80,6 +82,7 @@ class Guard:
             self.settings = self.settings.model_copy(update={"quarantine": True})
         self._policy = Policy(self.settings, adapter.unsafe_to_skip)
         self._set_up_remedies()
+        self._training = TrainingOfEngine(adapter)
         self._metrics = MetricStreaks(self.settings, self.recorder)
         self._seam = Seam(adapter)
         self.patches = self._seam.patches
@@ -89,7 +92,7 @@ class Guard:
         self._announce()
 
     def _set_up_remedies(self) -> None:
-        """Either may refuse, on all ranks, before anything has been wrapped."""
+        """Build rollback and quarantine. Raises ConfigError on all ranks if unsupported."""
         adapter, settings = self._adapter, self.settings
         self._rollback = (
             Rollback(adapter, settings, self._policy) if settings.on_divergence == "rollback" else None
@@ -127,7 +130,7 @@ class Guard:
         self._buffers, self.outside_values = buffers, OutsideValues()
         holds_inputs = (settings.diagnose or settings.save_replays) and not adapter.is_pipeline
         callbacks = [
-            *supervision_callbacks(engine, recorder.run_dir),
+            *supervision_callbacks(adapter, self._training, recorder.run_dir),
             buffers,
             InputSanitizer(engine, settings, kernel) if settings.sanitize_inputs else None,
             InputHolder(adapter, settings.max_held_bytes) if holds_inputs else None,
@@ -149,10 +152,12 @@ class Guard:
             recorder,
         ]
         needed = [callback for callback in callbacks if callback is not None]
-        self._checkpoints = CheckpointState(engine, recorder, policy, needed)
-        self.known_checkpoints = self._checkpoints.known
-        recorder.judge_ending = functools.partial(divergence_at_end, policy, self.known_checkpoints)
-        return [*needed, self._checkpoints]
+        recorder.before_finish = functools.partial(finish_training, policy, self._training, recorder)
+        return [*needed, CheckpointState(adapter, self._training, recorder, policy, self.save_check, needed)]
+
+    @property
+    def training(self) -> Training:
+        return self._training()
 
     def _is_quarantining(self) -> bool:
         return self._quarantine is not None and self._quarantine.has_room
@@ -237,14 +242,17 @@ class Guard:
             policy.go_back_to(incident.rolled_back_to)
             incident.action = "rolled-back"
         if incident.healthy_until is not None and not blames_the_data(incident):
-            self._checkpoints.disown_after(incident.healthy_until, incident.action != "applied")
+            with never_failing("marking the diverged checkpoints"):
+                self.training.mark_diverged_after(incident.healthy_until, incident.action != "applied")
+        self.recorder.lineage = self.training.identity.lineage.id
         self._remember(incident)
         return report_incident(incident, verdict, adapter, self.settings, self.recorder)
 
     def _name_last_good_checkpoint(self, incident: Incident) -> None:
-        """As the leader's disk has it. All ranks must call it."""
+        """Set the last healthy step, and its checkpoint on the leader's disk. All ranks must call it."""
         incident.healthy_until = step = self.healthy_until or 0
-        ranks, own = self._adapter.ranks, self.known_checkpoints.last_good(step)
+        ranks = self._adapter.ranks
+        own = self.training.last_healthy(step) if own_rank() == ranks.leader else None
         (incident.last_good_checkpoint,) = ranks.share_from([ranks.leader], str(own) if own else None)
 
     def _compare_with_other_ranks(self, step: Step) -> None:

@@ -29,14 +29,14 @@ from ds_guard.config.signatures import signatures_in
 from ds_guard.config.values import is_finite
 from ds_guard.errors import ConfigError, UsageError
 from ds_guard.events.models import StopEvent
-from ds_guard.events.redaction import redact_text
-from ds_guard.events.writer import EventWriter, resolve_run_dir
+from ds_guard.events.writer import resolve_run_dir
 from ds_guard.lint.api import release_for
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.knowledge.frontends import PLAIN
 from ds_guard.lint.rule import Report, error
 from ds_guard.lint.run import Caller, Run
 from ds_guard.lint.suppression import suppressed_rules
+from ds_guard.runtime.reporting.recorder import event_writers
 
 logger = logging.getLogger("ds_guard")
 
@@ -104,8 +104,8 @@ def _run_dir_in(config: Mapping[str, Any]) -> Path | None:
 
 def _record_refusal(refusal: ConfigError, run_dir: Path | None) -> None:
     """Tells a supervisor that a restart would not help. There may be no process group yet."""
-    if _rank() == 0 and (resolved := resolve_run_dir(run_dir)) is not None:
-        EventWriter(resolved).write(StopEvent(reason="config", message=redact_text(str(refusal))))
+    for writer in event_writers(resolve_run_dir(run_dir)) if _rank() == 0 else ():
+        writer.write(StopEvent(reason="config", message=str(refusal)))
 
 
 def _overlay(config: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig | None:

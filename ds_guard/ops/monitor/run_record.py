@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ds_guard.events.models import ProgressEvent, RestartEvent, StartEvent
+from ds_guard.events.outcome import RunOutcome, outcome_of
 from ds_guard.events.reader import EventFollower
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.summary import RunSummary
@@ -23,13 +24,14 @@ class RunRecord:
 
     @property
     def is_over(self) -> bool:
-        """A supervisor may still restart a run that has stopped."""
+        """Whether the run has stopped, and no supervisor is there to restart it."""
         summary = self._summary
         return bool(summary.supervisor_stop or (summary.guard_stop and not is_supervised(self._run_dir)))
 
     def status(self, stall_timeout: float) -> Status:
         self._catch_up()
         summary, main = self._summary, self._summary.main
+        outcome = outcome_of(summary)
         pace = self._paces[main.index]
         status = Status(
             total_steps=main.total_steps,
@@ -39,7 +41,7 @@ class RunRecord:
             nonfinite_events=summary.nonfinite_steps + summary.nonfinite_metrics,
             consecutive_nonfinite=summary.consecutive_nonfinite,
             restarts=summary.restarts.count,
-            message=redact_text(summary.explanation) or None,
+            message=redact_text(outcome.explanation) or None,
         )
         if main.furthest_step:
             status.step, status.skipped_steps = main.step, summary.skipped_steps
@@ -47,7 +49,9 @@ class RunRecord:
             status.idle_seconds = round(max(0, time.time() - summary.last_sign_of_life), 1)
         # Progress is written only every few steps, which for a slow run is a long time.
         patience = max(stall_timeout, 3 * pace.seconds_between_samples)
-        status.state = self._state(is_idle=bool(stall_timeout) and (status.idle_seconds or 0) > patience)
+        status.state = self._state(
+            outcome, is_idle=bool(stall_timeout) and (status.idle_seconds or 0) > patience
+        )
         return status
 
     def close(self) -> None:
@@ -63,14 +67,16 @@ class RunRecord:
             elif isinstance(event, RestartEvent):
                 self._paces.clear()
 
-    def _state(self, is_idle: bool) -> State:
-        summary, stop = self._summary, self._summary.stop
+    def _state(self, outcome: RunOutcome, is_idle: bool) -> State:
+        summary, stop = self._summary, outcome.stop
         if stop and stop.reason == "finished":
-            return "diverged" if summary.zero_loss or summary.has_diverged else "finished"
-        was_stopped_for_it = any(one and one.reason == "nonfinite" for one in (stop, summary.guard_stop))
+            return "diverged" if summary.zero_loss else "finished"
+        was_stopped_for_it = any(
+            one and one.reason in ("nonfinite", "diverged") for one in (stop, summary.guard_stop)
+        )
         if (
             was_stopped_for_it
-            or (summary.has_diverged and (stop or not is_idle))
+            or (summary.divergence and (stop or not is_idle))
             or summary.consecutive_nonfinite >= summary.main.max_consecutive
         ):
             return "diverged"

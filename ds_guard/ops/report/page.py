@@ -17,9 +17,8 @@ from ds_guard.ops.report.charts import Timeline, line_chart
 from ds_guard.ops.report.heatmap import heat_map
 from ds_guard.ops.report.markup import Markup, clip, facts, number, tag
 from ds_guard.ops.report.series import METRICS, EngineSeries
-from ds_guard.ops.report.verdict import Verdict, judge
+from ds_guard.ops.report.verdict import ReportVerdict, judge
 
-REPORT_FILE = "report.html"
 MAX_ENGINES = 4
 _META = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -74,7 +73,7 @@ def _collect(run_dir: Path) -> tuple[RunSummary, dict[int, EngineSeries]]:
     return summary, series
 
 
-def _header(name: str, verdict: Verdict, summary: RunSummary) -> Markup:
+def _header(name: str, verdict: ReportVerdict, summary: RunSummary) -> Markup:
     main = summary.main
     figures = [
         ("Step", f"{main.step:,}" + (f" / {main.total_steps:,}" if main.total_steps else "")),

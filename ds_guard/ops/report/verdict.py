@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ds_guard.events.models import RestartEvent, StopEvent
+from ds_guard.events.outcome import RunOutcome, outcome_of
 from ds_guard.events.summary import RunSummary
 from ds_guard.ops.paths import checkpoint_path, shown_path
 from ds_guard.ops.report.markup import clip, count
 
 
-class Verdict(NamedTuple):
+class ReportVerdict(NamedTuple):
     tone: Literal["good", "mixed", "bad", "open"]
     headline: str
     details: list[str]
@@ -19,13 +20,13 @@ class Verdict(NamedTuple):
     """The advice and stacks that belong to the headline, with their line breaks."""
 
 
-def judge(summary: RunSummary, run_dir: Path) -> Verdict:
+def judge(summary: RunSummary, run_dir: Path) -> ReportVerdict:
     if summary.first_time is None:
-        return Verdict("open", "Nothing recorded yet", ["The run's record holds no readable event."])
-    stop = summary.stop
-    if stop and stop.reason == "finished":
+        return ReportVerdict("open", "Nothing recorded yet", ["The run's record holds no readable event."])
+    outcome = outcome_of(summary)
+    if outcome.reason == "finished":
         return _finished(summary)
-    verdict = _stopped(summary, stop) if stop else _unfinished(summary)
+    verdict = _stopped(summary, outcome, outcome.stop) if outcome.stop else _unfinished(summary, outcome)
     return verdict._replace(details=verdict.details + _harm(summary) + _way_on(summary, run_dir))
 
 
@@ -34,16 +35,16 @@ def _cause_and_rest(message: str) -> tuple[str, str]:
     return clip(cause, 500), clip(rest, 8000)
 
 
-def _unfinished(summary: RunSummary) -> Verdict:
-    step, trouble = f"step {summary.main.step:,}", summary.trouble
+def _unfinished(summary: RunSummary, outcome: RunOutcome) -> ReportVerdict:
+    step, trouble = f"step {summary.main.step:,}", outcome.trouble
     details = ["The run is still going, or it was killed before it could say so."]
     if trouble is None or not trouble.message:
-        return Verdict("open", f"No ending recorded: last seen at {step}", details)
-    cause, rest = _cause_and_rest(summary.explanation)
+        return ReportVerdict("open", f"No ending recorded: last seen at {step}", details)
+    cause, rest = _cause_and_rest(outcome.explanation)
     if isinstance(trouble, RestartEvent):
-        return Verdict("mixed", f"Restarted after step {trouble.step:,}: {cause}", details, rest)
+        return ReportVerdict("mixed", f"Restarted after step {trouble.step:,}: {cause}", details, rest)
     if trouble is summary.slow_rank:
-        return Verdict("open", f"Slowed at {step}: {cause}", details, rest)
+        return ReportVerdict("open", f"Slowed at {step}: {cause}", details, rest)
     opening = (
         _hung(summary)
         if trouble is summary.hang
@@ -51,40 +52,40 @@ def _unfinished(summary: RunSummary) -> Verdict:
         if trouble is summary.divergence
         else f"Diverged by {step}"
     )
-    return Verdict("bad", f"{opening}: {cause}", details, rest)
+    return ReportVerdict("bad", f"{opening}: {cause}", details, rest)
 
 
 def _hung(summary: RunSummary) -> str:
-    """Progress is written only every few steps, so the diagnosis may know a later one."""
+    """Name the step of a hang. Progress is written only every few steps, so its notice may know better."""
     return f"Hung after step {max(summary.main.step, summary.hang.step if summary.hang else 0):,}"
 
 
-def _stopped(summary: RunSummary, stop: StopEvent) -> Verdict:
-    step, trouble = f"step {summary.main.step:,}", summary.trouble or stop
-    cause, rest = _cause_and_rest(summary.explanation)
+def _stopped(summary: RunSummary, outcome: RunOutcome, stop: StopEvent) -> ReportVerdict:
+    step, trouble = f"step {summary.main.step:,}", outcome.trouble or stop
+    cause, rest = _cause_and_rest(outcome.explanation)
     others = (one.message for one in (stop, summary.guard_stop) if one and one.reason != "finished")
     details = [clip(text, 1500) for text in dict.fromkeys(others) if text not in trouble.message]
     if trouble is summary.hang:
-        return Verdict("bad", f"{_hung(summary)}: {cause}", details, rest)
+        return ReportVerdict("bad", f"{_hung(summary)}: {cause}", details, rest)
     if stop.reason == "diverged":
-        return Verdict(
+        return ReportVerdict(
             "bad", f"{'Ended' if stop.source == 'supervisor' else 'Stopped'} at {step}: {cause}", [], rest
         )
     if stop.reason in ("nonfinite", "config"):
-        ranks = f" on {summary.faulty_ranks}" if summary.faulty_ranks else ""
+        ranks = f" on {outcome.faulty_ranks}" if outcome.faulty_ranks else ""
         nonfinite = f"Stopped at {step}: NaN or inf values{ranks}"
         headline = nonfinite if stop.reason == "nonfinite" else "Stopped: the config has errors"
-        return Verdict("bad", headline, details, clip(stop.message, 8000))
+        return ReportVerdict("bad", headline, details, clip(stop.message, 8000))
     if stop.reason == "gave-up":
         details += ["The supervisor gave up."] if cause else []
-        return Verdict("bad", f"Stopped at {step}: {cause or 'the supervisor gave up'}", details, rest)
+        return ReportVerdict("bad", f"Stopped at {step}: {cause or 'the supervisor gave up'}", details, rest)
     ending = f"at {step}: {cause}" if cause else f"at {step}"
     if stop.reason == "signal":
-        return Verdict("mixed", f"Interrupted {ending}", details, rest)
-    return Verdict("bad", f"Crashed {ending}", details, rest)
+        return ReportVerdict("mixed", f"Interrupted {ending}", details, rest)
+    return ReportVerdict("bad", f"Crashed {ending}", details, rest)
 
 
-def _finished(summary: RunSummary) -> Verdict:
+def _finished(summary: RunSummary) -> ReportVerdict:
     main, details = summary.main, _harm(summary)
     step = f"{main.step:,}"
     troubles = [(summary.faults.count, "incident"), (summary.restarts.count, "restart")]
@@ -95,15 +96,17 @@ def _finished(summary: RunSummary) -> Verdict:
     if survived:
         headline += f", through {survived}"
     if summary.applied_nonfinite:
-        return Verdict("bad", f"{headline}, but the weights may be damaged", details)
-    if trouble := summary.divergence or summary.zero_loss:
+        return ReportVerdict("bad", f"{headline}, but the weights may be damaged", details)
+    if trouble := summary.zero_loss:
         cause, rest = _cause_and_rest(trouble.message)
-        return Verdict("bad", f"{headline}, but {cause}", details, rest)
+        return ReportVerdict("bad", f"{headline}, but {cause}", details, rest)
     if survived or ended_early or summary.topics["metric"]:
-        return Verdict("mixed", headline, details)
+        return ReportVerdict("mixed", headline, details)
     if main.start is None:
-        return Verdict("good", headline, ["The command exited with success. No guard watched its gradients."])
-    return Verdict("good", f"{headline} cleanly", details or ["No step had a NaN or inf value."])
+        return ReportVerdict(
+            "good", headline, ["The command exited with success. No guard watched its gradients."]
+        )
+    return ReportVerdict("good", f"{headline} cleanly", details or ["No step had a NaN or inf value."])
 
 
 def _harm(summary: RunSummary) -> list[str]:
@@ -121,13 +124,13 @@ def _harm(summary: RunSummary) -> list[str]:
         sentences.append(f"Non-finite gradients were applied in {steps}; run ds-guard check-checkpoint.")
     if metrics := summary.nonfinite_metrics:
         sentences.append(f"A logged metric was NaN or inf {count(metrics, 'time')}.")
-    restart = summary.restarts.last
+    restart, trouble = summary.restarts.last, outcome_of(summary).trouble
     if isinstance(restart, RestartEvent) and restart.profiles:
         sentences.append(f"The last attempt ran with recovery profiles: {clip(', '.join(restart.profiles))}.")
     paragraphs = [" ".join(sentences)] if sentences else []
-    if isinstance(restart, RestartEvent) and restart.message and restart is not summary.trouble:
+    if isinstance(restart, RestartEvent) and restart.message and not isinstance(trouble, RestartEvent):
         paragraphs.append(f"Last restart, after step {restart.step:,}: {_cause_and_rest(restart.message)[0]}")
-    if summary.slow_rank and summary.slow_rank is not summary.trouble:
+    if summary.slow_rank and summary.slow_rank is not trouble:
         paragraphs.append(f"Slow rank: {_cause_and_rest(summary.slow_rank.message)[0]}")
     return paragraphs
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.events.models import StopEvent
+from ds_guard.events.outcome import describe_skips, outcome_of, passes_bad_data
 from ds_guard.liveness.plan import Plan
 from ds_guard.logs.exits import Process
 from ds_guard.ops.supervisor.crashes.aftermath import Aftermath
-from ds_guard.ops.supervisor.crashes.blame import explain, mistake_of
+from ds_guard.ops.supervisor.crashes.blame import explain
 from ds_guard.ops.supervisor.crashes.causes import Cause
 from ds_guard.ops.supervisor.crashes.crash import Crash
 from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper, error_files, recorded_errors
@@ -24,6 +26,7 @@ from ds_guard.ops.supervisor.fit_command import fit_hint
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.last_stacks import Stack, abort_for_stacks, most_telling
 from ds_guard.ops.supervisor.leftovers import ProcessRoll
+from ds_guard.ops.supervisor.messages import describe_first_step, say
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.output import CommandOutput
@@ -45,9 +48,11 @@ class Attempt:
         plan: Plan,
         history: History,
         stops: StopRequests,
-        say: Callable[[str], None],
+        resume_point: Checkpoint | None,
         ends_on_divergence: bool,
     ) -> None:
+        """`resume_point` is where a command without the guard should go on."""
+        self._resume_point = resume_point
         self._ends_on_divergence = ends_on_divergence
         self.survivors: list[int] = []
         self._options = options
@@ -67,7 +72,7 @@ class Attempt:
         """Those of the processes that were aborted after a stall in start-up."""
         self._looked_at = 0.0
         self._step_at_last_look = self._spawned_at_last_look = 0
-        self._has_outlived_launcher = self._has_hidden_failure = self._has_ended = False
+        self._has_outlived_launcher = False
 
     @property
     def is_guarded(self) -> bool:
@@ -78,18 +83,8 @@ class Attempt:
         return self._clock.step
 
     @property
-    def first_printed_step(self) -> int | None:
-        """The first step that the output has numbered, or None.
-
-        A bar's 0 counts only if a 1 follows. A bar with no label and no loss beside it may be other work,
-        so it counts only once the attempt has ended.
-        """
-        progress = self._log.progress
-        return progress.first_step if progress.counts_training_steps or self._has_ended else None
-
-    @property
     def announced_checkpoints(self) -> list[Path]:
-        """Every checkpoint that the output has announced as being saved, in order."""
+        """Return every checkpoint that the output has announced as being saved, in order."""
         return list(self._output.saved)
 
     def run(self) -> Outcome:
@@ -99,22 +94,33 @@ class Attempt:
             command_environment(self._options, self._history.attempt, self._plan) as environment,
         ):
             tree = ProcessTree(self._options.command, environment, self._output.hear)
+            clean_exit = None
             try:
                 outcome = self._watch(tree)
                 if outcome is None:
                     self._wait_for_remaining_ranks(tree)
-                    self._has_hidden_failure = tree.exit_code == 0 and self._find_hidden_failure(tree)
+                    if tree.exit_code == 0 and not self._find_hidden_failure(tree):
+                        clean_exit = self._judge_clean_exit()
                 elif outcome.ending == "stall":
                     self._look_into_stall(outcome, tree)
             finally:
-                grace = min(self._options.grace, _GRACE_AFTER_FAILURE_SECONDS)
-                self.survivors = tree.end(grace, self._is_urgent)
-                remove_saved_plans({Path(), *self._ranks.directories})
+                self._let_go(tree, has_succeeded=clean_exit is not None and clean_exit.ending == "finished")
         self._catch_up(is_last=True)
-        self._has_ended = True
-        outcome = self._explain(outcome, tree.exit_code)
+        if self._stops.received:
+            outcome = Outcome("signal", stop=StopEvent(reason="signal"))
+        else:
+            outcome = clean_exit or self._explain_failure(outcome, tree.exit_code)
         outcome.exit_code = tree.exit_code
         return outcome
+
+    def _let_go(self, tree: ProcessTree, has_succeeded: bool) -> None:
+        """End what is left of the command, unless it has succeeded."""
+        if has_succeeded and not self._stops.received:
+            self._roll.update([])
+            tree.leave()
+        else:
+            self.survivors = tree.end(min(self._options.grace, _GRACE_AFTER_FAILURE_SECONDS), self._is_urgent)
+        remove_saved_plans({Path(), *self._ranks.directories})
 
     def _watch(self, tree: ProcessTree) -> Outcome | None:
         """Watch the command. Returns why it must be ended, or None once it has exited."""
@@ -186,6 +192,18 @@ class Attempt:
         self._aftermath.note_step(self._clock.stepped_after)
         if not self.is_guarded:
             self._output.record(is_last)
+            self._announce_first_step(is_last)
+
+    def _announce_first_step(self, is_last: bool) -> None:
+        progress = self._log.progress
+        # A bar with no label and no loss beside it may be other work, until nothing else has followed.
+        if (
+            self._resume_point
+            and progress.first_step is not None
+            and (progress.counts_training_steps or is_last)
+        ):
+            say(describe_first_step(progress.first_step, self._resume_point))
+            self._resume_point = None
 
     def _divergence(self) -> Outcome | None:
         found = self._history.summary.divergence
@@ -193,12 +211,24 @@ class Attempt:
             return Outcome("diverged", found.incident.summary)
         return self._output.divergence(self.is_guarded)
 
-    def _explain(self, outcome: Outcome | None, exit_code: int | None) -> Outcome:
-        if self._stops.received:
-            return Outcome("signal")
-        if outcome is None and exit_code == 0 and not self._has_hidden_failure:
-            # A diverged run that ran out of steps before we could end it has not succeeded.
-            return self._divergence() or self._departure(has_failed=False) or self._unless_cut_short()
+    def _judge_clean_exit(self) -> Outcome:
+        """Return the outcome of a status of 0 behind which no rank has crashed."""
+        # A diverged run that ran out of steps before we could end it has not succeeded.
+        if outcome := self._divergence() or self._departure(has_failed=False):
+            return outcome
+        # `deepspeed` also exits with 0 when its launcher is killed.
+        if self._has_outlived_launcher or self._log.launchers.has_open_launch:
+            return self._outcome_of(Crash(Cause.LOST_LAUNCHER, Process("launcher")))
+        summary = self._history.summary
+        stop = outcome_of(summary, StopEvent(reason="finished")).stop
+        assert stop is not None
+        if stop is self._history.attempt_stop:  # the script caught the guard's error
+            return self._explain_failure(None, 0)
+        if stop.reason == "finished" and summary.main.steps_not_applied and passes_bad_data(summary):
+            stop.message = describe_skips(summary.main)
+        return Outcome("finished" if stop.reason == "finished" else "unsuccessful", stop=stop)
+
+    def _explain_failure(self, outcome: Outcome | None, exit_code: int | None) -> Outcome:
         stop = self._history.attempt_stop
         if stop and stop.reason in ("config", "nonfinite", "diverged"):
             return Outcome(
@@ -233,13 +263,7 @@ class Attempt:
         if number is None:
             return None
         message = f"the job left after {signal.Signals(number).name}; the same command continues it"
-        return Outcome("signal", message, warning=number)
-
-    def _unless_cut_short(self) -> Outcome:
-        """Return the outcome of a status of 0, which `deepspeed` also gives when its launcher is killed."""
-        if self._has_outlived_launcher or self._log.launchers.has_open_launch:
-            return self._outcome_of(Crash(Cause.LOST_LAUNCHER, Process("launcher")))
-        return Outcome("finished")
+        return Outcome("signal", stop=StopEvent(reason="signal", message=message), warning=number)
 
     def _find_crash(self, exit_code: int | None) -> Crash:
         return explain(self._evidence.gather(exit_code, self._aftermath.stepped_at))
@@ -247,4 +271,4 @@ class Attempt:
     def _outcome_of(self, crash: Crash) -> Outcome:
         start = self._history.summary.main.start
         hint = fit_hint(crash, self._options.command, start.world_size if start else None)
-        return Outcome("crash", describe(crash), crash=crash, hint=hint, mistake=mistake_of(crash))
+        return Outcome("crash", describe(crash), crash=crash, hint=hint)

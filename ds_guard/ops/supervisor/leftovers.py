@@ -18,6 +18,7 @@ from ds_guard.errors import UsageError
 from ds_guard.events.incident import Record
 from ds_guard.events.variables import PLAN_VARIABLE, RUN_DIR_VARIABLE, unpack
 from ds_guard.liveness.plan import Plan, ProcessId
+from ds_guard.ops.supervisor.build_locks import BuildLocks
 from ds_guard.ops.supervisor.distant import wait_until_silent
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.processes import (
@@ -28,6 +29,7 @@ from ds_guard.ops.supervisor.processes import (
     is_running,
     send,
 )
+from ds_guard.ops.supervisor.runs import earlier_runs, read_run
 
 
 class _Roll(Record):
@@ -59,9 +61,10 @@ class ProcessRoll:
 
 def end_leftovers(options: Options, stops: StopRequests, say: Callable[[str], None]) -> None:
     """End what a killed supervisor left, or what ssh started. Raises UsageError if any of it goes on."""
-    run_dir = options.run_dir
+    run_dir, locks = options.run_dir, BuildLocks()
     if left := _leftovers(run_dir, set()):
         say(f"ending what an earlier attempt left running: {_pids(left)}")
+        locks.look(left)
         send(list(left), signal.SIGTERM, signal.SIGCONT)
     kill_at = time.monotonic() + options.grace
     while left and time.monotonic() < kill_at + KILL_SECONDS:
@@ -69,6 +72,7 @@ def end_leftovers(options: Options, stops: StopRequests, say: Callable[[str], No
             send(list(left), signal.SIGKILL)
         time.sleep(POLL_SECONDS)
         left = _leftovers(run_dir, left)
+    locks.remove_abandoned(left)
     if left:
         raise UsageError(f"processes of an earlier attempt cannot be killed: {_pids(left)}")
     # A supervisor on another node may be alive, if the file system's locks do not reach that far.
@@ -100,7 +104,9 @@ def _leftovers(run_dir: Path, known: set[psutil.Process]) -> set[psutil.Process]
 
 
 def _marked(run_dir: Path) -> Iterator[tuple[psutil.Process, ProcessId]]:
-    """Processes that were started with a plan for this run directory, each with the plan's author."""
+    """Yield the processes that were started with a plan for this run directory, and each plan's author."""
+    # What a command has left running after its success is no leftover.
+    finished = {run.id for run in (read_run(run_dir), *earlier_runs(run_dir)) if run and run.is_finished}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError, KeyError, ValueError):
             environment = process.environ()
@@ -110,6 +116,8 @@ def _marked(run_dir: Path) -> Iterator[tuple[psutil.Process, ProcessId]]:
             is_same_job = environment.get("SLURM_JOB_ID", plan.slurm_job) == plan.slurm_job
             # In a container, the same path can be another directory.
             root = f"/proc/{process.pid}/root" if sys.platform == "linux" else ""
+            if plan.run in finished:
+                continue
             if plan.supervisor and is_same_job and run_dir.samefile(root + sent[RUN_DIR_VARIABLE]):
                 yield process, plan.supervisor
 

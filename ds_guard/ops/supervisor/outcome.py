@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from ds_guard.events.models import StopEvent
 from ds_guard.ops.supervisor.crashes.crash import Crash
 
-Ending = Literal["finished", "nonfinite", "diverged", "crash", "stall", "config", "signal"]
+Ending = Literal["finished", "unsuccessful", "nonfinite", "diverged", "crash", "stall", "config", "signal"]
+"""An unsuccessful attempt trained to its end, but has left no model that counts as a success."""
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Outcome:
     """A further line for the terminal. It holds the command line, so it must never be stored."""
     stalled_rank: int | None = None
     stack: str | None = None
-    mistake: str | None = None
-    """An error in the script or its arguments, without what differs between attempts."""
+    stop: StopEvent | None = None
+    """Set where the run ends with this attempt, whatever restarts are left."""
     warning: int | None = None
     """The warning of pre-emption after which the command left."""

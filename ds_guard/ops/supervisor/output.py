@@ -13,7 +13,6 @@ from ds_guard.logs.state import status_of
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
-from ds_guard.ops.supervisor.resume_point import save_directory
 
 _PROGRESS_EVENT_SECONDS = 5.0
 logger = logging.getLogger("ds_guard")
@@ -71,7 +70,6 @@ class CommandOutput:
     def record(self, is_last: bool) -> None:
         """Give a command without ds_guard a record too, for the monitor and the report."""
         history = self._history
-        history.save_directories.update(save_directory(path) for path in self.saved)
         status = status_of(self.log, self._options.max_nonfinite)
         step, streak = status.step or 0, status.consecutive_nonfinite or 0
         for _ in range(status.nonfinite_events - self._recorded_events):

@@ -150,6 +150,16 @@ class ProcessTree:
         self._release()
         return [process.pid for process in survivors]
 
+    def leave(self) -> None:
+        """Let whatever is left run on. It may still print, so its pipes go to processes that pass that on."""
+        self.drain()
+        for key in self._selector.get_map().values():
+            with contextlib.suppress(OSError):
+                subprocess.Popen(
+                    ["cat"], stdin=key.fd, stdout=key.data, stderr=key.data, start_new_session=True
+                )
+        self._release()
+
     def _send_to(self, processes: Sequence[psutil.Process], *numbers: int) -> None:
         self.build_locks.look(processes)
         send(processes, *numbers)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ds_guard.liveness.plan import Plan, with_overlay
-from ds_guard.ops.supervisor.diagnosis import Diagnosis
+from ds_guard.ops.supervisor.diagnosis import HALF_PRECISION_NAMES, Diagnosis
 
 Config = dict[str, Any]
 Linter = Callable[[Config], list[str]]
@@ -15,7 +15,6 @@ Linter = Callable[[Config], list[str]]
 
 LEARNING_RATE_FACTOR = 0.5
 BAD_STEPS_TO_PASS = 1000
-_HALF = ("fp16", "float16", "half", "torch.float16", "torch.half")
 
 
 class NotApplicableError(Exception):
@@ -39,13 +38,13 @@ def _bf16(config: Config) -> tuple[Config, str]:
         overlay = {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
         if "bfloat16" in config:  # the block's older name
             overlay["bfloat16"] = {"enabled": True}
-    elif autocast.get("enabled") and autocast.get("dtype") in _HALF:
+    elif autocast.get("enabled") and autocast.get("dtype") in HALF_PRECISION_NAMES:
         overlay = {"torch_autocast": {"dtype": "bfloat16"}}
     else:
         raise NotApplicableError("the run is not in fp16")
-    if _block(config, "data_types").get("grad_accum_dtype") in _HALF:
+    if _block(config, "data_types").get("grad_accum_dtype") in HALF_PRECISION_NAMES:
         overlay["data_types"] = {"grad_accum_dtype": "bf16"}
-    if config.get("communication_data_type") in _HALF:
+    if config.get("communication_data_type") in HALF_PRECISION_NAMES:
         overlay["communication_data_type"] = "bf16"
     return overlay, "bf16 replaces fp16"
 

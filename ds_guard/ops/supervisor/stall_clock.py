@@ -12,12 +12,12 @@ from ds_guard.checkpoints.layout import find_checkpoints
 from ds_guard.liveness.heartbeats import Phase
 from ds_guard.liveness.plan import Plan
 from ds_guard.liveness.transfers import WAIT_BEFORE_MEASURING, TransferMeter
+from ds_guard.ops.supervisor.adoption import save_directory_of, watched_directories
 from ds_guard.ops.supervisor.history import History
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
 from ds_guard.ops.supervisor.output import CommandOutput
 from ds_guard.ops.supervisor.processes import ProcessTree, write_all
-from ds_guard.ops.supervisor.resume_point import save_directories
 from ds_guard.ops.supervisor.stalls import Heartbeats
 
 _LONGEST_TICK_SECONDS = 2.0
@@ -143,7 +143,7 @@ class StallClock:
     def _is_saving(self, seconds: float) -> bool:
         """Whether a checkpoint has changed lately. Trainer and DeepSpeed can save without printing a word."""
         with contextlib.suppress(OSError):
-            directories = save_directories(self._options, self._history.save_directories, self._history.began)
+            directories = {*watched_directories(self._options), *map(save_directory_of, self._output.saved)}
             newest = [one.modified for folder in directories for one in find_checkpoints(folder)]
             return any(abs(time.time() - modified) < seconds for modified in newest)
         return False

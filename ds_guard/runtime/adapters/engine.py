@@ -17,7 +17,7 @@ from ds_guard.runtime.adapters.optimizers import (
 )
 from ds_guard.runtime.adapters.overflow_scan import OverflowScan
 from ds_guard.runtime.adapters.scaling import LossScale
-from ds_guard.runtime.collectives import RankGroup, group_size
+from ds_guard.runtime.collectives import RankGroup, group_size, own_rank
 
 
 def is_engine(candidate: Any) -> bool:
@@ -112,6 +112,19 @@ class EngineAdapter:
     def gradient_copies(self) -> int:
         """How many ranks hold each value of the reduced gradient."""
         return 1 if self.optimizer.partitioned else int(self.engine.dp_world_size)
+
+    @property
+    def is_first_on_disk(self) -> bool:
+        """Whether this rank looks after the copy of a checkpoint that it sees."""
+        if self.engine.use_node_local_storage():
+            return bool(self.engine.local_rank == 0)
+        return own_rank() == self.ranks.leader
+
+    @property
+    def saves_in_background(self) -> bool:
+        """Whether `save_checkpoint` returns before its files are written."""
+        writer = self.engine.checkpoint_engine
+        return "Nebula" in type(writer).__name__ or bool(getattr(writer, "is_decoupled", bool)())
 
     def describe(self) -> str:
         precision = {torch.float16: "fp16", torch.bfloat16: "bf16", None: "fp32"}[self.model_dtype]

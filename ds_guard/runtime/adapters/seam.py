@@ -215,7 +215,7 @@ class Seam:
             bound = signature.bind(*args, **kwargs)
             call = CheckpointCall(bound.arguments, weights_only=name == "save_16bit_model")
             with self._entered(event, call):
-                call.result = method(*bound.args, **bound.kwargs)
+                call.result = call.result or method(*bound.args, **bound.kwargs)
                 if event == "around_load":
                     self.notify("after_weights_loaded")
             return call.result

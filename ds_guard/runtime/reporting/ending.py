@@ -1,4 +1,4 @@
-"""Reports a run that ends with a wrecked loss, too soon after the wreck for the usual verdict."""
+"""Ends a training, and reports a loss that has diverged too late for the usual verdict."""
 
 from __future__ import annotations
 
@@ -6,14 +6,21 @@ from ds_guard.events.incident import Incident
 from ds_guard.events.models import IncidentEvent
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.hints import AFTER_DIVERGENCE
-from ds_guard.runtime.saves.known import KnownCheckpoints
+from ds_guard.runtime.reporting.recorder import Recorder
+from ds_guard.runtime.saves.training import TrainingOfEngine
 
 
-def divergence_at_end(policy: Policy, checkpoints: KnownCheckpoints, step: int) -> IncidentEvent | None:
+def finish_training(
+    policy: Policy, training_of: TrainingOfEngine, recorder: Recorder
+) -> IncidentEvent | None:
+    """Return the verdict on the last steps, if they have diverged."""
+    training, step = training_of(), recorder.step
+    training.end(recorder)
     found = policy.divergence.verdict_at_end()
     if found is None or policy.has_reported_divergence:
         return None
-    good = checkpoints.last_good(found.healthy_until)
+    training.mark_diverged_after(found.healthy_until, write_markers=False)
+    good = training.last_healthy(found.healthy_until)
     incident = Incident(
         step=step,
         kind="divergence",
@@ -23,4 +30,5 @@ def divergence_at_end(policy: Policy, checkpoints: KnownCheckpoints, step: int) 
         last_good_checkpoint=str(good) if good else None,
         hint=AFTER_DIVERGENCE,
     )
-    return IncidentEvent(step=step, incident=incident, is_from_ending=True)
+    lineage = training.identity.lineage.id
+    return IncidentEvent(step=step, incident=incident, lineage=lineage, is_from_ending=True)

@@ -15,13 +15,14 @@ from typing import Any, Literal
 from ds_guard._version import __version__
 from ds_guard.events.incident import Incident
 from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent
-from ds_guard.events.redaction import redact, redact_text
+from ds_guard.events.redaction import redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import brief_report, full_report
+from ds_guard.runtime.supervision.plan import current_plan
 
 MAX_LISTED_RANKS = 64
 logger = logging.getLogger("ds_guard")
@@ -35,21 +36,24 @@ class Recorder(Callback):
         self.engine_index = engine_index
         self.step = step
         """The last finished optimizer step."""
-        self._writer = EventWriter(run_dir) if run_dir else None
-        self._leads = own_rank() == leader
+        self.lineage: str | None = None
+        self._writers = event_writers(run_dir)
+        self._rank = own_rank()
+        self._leads = self._rank == leader
         self._rate_limits: dict[str, RateLimit] = defaultdict(lambda: RateLimit(burst=10, refill_steps=50))
         self._open = False
         self.unwritten_progress: Callable[[], BaseEvent] | None = None
-        self.judge_ending: Callable[[int], IncidentEvent | None] = lambda _step: None
+        self.before_finish: Callable[[], IncidentEvent | None] = lambda: None
+        self._has_failed = False
 
     @property
     def writes_events(self) -> bool:
-        return self._leads and self._writer is not None
+        return self._leads and bool(self._writers)
 
     def write(self, event: BaseEvent, from_any_rank: bool = False) -> None:
-        if self._writer and (self._leads or from_any_rank):
-            event.engine = self.engine_index
-            self._writer.write(event)
+        event.engine = self.engine_index
+        for writer in self._writers if self._leads or from_any_rank else ():
+            writer.write(event)
 
     def warn(self, message: str) -> None:
         if self._leads:
@@ -58,6 +62,8 @@ class Recorder(Callback):
     def make_current(self) -> None:
         global _current
         _current = self
+        atexit.unregister(_record_uncaught_error)
+        atexit.register(_record_uncaught_error)
 
     def start(
         self,
@@ -79,10 +85,11 @@ class Recorder(Callback):
                 world_size=world_size,
                 total_steps=total_steps,
                 mode=mode,
-                config=redact(config),
+                config=dict(config),
                 guard=guard,
                 versions=_versions(),
                 git_commit=_git_commit(),
+                is_supervised=current_plan() is not None,
             )
             self.write(start)
 
@@ -90,7 +97,7 @@ class Recorder(Callback):
         if not self._leads:
             return
         with never_failing("reporting an incident"):
-            self.write(IncidentEvent(step=incident.step, incident=incident))
+            self.write(IncidentEvent(step=incident.step, incident=incident, lineage=self.lineage))
             rate_limit = self._rate_limits[incident.kind]
             unlogged = rate_limit.refused
             if rate_limit.take(incident.step) or stop or incident.healthy_until is not None:
@@ -128,15 +135,15 @@ class Recorder(Callback):
             self.write(self.unwritten_progress())
             self.unwritten_progress = None
         with never_failing("judging the last steps"):
-            if reason == "finished" and (event := self.judge_ending(self.step)):
+            if reason == "finished" and (event := self.before_finish()):
                 self.write(event)
                 self.warn(full_report(event.incident, None))
-        self.write(StopEvent(step=self.step, reason=reason, message=redact_text(message)))
-        self._open = False
+        self.write(StopEvent(step=self.step, reason=reason, message=message))
+        self._open, self._has_failed = False, reason != "finished"
 
     def before_update(self, step: Step) -> None:
         """If the user caught an error and trains on, the run will need another ending."""
-        self._open = self._leads
+        self._open, self._has_failed = self._leads, False
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -148,8 +155,14 @@ class Recorder(Callback):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.stop("finished")
         else:
-            reason: Literal["signal", "error"] = "signal" if isinstance(error, KeyboardInterrupt) else "error"
-            self.stop(reason, f"{type(error).__name__}: {error}"[:2000])
+            self.stop(*_describe(error))
+
+    def record_error(self, error: BaseException) -> None:
+        """Record the exception that ends this rank, even if it does not lead or its engine is gone."""
+        if not self._has_failed:
+            reason, message = _describe(error)
+            message = message if self._leads else f"rank {self._rank}: {message}"
+            self.write(StopEvent(step=self.step, reason=reason, message=message), from_any_rank=True)
 
 
 _current: Recorder | None = None
@@ -161,6 +174,23 @@ def current_recorder() -> Recorder:
     if _current is None:
         _current = Recorder(resolve_run_dir())
     return _current
+
+
+def event_writers(run_dir: Path | None) -> list[EventWriter]:
+    """Return one for the script's run directory, and one for the supervisor's if that is another."""
+    places = (run_dir, resolve_run_dir() if current_plan() else None)
+    return [EventWriter(place) for place in {place.resolve(): place for place in places if place}.values()]
+
+
+def _record_uncaught_error() -> None:
+    if _current is not None and (error := getattr(sys, "last_value", None)):
+        _current.record_error(error)
+
+
+def _describe(error: BaseException) -> tuple[Literal["signal", "error"], str]:
+    return "signal" if isinstance(error, KeyboardInterrupt) else "error", redact_text(
+        f"{type(error).__name__}: {error}"
+    )[:2000]
 
 
 def _versions() -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ds_guard.checkpoints.allowances import RUNNING_STATISTICS, Allowed, merged, optimizer_entry
+from ds_guard.escaping import printable
 from ds_guard.runtime.adapters.modules import is_persistent
 from ds_guard.runtime.adapters.optimizers import adapter_for, local_part, optimizer_state
 from ds_guard.runtime.failures import never_failing
@@ -120,5 +121,5 @@ def find_damage(tensors: Iterable[Saved]) -> list[str]:
             if len(found) < _MAX_NAMED and allowed != "nan" and not values.is_meta and not is_finite(values):
                 stats = tensor_stats(values)
                 if stats.nan or allowed is None:
-                    found.append(f"{name} ({stats.nan} NaN, {stats.inf} inf)")
+                    found.append(f"{printable(name)} ({stats.nan} NaN, {stats.inf} inf)")
     return found

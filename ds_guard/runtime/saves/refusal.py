@@ -19,7 +19,11 @@ from ds_guard.runtime.collectives import RankGroup, own_rank
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.reporting.wording import name_ranks
 from ds_guard.runtime.saves.damage import Baseline, find_damage
-from ds_guard.runtime.saves.state import tag_of
+
+
+def tag_of(call: CheckpointCall, engine: Any) -> str:
+    tag = call.arguments.get("tag")
+    return f"global_step{engine.global_steps}" if tag is None else str(tag)
 
 
 class SaveCheck(Callback):
@@ -33,6 +37,8 @@ class SaveCheck(Callback):
         self._ranks = ranks
         self._engine = engine
         self._baseline = Baseline(model)
+        self.has_passed = False
+        """Whether the last save was checked, and found finite."""
         self._has_baseline = self._has_trained = self._has_stepped = False
 
     @contextmanager
@@ -47,7 +53,7 @@ class SaveCheck(Callback):
         yield
 
     def take_baseline(self) -> None:
-        """As late as it can be before training, since scripts load and fill weights after `initialize`."""
+        """Note what is non-finite at the start: late, since scripts load weights after `initialize`."""
         if not self._has_baseline:
             self._has_baseline = True
             self._baseline.scan_model()
@@ -75,11 +81,12 @@ class SaveCheck(Callback):
     def refuse_if_damaged(
         self, directory: Any, tag: str | None = None, *, optimizer: Any = None, together: bool
     ) -> None:
-        """With `together` all ranks must call it, and all raise or none does."""
+        """Raise if a save would write NaN or inf. With `together`, all ranks call it and raise alike."""
         self.take_baseline()
         if together:
             self._share_baseline()
         damage = self._find_damage(optimizer, together) if self._settings.check_checkpoints else None
+        self.has_passed = self._settings.check_checkpoints and damage is None
         if damage is None:
             return
         recorder, step = self._recorder, self._recorder.step
@@ -94,7 +101,7 @@ class SaveCheck(Callback):
         raise NonFiniteError(message, step)
 
     def _share_baseline(self) -> None:
-        """A rank sees only its own shards, and the scanner needs to know of all."""
+        """Merge the ranks' baselines. Each sees only its own shards, and the scanner needs to know of all."""
         if self._ranks.ranks_where(bool(self._baseline.allowed)):
             self._baseline.allowed = merged(*self._ranks.gather_objects(self._baseline.allowed).values())
 

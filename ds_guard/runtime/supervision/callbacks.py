@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import Any
 
-from ds_guard.events.writer import resolve_run_dir
+from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.module_order import follow_module_order
 from ds_guard.runtime.callbacks import Callback
 from ds_guard.runtime.collectives import group_size
 from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.saves.training import TrainingOfEngine
 from ds_guard.runtime.supervision.heartbeat import EngineHeartbeat, heartbeat_for
 from ds_guard.runtime.supervision.pace import PaceTimer
-from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, scan_cache
+from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, shared_verdicts
 from ds_guard.runtime.supervision.profiles import profile_callbacks
 from ds_guard.runtime.supervision.resume import CleanResume
 from ds_guard.runtime.supervision.watch_settings import watch_settings
 
-logger = logging.getLogger("ds_guard")
 
-
-def supervision_callbacks(engine: Any, run_dir: Path | None) -> list[Callback]:
-    callbacks = _restart_callbacks(engine, run_dir)
+def supervision_callbacks(
+    adapter: EngineAdapter, training: TrainingOfEngine, run_dir: Path | None
+) -> list[Callback]:
+    callbacks = _restart_callbacks(adapter, training, run_dir)
     with never_failing("starting the heartbeat"):
         # First, so that a load is announced before the checkpoints are scanned.
-        callbacks[:0] = _watching_callbacks(engine, run_dir)
+        callbacks[:0] = _watching_callbacks(adapter.engine, run_dir)
     return callbacks
 
 
@@ -42,16 +42,13 @@ def _watching_callbacks(engine: Any, run_dir: Path | None) -> list[Callback]:
     return callbacks
 
 
-def _restart_callbacks(engine: Any, run_dir: Path | None) -> list[Callback]:
+def _restart_callbacks(
+    adapter: EngineAdapter, training: TrainingOfEngine, run_dir: Path | None
+) -> list[Callback]:
     if not may_be_restarted():
         return []
-    callbacks: list[Callback] = [CleanResume(engine, scan_cache(run_dir))]
-    if (plan := current_plan()) is None:
-        return callbacks
-    if run_dir != resolve_run_dir() and engine.global_rank == 0:
-        logger.warning(
-            "ds_guard: events go to %s, where the supervisor does not look; leave run_dir unset", run_dir
-        )
-    with never_failing("setting up recovery profiles"):
-        callbacks += profile_callbacks(engine, plan)
+    callbacks: list[Callback] = [CleanResume(adapter, training, shared_verdicts(run_dir))]
+    if plan := current_plan():
+        with never_failing("setting up recovery profiles"):
+            callbacks += profile_callbacks(adapter.engine, plan)
     return callbacks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -11,7 +12,11 @@ import traceback
 from types import TracebackType
 
 from ds_guard.events.redaction import redact_text
+from ds_guard.liveness.commands import digest_command, without_times
 from ds_guard.liveness.plan import Plan, RankError, error_file
+
+running_lineages: set[str] = set()
+"""The trainings that an exception would interrupt."""
 
 
 def record_uncaught_errors(plan: Plan) -> None:
@@ -25,10 +30,30 @@ def record_uncaught_errors(plan: Plan) -> None:
     sys.excepthook = hook
 
 
+def forget_errors_of(plan: Plan, lineage: str) -> None:
+    """Remove the errors of a process whose work this one has taken over, as after torchrun's restart."""
+    for path in plan.heartbeat_dir.glob("*.error"):
+        with contextlib.suppress(OSError, ValueError):
+            error = RankError.model_validate_json(path.read_bytes())
+            is_same_script = error.arguments == own_arguments(plan.run or "")
+            if lineage in error.lineages or (is_same_script and not error.lineages):
+                path.unlink()
+
+
+@functools.cache
+def own_arguments(run: str) -> str:
+    """Return a digest of this process's arguments."""
+    return digest_command([without_times(word) for word in sys.argv], run)
+
+
 def _record(plan: Plan, text: str) -> None:
     rank = os.environ.get("RANK", "")  # DeepSpeed sets it where the launcher has not
     error = RankError(
-        rank=int(rank) if rank.isdecimal() else None, time=time.time(), traceback=redact_text(text)
+        rank=int(rank) if rank.isdecimal() else None,
+        time=time.time(),
+        traceback=redact_text(text),
+        lineages=sorted(running_lineages),
+        arguments=own_arguments(plan.run or ""),
     )
     plan.heartbeat_dir.mkdir(parents=True, exist_ok=True)
     path = error_file(plan.heartbeat_dir, socket.gethostname(), os.getpid())

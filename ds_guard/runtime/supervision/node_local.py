@@ -6,18 +6,20 @@ from pathlib import Path
 
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.problems import Problem
-from ds_guard.checkpoints.resume import Choice, choose, first_problem
+from ds_guard.checkpoints.resume import Candidate, Check, Choice, choose
 from ds_guard.checkpoints.scan import NODE_LOCAL
 from ds_guard.runtime.collectives import RankGroup, own_rank
 
 
-def choose_together(directory: Path, cache: Path | None, ranks: RankGroup) -> Choice:
-    """All ranks must call it. The leader proposes tags in its order, and every rank checks its part."""
+def choose_together(
+    directory: Path, candidates: list[Candidate], own_check: Check, ranks: RankGroup
+) -> Choice:
+    """Choose among the leader's candidates, of which every rank checks its part. All ranks must call it."""
     verdicts: list[tuple[Checkpoint, Problem | None]] = []
 
     def check(tag: str) -> Problem | None:
         checkpoint = Checkpoint(directory / tag)
-        problem = _joint_problem(checkpoint, cache, ranks)
+        problem = _joint_problem(checkpoint, own_check, ranks)
         verdicts.append((checkpoint, problem))
         return problem
 
@@ -27,7 +29,7 @@ def choose_together(directory: Path, cache: Path | None, ranks: RankGroup) -> Ch
     has_chosen = False
     if own_rank() == ranks.leader:
         try:
-            has_chosen = choose(directory, cache, check=propose).checkpoint is not None
+            has_chosen = choose(candidates, propose).checkpoint is not None
         finally:
             ranks.share_from([ranks.leader], None)
     else:
@@ -37,8 +39,8 @@ def choose_together(directory: Path, cache: Path | None, ranks: RankGroup) -> Ch
     return Choice(chosen, [(checkpoint, problem) for checkpoint, problem in verdicts if problem], doubt)
 
 
-def _joint_problem(checkpoint: Checkpoint, cache: Path | None, ranks: RankGroup) -> Problem | None:
-    problem, elsewhere = first_problem(checkpoint, cache), checkpoint.states_on_other_nodes()
+def _joint_problem(checkpoint: Checkpoint, check: Check, ranks: RankGroup) -> Problem | None:
+    problem, elsewhere = check(checkpoint), checkpoint.states_on_other_nodes()
     present = [file.name for file in checkpoint.files]
     views = ranks.gather_objects((problem, checkpoint.description.step, present)).values()
     problems = [one for one, _, _ in views if one]

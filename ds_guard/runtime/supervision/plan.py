@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.events.variables import PLAN_VARIABLE, read_variable
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.liveness.plan import Plan, verdict_dir, with_overlay
@@ -38,9 +39,9 @@ def may_be_restarted() -> bool:
     return current_plan() is not None or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
-def scan_cache(run_dir: Path | None) -> Path | None:
+def shared_verdicts(run_dir: Path | None = None) -> Verdicts:
     shared = resolve_run_dir() or run_dir
-    return verdict_dir(shared) if shared else None
+    return Verdicts(verdict_dir(shared) if shared else None)
 
 
 def learning_rate_factor() -> float:

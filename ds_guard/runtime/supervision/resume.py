@@ -1,4 +1,4 @@
-"""Makes `engine.load_checkpoint(directory)` pass over a torn or poisoned `latest`."""
+"""Makes `engine.load_checkpoint(directory)` load the training's last usable checkpoint."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from ds_guard.checkpoints.layout import TRAINER_STATE, read_latest
-from ds_guard.checkpoints.resume import Choice, choose
-from ds_guard.runtime.adapters.engine import ranks_of
+from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_latest
+from ds_guard.checkpoints.lineage import real_path
+from ds_guard.checkpoints.resume import Check, Choice, candidates_in, choose, with_partners
+from ds_guard.checkpoints.verdicts import Verdicts
+from ds_guard.escaping import printable
+from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Callback, CheckpointCall
+from ds_guard.runtime.saves.training import TrainingOfEngine
 from ds_guard.runtime.supervision.node_local import choose_together
 
 logger = logging.getLogger("ds_guard")
@@ -21,66 +24,63 @@ logger = logging.getLogger("ds_guard")
 class CleanResume(Callback):
     """Names the tag to resume from where the script names none."""
 
-    def __init__(self, engine: Any, cache: Path | None) -> None:
-        self._engine = engine
-        self._cache = cache
+    def __init__(self, adapter: EngineAdapter, training: TrainingOfEngine, verdicts: Verdicts) -> None:
+        self._adapter = adapter
+        self._training = training
+        self._verdicts = verdicts
 
     @contextmanager
     def around_load(self, call: CheckpointCall) -> Iterator[None]:
-        given = call.arguments
+        given, directory = call.arguments, real_path(call.arguments["load_dir"])
         # A warm start may rightly come from a checkpoint whose optimizer shards were removed.
-        is_warm_start = given.get("load_module_only") or not given.get("load_optimizer_states", True)
-        if given.get("tag") is None and not is_warm_start and not self._engine.load_universal_checkpoint():
-            given["tag"] = self._clean_tag(Path(given["load_dir"]))
-        yield
+        if call.is_warm_start or self._adapter.engine.load_universal_checkpoint():
+            yield
+            return
+        self._training().ask_for_checkpoint(directory)
+        is_trainers = (directory / TRAINER_STATE).exists()  # Trainer has chosen already
+        if given.get("tag") is None and not is_trainers:
+            self._choose(call, directory)
+        tag = str(given.get("tag") or read_latest(directory))
+        with self._verdicts.noting_failure(Checkpoint(directory if is_trainers else directory / tag)):
+            yield
 
-    def _clean_tag(self, directory: Path) -> str | None:
-        """None leaves the choice to DeepSpeed."""
-        latest = read_latest(directory)
+    def _choose(self, call: CheckpointCall, directory: Path) -> None:
+        training, ranks, latest = self._training(), self._adapter.ranks, read_latest(directory)
+        lineages, lineage = training.identity.lineages, training.identity.lineage
+        check: Check = self._verdicts.first_problem
+        if training.identity.is_supervised and not training.has_begun:
+            check = with_partners(check, lineages, lineage)
         # DeepSpeed loads a torn tag without complaint.
         refused = {"torn"}
-        if self._engine.use_node_local_storage():
-            ranks = ranks_of(self._engine)
-            choice = _announced(choose_together(directory, self._cache, ranks))
+        if self._adapter.engine.use_node_local_storage():
+            choice = choose_together(directory, candidates_in(directory, lineages, lineage), check, ranks)
             (latest,) = ranks.share_from([ranks.leader], latest)
             # The nodes that can load their part would wait for one that cannot.
             refused |= {"missing", "truncated"}
-        elif (directory / TRAINER_STATE).exists():  # Trainer has chosen already
-            return None
         else:
-            choice = choose_aloud(directory, self._cache)
-        chosen = choice.checkpoint
-        if chosen is None and latest:
-            _refuse(directory / latest, choice, refused)
-        if chosen is None or chosen.state_dir != chosen.path or chosen.path == directory:
-            return None
-        return str(chosen.path.relative_to(directory))
+            choice = choose(candidates_in(directory, lineages, lineage), check)
+        log_choice(choice)
+        if chosen := choice.checkpoint:
+            if chosen.state_dir == chosen.path != directory:
+                call.arguments["tag"] = str(chosen.path.relative_to(directory))
+        elif latest:
+            problem = next((why for one, why in choice.rejected if one.path == directory / latest), None)
+            if problem is None or problem.kind == "unmatched":  # the former is a later training's
+                call.result = None, None
+            elif problem.kind in refused:  # starting over unasked would save over what is left
+                raise RuntimeError(
+                    f"ds_guard: cannot resume from {directory / latest}: {printable(str(problem))}. No other "
+                    "checkpoint is usable. Move it and `latest` away to start over, or pass its tag to load "
+                    "it as it is."
+                )
 
 
-def _refuse(tag: Path, choice: Choice, kinds: set[str]) -> None:
-    """Starting over is not done unasked, since the run would save over what is left."""
+def log_choice(choice: Choice) -> None:
+    """Say which checkpoints were passed over, and why."""
+    if os.environ.get("RANK", "0") != "0":
+        return
     for checkpoint, problem in choice.rejected:
-        if checkpoint.path == tag and problem.kind in kinds:
-            raise RuntimeError(
-                f"ds_guard: cannot resume from {tag}: {problem}. No other checkpoint is usable. "
-                "Move it and `latest` away to start over, or pass its tag to load it as it is."
-            )
-
-
-def choose_aloud(directory: Path, cache: Path | None, since: float = 0.0) -> Choice:
-    try:
-        return _announced(choose(directory, cache, since))
-    except OSError as error:
-        logger.warning("ds_guard: cannot check the checkpoints in %s (%s)", directory, error)
-        return Choice(None, [])
-
-
-def _announced(choice: Choice) -> Choice:
-    if os.environ.get("RANK", "0") == "0":
-        for checkpoint, problem in choice.rejected:
-            logger.warning("ds_guard: cannot resume from %s: %s", checkpoint.path, problem)
-        if choice.checkpoint and choice.doubt:
-            logger.warning("ds_guard: resuming from %s, though %s", choice.checkpoint.path, choice.doubt)
-        elif choice.checkpoint and choice.rejected:
-            logger.warning("ds_guard: resuming from %s", choice.checkpoint.path)
-    return choice
+        logger.warning("ds_guard: %s", printable(f"cannot resume from {checkpoint.path}: {problem}"))
+    if choice.checkpoint and (choice.doubt or choice.rejected):
+        doubt = f", though {choice.doubt}" if choice.doubt else ""
+        logger.warning("ds_guard: %s", printable(f"loading {choice.checkpoint.path}{doubt}"))

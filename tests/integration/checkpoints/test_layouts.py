@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ds_guard.checkpoints.layout import read_latest
-from ds_guard.checkpoints.resume import choose
 from ds_guard.cli.main import main
-from ds_guard.ops.supervisor.resume_point import repair
 from tests.integration.checkpoints.test_overwrites import RESTARTS, next_tick, verdict
+from tests.support.choosing import choose_in, repair
 from tests.support.ranks import Ranks
 from tests.support.swap_files import swapping_to_files
 from tests.support.training import RELEASE, WIDTH, Net, make_config, make_engine, train_step
@@ -31,7 +30,7 @@ def save_two_steps(engine, directory):
 
 
 def repaired(directory):
-    repair(directory, choose(directory, None), move_folders=False, say=print)
+    repair(directory, move_folders=False, say=print)
     return read_latest(directory)
 
 
@@ -61,7 +60,7 @@ def resume_on_nodes(directory, stage):
 def test_node_local_storage_on_one_node(two_ranks, tmp_path, stage):
     two_ranks.run(save_on_nodes, str(tmp_path), stage, 1)
     saves = tmp_path / "0"
-    assert choose(saves, None).checkpoint.tag == "global_step2"
+    assert choose_in(saves).checkpoint.tag == "global_step2"
     for shard in sorted((saves / "global_step2").glob("*.pt")):
         kept = shard.read_bytes()
         shard.unlink()
@@ -80,7 +79,7 @@ def test_node_local_storage_on_two_nodes(two_ranks, tmp_path, capsys, stage):
         assert [(one["verdict"], one["problems"]) for one in report["checkpoints"]] == [
             ("unverified", [])
         ] * 2
-    assert choose(first, None).checkpoint.tag == "global_step1"
+    assert choose_in(first).checkpoint.tag == "global_step1"
     assert repaired(first) == "global_step1"
     assert repaired(second) != "global_step2"
     # Together the ranks see every shard.
@@ -167,7 +166,7 @@ def test_nvme_offload(two_ranks, tmp_path, capsys):
     assert two_ranks.run(resume_onto_nvme, str(tmp_path)) == [1, 1]
     assert (saves / "unusable-1-global_step2").is_dir()
     assert "torn" in verdict(newest)
-    repair(saves, choose(saves, None), move_folders=True, say=print)
+    repair(saves, move_folders=True, say=print)
     assert read_latest(saves) == "global_step1"
     assert not newest.exists()
 

@@ -16,11 +16,10 @@ import torch.distributed as dist
 
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.overwrites import OVERWRITE_FILE
-from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
 from ds_guard.cli.main import main
-from ds_guard.ops.supervisor.resume_point import repair
 from tests.integration.runtime.adapters.test_models import mixture_of_experts
+from tests.support.choosing import choose_in, repair
 from tests.support.ranks import Ranks
 from tests.support.training import WIDTH, Net, bad_gradient, make_config, make_engine, train_step
 
@@ -279,9 +278,9 @@ def test_a_torn_only_tag_is_neither_loaded_nor_saved_over(two_ranks, tmp_path, c
     assert two_ranks.run(load_a_torn_tag, str(tmp_path)) == [True, True]
     assert main(["check-checkpoint", str(tmp_path), "--format", "json"]) == 1
     assert json.loads(capsys.readouterr().out)["checkpoints"][0]["verdict"] == "torn"
-    repair(tmp_path, choose(tmp_path, None), move_folders=False, say=print)
+    repair(tmp_path, move_folders=False, say=print)
     assert len(list(tmp_path.glob("unusable-1-last/*.pt"))) == 3
-    assert choose(tmp_path, None) == (None, [], None)
+    assert choose_in(tmp_path) == (None, [], None)
 
 
 def save_oddly(directory, stage, guarded):
@@ -371,7 +370,7 @@ def save_all_but_latest(directory):
 def test_latest_is_honoured_but_a_save_that_did_not_reach_it_is_not_lost(two_ranks, tmp_path):
     two_ranks.run(save_steps, str(tmp_path), 5)
     (tmp_path / "latest").write_text("global_step2\n")
-    repair(tmp_path, choose(tmp_path, None), move_folders=True, say=pytest.fail)
+    repair(tmp_path, move_folders=True, say=pytest.fail)
     assert two_ranks.run(save_steps, str(tmp_path), 3) == [2, 2]
     assert two_ranks.run(save_steps, str(tmp_path), 0) == [3, 3]
     two_ranks.run(save_all_but_latest, str(tmp_path))

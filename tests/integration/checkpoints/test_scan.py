@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from ds_guard.checkpoints.layout import find_checkpoints
-from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
+from tests.support.choosing import choose_in
 from tests.support.ranks import Ranks
 from tests.support.training import RELEASE, WIDTH, Net, make_config, make_engine, train_step
 
@@ -64,7 +64,7 @@ def test_names_the_bad_parameter(two_ranks, tmp_path, precision, stage):
     bad = [one for one in found["global_step2"] if one.role == ("fp32 weights" if stage else "weights")]
     assert {one.tensor for one in found["global_step2"]} == {"middle.weight"}
     assert (sum(one.nan for one in bad), sum(one.inf for one in bad)) == (1, 1)
-    assert choose(tmp_path, None).checkpoint.tag == "global_step1"
+    assert choose_in(tmp_path).checkpoint.tag == "global_step1"
     assert_every_lost_shard_is_noticed(tmp_path, tmp_path / "global_step1")
 
 

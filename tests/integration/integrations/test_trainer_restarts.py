@@ -15,10 +15,10 @@ import torch.distributed as dist
 import ds_guard
 from benchmarks.planted_faults import VOCABULARY
 from ds_guard.checkpoints.layout import Checkpoint
-from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
 from ds_guard.runtime.collectives import RankGroup
 from tests.integration.integrations.test_transformers import callback, logged, samples
+from tests.support.choosing import choose_in
 from tests.support.ranks import DEVICE, Ranks
 from tests.support.training import captured_log
 
@@ -155,9 +155,6 @@ def test_a_folder_overwritten_half_way(ranks, tmp_path):
     folder = tmp_path / "checkpoint-2"
     assert [problem.kind for problem in scan(Checkpoint(folder))] == ["torn"]
     assert list(scan(Checkpoint(tmp_path / "checkpoint-4"))) == []
-    # Without the guard's note, the earlier run's state must still not pass for this run's.
-    (folder / "ds_guard_overwrite.json").unlink()
-    assert choose(tmp_path, None, since=(folder / "model.safetensors").stat().st_mtime).checkpoint is None
 
 
 def restart_after_the_last_save(directory):
@@ -180,9 +177,9 @@ def test_a_restart_after_the_last_save_takes_no_further_step(ranks, tmp_path):
     assert [str(problem) for problem in scan(Checkpoint(tmp_path / "checkpoint-4"))] == [
         "rng_state_1.pth is missing"
     ]
-    assert choose(tmp_path, None).checkpoint.tag == "checkpoint-2"
+    assert choose_in(tmp_path).checkpoint.tag == "checkpoint-2"
     shutil.rmtree(tmp_path / "checkpoint-2")
-    assert choose(tmp_path, None).checkpoint.tag == "checkpoint-4"
+    assert choose_in(tmp_path).checkpoint.tag == "checkpoint-4"
 
 
 def fall_behind_in_a_save(directory):

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 
 from ds_guard.checkpoints.floats import FORMATS, count_nonfinite
 from ds_guard.checkpoints.layout import Checkpoint, read_latest
-from ds_guard.checkpoints.resume import choose
 from ds_guard.checkpoints.scan import scan
+from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.cli.main import main
-from ds_guard.ops.supervisor.resume_point import repair
+from tests.support.choosing import choose_in, repair
 
 NAN, INF = float("nan"), float("inf")
 MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -134,8 +134,8 @@ def test_nothing_in_a_pickle_is_run(tmp_path, writer):
 
 def test_a_loop_may_name_its_folders_as_trainer_does(tmp_path):
     save(tmp_path / "checkpoint-5" / "global_step5", {"w": torch.ones(1)})
-    assert choose(tmp_path, None).checkpoint.tag == "checkpoint-5"
-    assert choose(tmp_path / "checkpoint-5", None).checkpoint.tag == "global_step5"
+    assert choose_in(tmp_path).checkpoint.tag == "checkpoint-5"
+    assert choose_in(tmp_path / "checkpoint-5").checkpoint.tag == "global_step5"
 
 
 def test_trainer_folders(tmp_path):
@@ -188,15 +188,15 @@ def test_the_resume_point_is_not_an_earlier_runs_higher_step(tmp_path):
     for age, step in enumerate([20, 10, 900]):
         folder = save(tmp_path / f"global_step{step}", {"w": torch.ones(1)}, step)
         os.utime(folder / MODEL_FILE, (pointed_at + 0.5 - age,) * 2)
-    assert choose(tmp_path, tmp_path / "cache").checkpoint.tag == "global_step20"
+    assert choose_in(tmp_path, Verdicts(tmp_path / "cache")).checkpoint.tag == "global_step20"
     save(tmp_path / "global_step20", {"w": torch.tensor([NAN])}, 20)
-    assert choose(tmp_path, tmp_path / "cache").checkpoint.tag == "global_step10"
-    assert choose(tmp_path, tmp_path / "cache", tick=pytest.fail).checkpoint.tag == "global_step10"
+    assert choose_in(tmp_path, Verdicts(tmp_path / "cache")).checkpoint.tag == "global_step10"
+    assert choose_in(tmp_path, Verdicts(tmp_path / "cache", pytest.fail)).checkpoint.tag == "global_step10"
 
 
 def test_repair_moves_the_pointer_and_deletes_nothing(tmp_path):
     def repaired():
-        repair(tmp_path, choose(tmp_path, None), move_folders=True, say=lambda _: None)
+        repair(tmp_path, move_folders=True, say=lambda _: None)
         return sorted(path.name for path in tmp_path.iterdir()), read_latest(tmp_path)
 
     tags = ["global_step1", "global_step2"]
@@ -215,7 +215,7 @@ def test_trainers_first_save_cut_off_at_its_weights_is_moved_away(tmp_path, weig
     (folder / "config.json").write_text("{}")
     if weights is not None:
         (folder / "model.safetensors").write_bytes(weights)
-    repair(tmp_path, choose(tmp_path, None), move_folders=True, say=print)
+    repair(tmp_path, move_folders=True, say=print)
     assert [path.name for path in tmp_path.iterdir()] == ["unusable-1-checkpoint-5"]
 
 

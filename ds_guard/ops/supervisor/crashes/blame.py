@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from dataclasses import dataclass, field, replace
 
 from ds_guard.logs.errors import Error
 from ds_guard.logs.exits import Exit, Process
 from ds_guard.ops.supervisor.crashes.causes import Cause, follows_anothers_build, recognise
-from ds_guard.ops.supervisor.crashes.crash import Crash, headline, signal_of
+from ds_guard.ops.supervisor.crashes.crash import Crash, signal_of
 from ds_guard.ops.supervisor.ranks import Death
 
 # A launcher ends the other ranks with SIGTERM, and an abort follows an error that was printed.
@@ -32,22 +31,6 @@ class Evidence:
 
 def explain(evidence: Evidence) -> Crash:
     return _Blame(evidence).crash()
-
-
-def mistake_of(crash: Crash) -> str | None:
-    """Return an error in the script or its arguments, without what differs between attempts."""
-    if crash.cause is not Cause.MISTAKE or crash.raised is None:
-        return None
-    return (
-        crash.raised.name
-        if crash.raised.is_tangled
-        else re.sub(r"0x[0-9a-f]+|\d+", "", headline(crash.raised))
-    )
-
-
-def is_same_mistake(one: str | None, other: str | None) -> bool:
-    """Compare two mistakes, either of which may be known only by its exception's name."""
-    return bool(one and other and (one.startswith(other) or other.startswith(one)))
 
 
 def _is_a_ranks_own(error: Error) -> bool:

@@ -66,6 +66,13 @@ class Crash:
             without_what_varies(f"{message} at {frame.path}:{frame.line}" if frame else message)
         )
 
+    def has_same_exception_as(self, other: Crash) -> bool:
+        if self.raised is None or other.raised is None:
+            return False
+        if self.raised.is_tangled or other.raised.is_tangled:  # only its name is sure
+            return self.raised.name == other.raised.name
+        return self.signature == other.signature
+
     @property
     def path(self) -> Path | None:
         """The file that a full-disk error names. A relative one is relative to the rank's directory."""

@@ -85,12 +85,14 @@ def test_a_failed_follow_up_is_reported_and_not_retried(tmp_path):
     assert not job.events("restart")
 
 
-def test_ends_its_own_tree_and_nothing_else(tmp_path):
+def test_a_failure_ends_its_own_tree_and_nothing_else(tmp_path):
     command = script("""
+        if attempt:
+            sys.exit()
         stubborn = "trap '' TERM; (setsid sleep 600 &); echo ready; sleep 600"
         child = subprocess.Popen(["sh", "-c", stubborn], start_new_session=True, stdout=subprocess.PIPE)
         child.stdout.readline()
-        os.kill(os.getpid(), signal.SIGKILL if attempt == 0 else 0)
+        os.kill(os.getpid(), signal.SIGKILL)
     """)
     with subprocess.Popen(["sleep", "600"]) as bystander:
         try:
@@ -121,6 +123,52 @@ def test_a_signal_is_passed_on_once_without_a_restart(tmp_path, number):
     assert f"saved after [{int(number)}]" in job.output
     assert not job.events("restart")
     assert "another supervisor" in second.output
+
+
+def test_what_a_success_leaves_running_is_left_alone_and_may_still_print(tmp_path):
+    def waiting(name):
+        return f"(until [ -e go ]; do sleep 0.1; done; echo {name} is done; touch {name}) &"
+
+    job = supervise(tmp_path, ["sh", "-c", waiting("copy")], "--on-success", waiting("upload"))
+    assert job.process.wait(60) == 0
+    supervise(tmp_path, ["true"], name="next").finish()
+    (tmp_path / "go").touch()
+    job.wait_for("copy is done")
+    job.wait_for("upload is done")
+
+
+@pytest.mark.parametrize(
+    ("error", "step", "attempts"),
+    [
+        ("KeyError('eval_loss')", "5", 2),
+        ("FileNotFoundError('data.json')", "0", 2),
+        ("KeyError('eval_loss')", "5 + attempt", 4),
+        ("KeyError(f'shard {attempt}')", "5", 4),
+        ("ConnectionResetError('the hub is away')", "5", 4),
+        ("RuntimeError(\"Error building extension 'cpu_adam'\")", "0", 1),
+    ],
+)
+def test_a_certain_failure_is_not_repeated(tmp_path, error, step, attempts):
+    command = script(f"print(f'step {{{step}}} loss 1.0' * bool({step})); raise {error}")
+    job = supervise(tmp_path, command, "--max-restarts", 3).finish(expected=1)
+    assert len(job.events("restart")) + 1 == attempts
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")
+@pytest.mark.parametrize(("clean_up", "attempts"), [("pass", 1), ("os.unlink('disk/weights')", 2)])
+def test_a_disk_that_is_still_full_ends_the_run(tmp_path, clean_up, attempts):
+    (tmp_path / "disk").mkdir()
+    mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4m tmpfs disk && exec "$@"', "sh"]
+    command = script(f"""
+        try:
+            attempt or open("disk/weights", "wb").write(bytes(2**23))
+        except OSError:
+            {clean_up}
+            raise
+    """)
+    job = supervise(tmp_path, command, "--checkpoint-dir", "disk", under=mounted).finish(2 - attempts)
+    assert len(job.events("restart")) + 1 == attempts
+    assert ("is still full" in job.output) == (attempts == 1)
 
 
 def test_a_signal_cuts_the_back_off_short(tmp_path):

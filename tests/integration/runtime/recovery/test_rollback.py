@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 import ds_guard
-from ds_guard.checkpoints.diverged import is_marked_diverged
+from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.records import is_marked_diverged
 from ds_guard.cli.main import main
 from ds_guard.ops.manifest import render_manifest
 from ds_guard.ops.monitor.run_record import RunRecord
@@ -198,8 +199,8 @@ def test_what_was_saved_in_a_wreck_is_never_taken_for_good(two_ranks, tmp_path, 
     assert main(["check-checkpoint", str(tmp_path)]) == 1
     assert "global_step65: diverged" in capsys.readouterr().out
     for file in tmp_path.glob("global_step65/*.pt"):
-        file.touch()  # as a save without the guard would
-    assert not is_marked_diverged(tmp_path / "global_step65")
+        file.touch()
+    assert is_marked_diverged(Checkpoint(tmp_path / "global_step65"))
 
 
 def with_bad_inputs(directory):

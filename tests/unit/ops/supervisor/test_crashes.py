@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from ds_guard.logs.reader import LogReader
 from ds_guard.ops.supervisor.crashes import evidence
-from ds_guard.ops.supervisor.crashes.blame import Evidence, explain, is_same_mistake, mistake_of
+from ds_guard.ops.supervisor.crashes.blame import Evidence, explain
 from ds_guard.ops.supervisor.crashes.causes import Cause
 from ds_guard.ops.supervisor.crashes.wording import describe
 from ds_guard.ops.supervisor.fit_command import fit_hint
@@ -150,7 +150,7 @@ def test_a_mistake_is_recognised_when_ranks_print_into_each_others_lines(ranks):
         text = "".join(next(left[rank]) for rank in turns)
         crash = crash_in(text)
         assert "failed: ModuleNotFoundError" in describe(crash), text
-        assert is_same_mistake(mistake_of(crash), "ModuleNotFoundError: No module named 'flash_atn'"), text
+        assert crash.has_same_exception_as(crash_in("".join(writes))), text
 
 
 @pytest.mark.parametrize("piece", [1, 7, 4096])
