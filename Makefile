@@ -76,5 +76,7 @@ benchmark: $(READY)
 	$(TWO_RANKS) -m benchmarks.recovery_cost
 	$(BIN)/python -m benchmarks.fit_speed
 	$(BIN)/python -m benchmarks.fit_error
+	$(BIN)/python benchmarks/resume_choice.py
+	$(BIN)/python benchmarks/scan_speed.py
 	$(BIN)/python benchmarks/monitor_log.py
 	$(BIN)/python benchmarks/report_size.py

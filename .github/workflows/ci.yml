@@ -15,11 +15,12 @@ concurrency:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -29,4 +30,5 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install --quiet uv
           .venv/bin/uv pip install --python .venv/bin/python --torch-backend cpu -c constraints.txt torch
-      - run: .ci/run
+      # As root, for the tests under Slurm.
+      - run: sudo --preserve-env env "PATH=$PATH" .ci/run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ds_guard.events.incident import blames_the_data
+from ds_guard.events.incident import NoOrigin, blames_the_data
 from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent, StartEvent, StopEvent
 
 _DEFAULT_LIMIT = 10
@@ -106,7 +106,9 @@ class EngineSummary:
 
     def add_incident(self, event: IncidentEvent) -> None:
         incident = event.incident
-        if incident.consecutive == 1 or blames_the_data(incident) or incident.is_data_fault is False:
+        # Where diagnosis is rate-limited, the last one that was made still stands.
+        begins_anew = incident.consecutive == 1 and incident.no_origin is not NoOrigin.RATE_LIMITED
+        if begins_anew or blames_the_data(incident) or incident.is_data_fault is False:
             self.is_streak_from_data = blames_the_data(incident)
         # A routine overflow or a spike neither ends a streak nor adds to it.
         if incident.kind not in ("overflow", "spike"):

@@ -1,4 +1,4 @@
-"""Stand-ins for pdsh, ssh, mpirun and srun, which run every node's command on this machine.
+"""Stand-ins for pdsh, ssh and mpirun, which run every node's command on this machine.
 
 Each starts its command with a cleared environment and only what the real program would send along.
 """
@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-PROGRAMS = ("pdsh", "ssh", "mpirun", "ompi_info", "srun", "sinfo")
+PROGRAMS = ("pdsh", "ssh", "mpirun", "ompi_info")
 # What a login on the other node would set.
 LOGIN = ("PATH", "HOME", "OMP_NUM_THREADS", "DS_ACCELERATOR", "DS_GUARD_TEST_DIRECTORY", "PYTHONPATH")
 
@@ -44,18 +44,6 @@ def mpirun(words):
         if word in ("-x", "-genv", "-env"):
             name, equals, value = words[index + 1].partition("=")
             sent[name] = value if equals else words[index + 2]
-    return [("", words[start:], sent)]
-
-
-def srun(words):
-    """One task. `--export` defaults to SLURM_EXPORT_ENV, then to ALL; SLURM_* variables always go along."""
-    start, export = words.index(sys.executable), os.environ.get("SLURM_EXPORT_ENV", "ALL")
-    export = next((word.partition("=")[2] for word in words[:start] if word.startswith("--export=")), export)
-    items = export.split(",")
-    sent = {name: value for name, value in os.environ.items() if "ALL" in items or name.startswith("SLURM_")}
-    for name, equals, value in (item.partition("=") for item in items):
-        if equals or name in os.environ:
-            sent[name] = value if equals else os.environ[name]
     return [("", words[start:], sent)]
 
 

@@ -20,6 +20,17 @@ _STARTUP = Path(__file__).parent / "startup"
 _MARK = "DS_GUARD_TEST_DIRECTORY"
 
 
+def job_environment():
+    import_paths = [os.environ.get("PYTHONPATH"), str(ROOT), str(_STARTUP)]
+    return {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "DS_ACCELERATOR": "cpu",
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
+    }
+
+
 class Job:
     """A command whose processes all carry a mark in their environment."""
 
@@ -27,15 +38,7 @@ class Job:
         self.directory = directory
         self._log = directory / f"{name}.log"
         self._mark = str(self._log)
-        import_paths = [os.environ.get("PYTHONPATH"), str(ROOT), str(_STARTUP)]
-        environment = {
-            **os.environ,
-            _MARK: self._mark,
-            "OMP_NUM_THREADS": "1",
-            "DS_ACCELERATOR": "cpu",
-            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
-        }
+        environment = {**job_environment(), _MARK: self._mark}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, words)), cwd=directory, env=environment, stdout=log, stderr=subprocess.STDOUT
@@ -53,12 +56,14 @@ class Job:
                 pytest.fail(f"never printed {text!r}:\n{self.output}")
             time.sleep(0.05)
 
-    def finish(self, expected=0, timeout=60):
+    def finish(self, expected=0, timeout=60, leftovers=()):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
-        status, leftovers = self.process.returncode, self._kill_leftovers()
+        status, left = self.process.returncode, self._kill_leftovers()
         self.process.wait()
-        assert (status, leftovers) == (expected, []), self.output[-6000:]
+        # `cat` passes on what the leftovers print.
+        left = [words for words in left if words != ["cat"] or not leftovers]
+        assert (status, left) == (expected, list(leftovers)), self.output[-6000:]
         return self
 
     def events(self, kind):

@@ -141,9 +141,7 @@ def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> tuple[object, .
     if restart.overlay:
         story.append(_folded("Config overlay", _as_json(restart.overlay, 1000)))
     resumed = (
-        tag("code", clip(shown_path(restart.resume_from, run_dir)))
-        if restart.resume_from
-        else "no checkpoint"
+        tag("code", clip(shown_path(restart.resume_from, run_dir))) if restart.resume_from else "none seen"
     )
     return (*start, join(story), resumed, clip(", ".join(restart.profiles)))
 

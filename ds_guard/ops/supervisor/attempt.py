@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,7 @@ from ds_guard.ops.supervisor.output import CommandOutput
 from ds_guard.ops.supervisor.preemption import Preemption
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, is_running
 from ds_guard.ops.supervisor.ranks import LocalRanks
+from ds_guard.ops.supervisor.slurm import job_state
 from ds_guard.ops.supervisor.stall_clock import StallClock
 
 # A hung launcher would spend the whole grace period waiting for its hung ranks.
@@ -50,8 +52,10 @@ class Attempt:
         stops: StopRequests,
         resume_point: Checkpoint | None,
         ends_on_divergence: bool,
+        on_stop_signal: Callable[[Attempt], None],
     ) -> None:
         """`resume_point` is where a command without the guard should go on."""
+        self._on_stop_signal = on_stop_signal
         self._resume_point = resume_point
         self._ends_on_divergence = ends_on_divergence
         self.survivors: list[int] = []
@@ -133,6 +137,7 @@ class Attempt:
             self._ranks.note_deaths()
             self._aftermath.note_output(self._output.heard_at, self._members)
             if self._stops.received:
+                self._on_stop_signal(self)
                 tree.pass_on(self._stops.received[0], self._options.grace, self._is_urgent)
                 return Outcome("signal")
             if time.monotonic() - self._clock.read_at >= self._plan.pulse_seconds / 2:
@@ -260,6 +265,9 @@ class Attempt:
 
     def _departure(self, has_failed: bool) -> Outcome | None:
         number = self._preemption.reason_to_leave(self.step, self._is_complete(), has_failed)
+        if number is None and (has_failed or not self._is_complete()):
+            job = job_state()
+            number = signal.SIGTERM if job and job.is_being_ended else None
         if number is None:
             return None
         message = f"the job left after {signal.Signals(number).name}; the same command continues it"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.lineage import Lineage, Lineages
-from ds_guard.checkpoints.verdicts import Verdicts
+from ds_guard.checkpoints.records import is_marked_diverged, read_record
+from ds_guard.checkpoints.verdicts import Verdicts, looks_good
 from ds_guard.events.models import IncidentEvent
 from ds_guard.liveness.plan import verdict_dir
 from ds_guard.ops.supervisor.adoption import UNGUARDED, adopt_unguarded_saves, watched_directories
@@ -33,6 +34,7 @@ class RunCheckpoints:
         self._lineages = Lineages(options.run_dir, run.id)
         self._verdicts = Verdicts(verdict_dir(options.run_dir), self._check_for_signal)
         self._verdicts.forget_failed_loads()
+        self._steps_at_start: dict[str, int] = {}
         self._read()
 
     @property
@@ -48,6 +50,26 @@ class RunCheckpoints:
     @property
     def steps(self) -> dict[str, int]:
         return {lineage: checkpoint.step or 0 for lineage, checkpoint in self.resume_points.items()}
+
+    def note_start(self) -> None:
+        """Remember how far the checkpoints reach before this supervisor's first attempt."""
+        self._steps_at_start = self._furthest_steps()
+
+    def have_progressed(self) -> bool:
+        """Whether they reach further now, and not only because the script has begun another training."""
+        before, now = self._steps_at_start, self._furthest_steps()
+        further = {lineage for lineage, step in now.items() if step > before.get(lineage, -1)}
+        last = next(reversed(before), None)
+        return bool(further) and (last is None or last in further or self._lineages.by_id[last].has_ended)
+
+    def _furthest_steps(self) -> dict[str, int]:
+        steps = {}
+        with contextlib.suppress(OSError):
+            for lineage in self._read():
+                own = (one for one in self._lineages.checkpoints_of(lineage) if not is_marked_diverged(one))
+                if whole := next((one for one in own if read_record(one) or looks_good(one)), None):
+                    steps[lineage.id] = whole.step or 0
+        return steps
 
     def knows(self, lineage: str | None) -> bool:
         return lineage in self._lineages.by_id

@@ -22,9 +22,11 @@ from ds_guard.liveness.stacks import Frame, format_stack
 from ds_guard.logs.reader import LogReader
 from ds_guard.ops.supervisor.handlers import catches
 from ds_guard.ops.supervisor.processes import ProcessTree, is_python, is_running, send
+from ds_guard.ops.supervisor.slurm import signal_steps
 
 _MAX_PROCESSES = 16
 _DUMP_SECONDS = 2.0
+_INTERRUPT_SECONDS = 10.0
 _MAX_DUMP_BYTES = 2**20
 _SHOWN_FRAMES = 40
 _WAITS_FOR_ANOTHER = re.compile(
@@ -47,6 +49,8 @@ class Stack(NamedTuple):
 
 def abort_for_stacks(tree: ProcessTree, ranks: Mapping[psutil.Process, int], log: LogReader) -> list[Stack]:
     """Abort the ranks, or else the Python processes, and return their stacks. The tree must then be ended."""
+    if stacks := _interrupt_slurm_tasks(tree, log):
+        return stacks
     programs = sorted(filter(is_python, tree.members()), key=lambda process: process.pid)
     able = [process for process in programs if catches(process, signal.SIGABRT)]
     chosen = ([process for process in able if process in ranks] or able)[:_MAX_PROCESSES]
@@ -70,6 +74,20 @@ def most_telling(stacks: Sequence[Stack], log: LogReader) -> Stack | None:
     best = min(stacks, key=lambda stack: (stack.is_waiting, alike[stack.frames]), default=None)
     stands_out = best and (len(alike) > 1 or len(stacks) == 1) and not best.is_waiting
     return best if stands_out or best is None else best._replace(rank=None)
+
+
+def _interrupt_slurm_tasks(tree: ProcessTree, log: LogReader) -> list[Stack]:
+    """Send Ctrl-C to tasks on other nodes. Python then prints its stack, and torch removes a build's lock."""
+    sruns, deadline = signal_steps(tree.members(), signal.SIGINT), time.monotonic() + _INTERRUPT_SECONDS
+    while any(map(is_running, sruns)) and time.monotonic() < deadline:
+        tree.relay()
+    tree.drain()
+    interrupted = [error for error in log.tracebacks.errors if error.chain[0].name == "KeyboardInterrupt"]
+    return [
+        Stack(one.rank, tuple(reversed(one.chain[0].frames)))
+        for one in interrupted
+        if sruns and one.chain[0].frames
+    ]
 
 
 def _abort(process: psutil.Process, tree: ProcessTree, log: LogReader) -> tuple[Frame, ...]:

@@ -19,6 +19,7 @@ from ds_guard.errors import UsageError
 from ds_guard.liveness.plan import ProcessId
 from ds_guard.ops.supervisor.build_locks import BuildLocks
 from ds_guard.ops.supervisor.launchers import launcher_of
+from ds_guard.ops.supervisor.slurm import signal_steps
 
 POLL_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0
@@ -128,11 +129,15 @@ class ProcessTree:
         """Deliver a signal as a terminal would, and give the command time to save and leave."""
         deadline = time.monotonic() + grace
         self.build_locks.look(self.members())
-        if self.exit_code is None:
+        if reached := signal_steps(self.members(), number):
+            send([process for process in self._group() if process not in reached], number)
+        elif self.exit_code is None:
             with contextlib.suppress(OSError):
                 os.killpg(self._leader.pid, number)
         # A wrapper script dies at once, while the launcher under it is still at work.
-        while time.monotonic() < deadline and not is_urgent() and self._group_is_alive():
+        while time.monotonic() < deadline and not is_urgent():
+            if not (self._group() or any(map(is_running, reached))):
+                break
             self.relay()
 
     def end(self, grace: float, is_urgent: Callable[[], bool] = lambda: False) -> list[int]:
@@ -164,12 +169,13 @@ class ProcessTree:
         self.build_locks.look(processes)
         send(processes, *numbers)
 
-    def _group_is_alive(self) -> bool:
+    def _group(self) -> list[psutil.Process]:
+        """Return the members that a terminal's signal would reach."""
+        found = []
         for process in self.members():
             with contextlib.suppress(OSError):
-                if os.getpgid(process.pid) == self._leader.pid:
-                    return True
-        return False
+                found += [process] * (os.getpgid(process.pid) == self._leader.pid)
+        return found
 
     def _is_alive(self, process: psutil.Process) -> bool:
         if process.pid == self._leader.pid:

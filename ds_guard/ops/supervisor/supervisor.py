@@ -23,8 +23,9 @@ from ds_guard.ops.supervisor.messages import announce_resume, say
 from ds_guard.ops.supervisor.opening import locked, open_run
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
-from ds_guard.ops.supervisor.processes import StopRequests, identify
+from ds_guard.ops.supervisor.processes import PREEMPTION_SIGNALS, StopRequests, identify
 from ds_guard.ops.supervisor.profiles import Linter, Recovery
+from ds_guard.ops.supervisor.requeue import Requeue
 from ds_guard.ops.supervisor.retries import Failure, Retries, why_certain_to_fail
 from ds_guard.ops.supervisor.runs import Run
 
@@ -55,6 +56,7 @@ class Supervisor:
         self._stops = stops
         self._checkpoints = RunCheckpoints(options, run, stops)
         self._retries = Retries({})
+        self._requeue = Requeue(self._checkpoints.have_progressed)
         self._restarts = 0
         self._step = 0
         self._profile_on_trial: str | None = None
@@ -63,6 +65,7 @@ class Supervisor:
 
     def run(self) -> int:
         stop = self._continue_earlier_attempts()
+        self._checkpoints.note_start()
         while stop is None and not self._stops.received:
             stop = self._attempt()
         if self._stops.received and not self._warning:
@@ -74,6 +77,7 @@ class Supervisor:
         stop = stop.model_copy(update={"source": "supervisor", "step": self._step})
         write_ending(stop, self._history, self._options.run_dir, self._restarts, self._checkpoints.newest)
         if stop.reason == "signal":
+            self._requeue.after_stopping(self._warning in PREEMPTION_SIGNALS)
             return 128 + (self._warning or self._stops.received[0])
         return run_on_success(self._options, self._stops) if stop.reason == "finished" else 1
 
@@ -102,7 +106,9 @@ class Supervisor:
         history, checkpoints = self._history, self._checkpoints
         history.begin_attempt()
         plan, has_remedy = self._plan(), bool(DIVERGENCE.ordered(self._recovery.untried))
-        attempt = Attempt(self._options, plan, history, self._stops, checkpoints.unguarded, has_remedy)
+        attempt = Attempt(
+            self._options, plan, history, self._stops, checkpoints.unguarded, has_remedy, self._on_stop_signal
+        )
         outcome = attempt.run()
         self._step, self._warning = attempt.step or self._step, outcome.warning
         problem = self._clear_up(attempt, plan, outcome)
@@ -115,6 +121,11 @@ class Supervisor:
                 say(problem)
             return outcome.stop
         return _gave_up(problem, outcome) if problem else self._after_failure(attempt, outcome)
+
+    def _on_stop_signal(self, attempt: Attempt) -> None:
+        if not attempt.is_guarded:
+            self._checkpoints.adopt(attempt.announced_checkpoints)
+        self._requeue.while_stopping()
 
     def _after_failure(self, attempt: Attempt, outcome: Outcome) -> StopEvent | None:
         history = self._history

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ds_guard.errors import NonFiniteError
 from ds_guard.escaping import printable
 from ds_guard.events.incident import Incident
+
+record_stop: Callable[[str], None] | None = None
+"""Set by the newest guard, so that a script which catches the error and leaves is no success."""
 
 
 def read_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
@@ -49,4 +52,7 @@ def check_metrics(metrics: Mapping[str, Any] | None, step: int | None = None) ->
         incident = Incident(
             step=step or 0, kind="loss", action="raised", loss=next(iter(bad.values())), summary=summary
         )
-        raise NonFiniteError(summary if step is None else f"step {step}: {summary}", step, incident)
+        message = summary if step is None else f"step {step}: {summary}"
+        if record_stop:
+            record_stop(message)
+        raise NonFiniteError(message, step, incident)

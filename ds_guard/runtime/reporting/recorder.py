@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import logging
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.metrics import values
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import brief_report, full_report
 from ds_guard.runtime.supervision.plan import current_plan
@@ -62,6 +64,7 @@ class Recorder(Callback):
     def make_current(self) -> None:
         global _current
         _current = self
+        values.record_stop = functools.partial(self.stop, "nonfinite")
         atexit.unregister(_record_uncaught_error)
         atexit.register(_record_uncaught_error)
 

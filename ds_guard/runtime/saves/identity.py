@@ -7,9 +7,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.layout import Checkpoint, find_checkpoints
 from ds_guard.checkpoints.lineage import Lineage, Lineages
 from ds_guard.checkpoints.recognition import recognise
+from ds_guard.checkpoints.records import read_record
 from ds_guard.checkpoints.verdicts import looks_good
 from ds_guard.events.models import current_attempt
 from ds_guard.events.writer import resolve_run_dir
@@ -40,6 +41,8 @@ class Identity:
         self.is_settled = False
         self.passed_over: Lineage | None = None
         """An earlier training that this one is like, but does not continue."""
+        self._is_known = False
+        """Whether an earlier attempt has begun this training."""
         self._leads = own_rank() == ranks.leader
         if (plan := current_plan()) is None or plan.run is None:
             return
@@ -89,7 +92,7 @@ class Identity:
                 starting.launch,
                 starting.supervisor,
             )
-            known.has_ended = False
+            known.has_ended, self._is_known = False, True
         else:
             self.lineages.add(starting)
 
@@ -107,9 +110,11 @@ class Identity:
         if own := self.furthest_good(self.lineage):
             return own if (own.step or 0) > step else None, []
         earlier = [one for one in self._waiting() if one.launch != self.lineage.launch]
-        match = recognise(self.lineage, earlier, None)
+        match = None if self._is_known else recognise(self.lineage, earlier, None)
         if match is None:
-            return None, []
+            directories = self.lineage.directories if self.is_settled else []
+            found = (self._same_training_of_another_run(directory, step) for directory in directories)
+            return next(filter(None, found), None), []
         differences = [name for name in match.differences if name != "folder"]
         # Until it has said where it saves, all else has to agree.
         if "folder" in match.differences if self.is_settled else differences:
@@ -124,11 +129,23 @@ class Identity:
         """Whether an earlier attempt left it, and this one has not yet got as far."""
         owner = self.lineages.owner_of(checkpoint) if self.is_supervised else None
         if owner is None:
-            return False
+            return checkpoint == self._same_training_of_another_run(checkpoint.path.parent, step)
         if owner is self.lineage or owner is self.passed_over:
             return (checkpoint.step or 0) > step and checkpoint == self.furthest_good(owner)
         is_still_to_come = owner.number > self.lineage.number or not owner.has_ended
         return owner.launch != self.lineage.launch and is_still_to_come and looks_good(checkpoint)
+
+    def _same_training_of_another_run(self, directory: Path, step: int) -> Checkpoint | None:
+        """Return the furthest checkpoint past a step that this very training left in another run."""
+        ours = self.lineage.traits
+        # Without a trainer's data, two trainings can differ in what nobody has recorded.
+        for checkpoint in find_checkpoints(directory) if "data" in ours else ():
+            record = read_record(checkpoint)
+            if record and record.step > step and record.run != self.lineages.run:
+                is_same = all(record.traits.get(name) == ours[name] for name in ("model", "data", "settings"))
+                if is_same and looks_good(checkpoint):
+                    return checkpoint
+        return None
 
     def _waiting(self) -> list[Lineage]:
         return [one for one in self.lineages.by_id.values() if one.id not in _taken]

@@ -8,10 +8,10 @@ from typing import Literal
 from ds_guard.escaping import printable
 from ds_guard.events.models import NoticeEvent
 from ds_guard.events.redaction import redact_text
-from ds_guard.events.writer import EventWriter
 from ds_guard.liveness.hangs import Beats, Diagnosis, diagnose, name_ranks
 from ds_guard.liveness.heartbeats import Heartbeat, HeartbeatReader, heartbeat_file
 from ds_guard.liveness.stacks import outline_of, shows_training
+from ds_guard.runtime.reporting.recorder import event_writers
 from ds_guard.runtime.supervision.pace import slow_ranks
 from ds_guard.runtime.supervision.standstill import Standstill
 from ds_guard.runtime.supervision.watch_settings import WatchSettings
@@ -128,4 +128,5 @@ def _report(
 ) -> None:
     message = redact_text("\n".join(lines))
     logger.warning("ds_guard: %s", "\n  ".join(map(printable, message.split("\n"))))
-    EventWriter(settings.run_dir).write(NoticeEvent(step=step, topic=topic, message=message, ranks=ranks))
+    for writer in event_writers(settings.run_dir):
+        writer.write(NoticeEvent(step=step, topic=topic, message=message, ranks=ranks))

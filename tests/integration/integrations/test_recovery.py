@@ -407,7 +407,7 @@ def lightning(directory, stage):
     return guard.guard.incidents
 
 
-@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.extended), 3])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_lightning_replays_through_training_step(ranks, tmp_path, stage):
     (incident,) = same_on_all(ranks.run(lightning, tmp_path, stage))
     assert incident.origin, incident.origin_reason

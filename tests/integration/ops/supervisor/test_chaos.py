@@ -2,39 +2,36 @@
 
 import collections
 import contextlib
+import hashlib
 import os
 import random
 import signal
 import time
-from typing import NamedTuple
 
 import psutil
 import pytest
 
+import ds_guard
 from tests.support import steady_job
-from tests.support.ranks import Ranks, free_port
-from tests.support.supervising import supervise
+from tests.support.ranks import Ranks
+from tests.support.supervising import deepspeed_launcher, supervise, torchrun
 
-pytestmark = [pytest.mark.long, pytest.mark.extended]
+pytestmark = pytest.mark.long
 
-ROUNDS = int(os.environ.get("DS_GUARD_CHAOS_ROUNDS", 3))
+ROUNDS = int(os.environ.get("DS_GUARD_CHAOS_ROUNDS", 15))
 ROUNDS_A_RUN = 5
+# CI's few runs are of the first kinds.
+KINDS = ("engines", "folds-in-one-folder", "stages", "trainer", "loop", "folds", "one-tag")
 TIMEOUT = 400
 VICTIMS = ("rank", "launcher", "supervisor")
 FLAGS = ("--max-restarts", 20, "--max-fruitless", 20, "--grace", 2)
 
 
-class Mark(NamedTuple):
-    word: str
-    step: int
-    pid: int
-    time: float
-
-
 class Chaos:
     """One supervised run, and the kills that it suffers."""
 
-    def __init__(self, directory, command, draw):
+    def __init__(self, directory, command, draw, saves_to_a_kill):
+        self._saves_to_a_kill = saves_to_a_kill
         self._directory, self._command, self._draw = directory, command, draw
         self._earlier_ranks = set()
         self.jobs = []
@@ -44,10 +41,7 @@ class Chaos:
         self.jobs.append(supervise(self._directory, self._command, *FLAGS, name=f"job-{len(self.jobs)}"))
 
     def marks(self):
-        lines = (self._directory / "marks").read_text().split("\n")[:-1]
-        return [
-            Mark(word, int(step), int(pid), float(time)) for word, step, pid, time in map(str.split, lines)
-        ]
+        return steady_job.read_marks(self._directory)
 
     def _wait_for(self, word, count):
         """The marks of the newest attempt, once it has made so many, or has nothing left to do."""
@@ -72,7 +66,7 @@ class Chaos:
         if moment == "starting":
             time.sleep(draw.uniform(0, 5))
         else:
-            self._wait_for(moment, 2 * draw.randint(1, 3))
+            self._wait_for(moment, 2 * draw.randint(1, self._saves_to_a_kill))
             span = ("saving", "saved") if moment == "saving" else ("resumed", "saving")
             time.sleep(draw.random() * self._first_duration(*span))
         rank = psutil.Process(draw.choice(sorted({mark.pid for mark in ranks})))
@@ -94,43 +88,69 @@ class Chaos:
             job.finish(expected=-signal.SIGKILL)
 
 
-def undisturbed(directory, *setup):
-    os.chdir(directory)
-    return steady_job.train(*setup, guarded=False)
+def save_as_a_bystander(directories, precision, stage):
+    """Leave further checkpoints of another run's model of the same shape, one of them damaged."""
+    model, config = steady_job.build_model(seed=7), steady_job.job_config(precision, stage)
+    engine = ds_guard.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    for directory in directories:
+        for engine.global_steps in (900, 1000):
+            engine.save_checkpoint(directory, save_latest=False)
+        if engine.global_rank == 0:
+            os.truncate(next(directory.glob("global_step900/*model_states.pt")), 100)
 
 
-def draw_run(draw):
-    kind = draw.choice(["loop", "loop", "one-tag", "trainer"])
-    precision = draw.choice(["fp32", "bf16"] if kind == "trainer" else ["fp32", "bf16", "fp16"])
-    torchrun = ["torchrun", "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
-    deepspeed = ["deepspeed", "--master_port", free_port(), "--num_accelerators", 2]
-    launcher = draw.choice([torchrun, torchrun, deepspeed])
+def stamps(folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return {path: (path.stat().st_mtime_ns, hashlib.sha256(path.read_bytes()).digest()) for path in files}
+
+
+def finished_directories(directory, kind):
+    """Return those of the stages or folds that a later one has followed."""
+    part = max(mark.part for mark in steady_job.read_marks(directory))
+    return [directory / name for name in steady_job.DIRECTORIES[kind][:part] if name != "saves"]
+
+
+def draw_run(draw, kind):
+    precision = draw.choice(["fp32", "bf16"] + ["fp16"] * (kind not in steady_job.TRAINER_KINDS))
+    launcher = draw.choice([torchrun, torchrun, deepspeed_launcher])(2)
     return [*launcher, "--module", steady_job.__name__], (kind, precision, draw.randint(0, 3))
+
+
+def assert_no_save_was_lost(marks, kind):
+    saved = collections.Counter()
+    for mark in marks:
+        assert mark.word != "resumed" or mark.step >= saved[mark.part], "a finished save was lost"
+        if mark.word == "saved":
+            saved[mark.part] = mark.step
+        # These scripts themselves give up their only checkpoint, or those of the folds before.
+        elif (mark.word, kind) == ("saving", "one-tag"):
+            saved.clear()
+        elif (mark.word, kind) == ("saving", "folds-in-one-folder"):
+            saved.update({part: -saved[part] for part in range(mark.part)})
 
 
 @pytest.mark.parametrize("seed", range(-(-ROUNDS // ROUNDS_A_RUN)))
 def test_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, seed):
-    draw = random.Random(seed)
-    launch, setup = draw_run(draw)
-    (tmp_path / "twin").mkdir()
+    draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+    launch, setup = draw_run(draw, kind)
+    expected = steady_job.undisturbed_weights(tmp_path / "twin", *setup)
+    directories = sorted({tmp_path / name for name in steady_job.DIRECTORIES[kind]})
     with contextlib.closing(Ranks(2, "cpu")) as ranks:
-        expected = ranks.run(undisturbed, tmp_path / "twin", *setup, timeout=TIMEOUT)
+        ranks.run(save_as_a_bystander, directories, *setup[1:], timeout=TIMEOUT)
+    of_others = stamps(directories)
 
-    (tmp_path / "marks").touch()
-    chaos = Chaos(tmp_path, [*launch, *setup], draw)
+    chaos = Chaos(
+        tmp_path, [*launch, *setup], draw, saves_to_a_kill=7 if kind == "folds-in-one-folder" else 3
+    )
     rounds = min(ROUNDS_A_RUN, ROUNDS - seed * ROUNDS_A_RUN)
-    victims = [*draw.sample(VICTIMS, 3), *draw.choices(VICTIMS, k=2)][:rounds]
-    kills = [f"{victim} while {chaos.kill(victim)}" for victim in victims]
+    kills = []
+    for victim in [*draw.sample(VICTIMS, 3), *draw.choices(VICTIMS, k=2)][:rounds]:
+        kills.append(f"{victim} while {chaos.kill(victim)}")
+        of_others = stamps(finished_directories(tmp_path, kind)) | of_others
     print(launch[0], *setup, "killed:", ", ".join(kills))
     chaos.finish()
 
     assert [(tmp_path / f"weights-{rank}").read_text() for rank in (0, 1)] == expected
-    saved = 0
-    for mark in chaos.marks():
-        assert mark.word != "doubled", "two trainers ran at once"
-        assert mark.word != "resumed" or mark.step >= saved, "a finished save was lost"
-        if mark.word == "saved":
-            saved = mark.step
-        elif (mark.word, setup[0]) == ("saving", "one-tag"):
-            # The script itself gives up its only checkpoint.
-            saved = 0
+    assert of_others.items() <= stamps(directories).items(), "a file of another lineage has changed"
+    assert "doubled" not in {mark.word for mark in chaos.marks()}, "two trainers ran at once"
+    assert_no_save_was_lost(chaos.marks(), kind)

@@ -77,9 +77,11 @@ def test_only_mistakes_lose_their_retries(tmp_path, crash, line, attempts):
     assert lines[0].startswith(line)
 
 
-def test_a_mistake_after_a_step_keeps_its_retries(tmp_path):
-    command = [sys.executable, "-c", "print('step 1 loss 1.0'); len(3)"]
-    assert len(first_lines(supervise(tmp_path, command, "--max-fruitless", 2).finish(expected=1))) == 3
+@pytest.mark.parametrize(("step", "attempts"), [("1", 2), ("3 - int(os.environ['DS_GUARD_ATTEMPT'])", 3)])
+def test_an_error_keeps_its_retries_only_while_its_step_changes(tmp_path, step, attempts):
+    command = [sys.executable, "-c", f"import os; print('step', {step}, 'loss 1.0'); len(3)"]
+    job = supervise(tmp_path, command, "--max-fruitless", 2).finish(expected=1)
+    assert len(first_lines(job)) == attempts
 
 
 def test_a_finished_script_may_leave_helpers_that_have_a_ranks_variables(tmp_path):
@@ -91,4 +93,5 @@ roll = "run/supervisor/processes.json"
 while not (os.path.exists(roll) and str(helper.pid) in open(roll).read()):
     time.sleep(0.05)
 """
-    assert not supervise(tmp_path, [sys.executable, "-c", script]).finish().events("restart")
+    job = supervise(tmp_path, [sys.executable, "-c", script]).finish(leftovers=[["sleep", "600"]])
+    assert not job.events("restart")

@@ -1,4 +1,4 @@
-"""The plan and the run directory reach the ranks under real launchers, with stand-ins for the network."""
+"""The plan and the run directory reach the ranks under real launchers, and stand-ins for ssh and MPI."""
 
 import json
 import os
@@ -44,7 +44,7 @@ for step in range(2):
 """
 
 
-def launch(directory, command, run_dir="run", script=REPORTS, nodes=2, variables=()):
+def launch(directory, command, run_dir="run", script=REPORTS, nodes=2, variables=(), enter=()):
     """Continues a run whose first attempt has put the bf16 profile in force."""
     (directory / "train.py").write_text(script)
     (directory / "hosts").write_text("".join(f"node-{number} slots=1\n" for number in range(nodes)))
@@ -57,7 +57,7 @@ def launch(directory, command, run_dir="run", script=REPORTS, nodes=2, variables
     unset = [f"--unset={name}" for name in os.environ if name not in cluster.LOGIN]
     under = ["env", *unset, *(f"{name}={value}" for name, value in cluster.install(directory).items())]
     flags = ["--run-dir", run_dir, "--recover", "bf16", "--max-restarts", 0]
-    return supervise(directory, [*command, "train.py"], *flags, under=[*under, *variables])
+    return supervise(directory, [*command, "train.py"], *flags, under=[*enter, *under, *variables])
 
 
 def deepspeed(launcher):
@@ -80,9 +80,11 @@ def test_a_guarded_run_through_pdsh_follows_the_plan_and_names_a_rank_whose_outp
 
 
 @pytest.mark.parametrize("launcher", ["openmpi", "impi", "slurm"])
-def test_deepspeeds_other_runners_keep_the_users_own_variables(tmp_path, launcher):
+def test_deepspeeds_other_runners_keep_the_users_own_variables(tmp_path, request, launcher):
     (tmp_path / ".deepspeed_env").write_text("USERS_OWN=kept")
-    launch(tmp_path, deepspeed(launcher), nodes=1).finish(timeout=TIMEOUT)
+    slurm = request.getfixturevalue("slurm") if launcher == "slurm" else None
+    inside = {"enter": slurm.enter, "variables": slurm.variables} if slurm else {}
+    launch(tmp_path, deepspeed(launcher), nodes=1, **inside).finish(timeout=TIMEOUT)
     seen = arrived(tmp_path)
     assert (seen["before"], seen["own"]) == (str(tmp_path / "run"), "kept")
 
@@ -112,7 +114,8 @@ def test_accelerate_through_pdsh_leaves_no_plan_behind(tmp_path):
     ("flags", "variables"),
     [([], []), (["--export=NONE"], []), (["--export=HOME,A=b"], []), ([], ["SLURM_EXPORT_ENV=NONE"])],
 )
-def test_srun_whatever_it_is_told_to_export(tmp_path, flags, variables):
-    launch(tmp_path, ["srun", *flags, sys.executable], "a run, too", variables=variables).finish()
+def test_srun_whatever_it_is_told_to_export(tmp_path, slurm, flags, variables):
+    inside = {"enter": slurm.enter, "variables": [*slurm.variables, *variables]}
+    launch(tmp_path, ["srun", *flags, sys.executable], "a run, too", **inside).finish()
     seen = arrived(tmp_path, "a run, too")
     assert bool(seen["before"]) == (not flags and not variables)

@@ -44,9 +44,9 @@ def test_folds_that_share_a_folder_keep_their_own_weights_and_progress(tmp_path)
         """,
     )
     job = run(tmp_path, command)
-    # The second fold has rotated the first one's checkpoints away, so that one is trained again.
-    assert beginnings(tmp_path) == [(0, 0), (1, 0), (0, 0), (1, 8), (0, 8), (1, 12)]
-    assert resumes(job) == ["out/checkpoint-8", "out/checkpoint-8", "out/checkpoint-12"]
+    # The second fold saves over the first one's checkpoints, so that one is trained again.
+    assert [step for fold, step in beginnings(tmp_path) if fold == 1] == [0, 8, 12]
+    assert "starts over" not in job.output
     results = {(fold, tuple(values)) for word, fold, values in notes(tmp_path) if word == "weights"}
     assert sorted(fold for fold, _ in results) == [0, 1]
 
@@ -97,6 +97,18 @@ def test_a_trainer_that_starts_over_says_so_and_rotates_nothing_further_away(tmp
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["checkpoint-4", "checkpoint-8"]
     assert not resumes(job)
     assert json.loads((tmp_path / "run/manifest.json").read_text())["restarts"][0]["resume_from"] is None
+
+
+@pytest.mark.parametrize(
+    ("data_seed", "left"), [(0, ["checkpoint-4", "checkpoint-8"]), (1, ["checkpoint-4"])]
+)
+def test_a_new_run_directory_rotates_nothing_further_of_the_same_training_away(tmp_path, data_seed, left):
+    text = "trainer(int(sys.argv[1]), dies_at=int(sys.argv[2]), save_total_limit=1).train()"
+    command = script(tmp_path, text)
+    run(tmp_path, [*command, 0, 10], "--max-restarts", 0, expected=1)
+    job = run(tmp_path, [*command, data_seed, 6], "--max-restarts", 0, "--run-dir", "second", expected=1)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == left
+    assert ("starts over at step 0, although" in job.output) == (data_seed == 0)
 
 
 def test_a_loop_that_starts_over_does_not_overwrite_its_only_tag(tmp_path):

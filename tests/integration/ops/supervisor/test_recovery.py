@@ -22,7 +22,7 @@ def run(directory, trouble, *flags, expected=0):
 
 @pytest.mark.parametrize(
     ("allowed", "used"),
-    [("all", "quarantine"), pytest.param("lower-lr,skip-data", "skip-data", marks=pytest.mark.extended)],
+    [("all", "quarantine"), ("lower-lr,skip-data", "skip-data")],
 )
 def test_a_whole_bad_shard_is_got_past(tmp_path, allowed, used):
     job, starts, manifest = run(tmp_path, ["--bad-shard"], "--recover", allowed)
@@ -41,7 +41,7 @@ def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_pat
 @pytest.mark.parametrize(
     ("guard", "flags", "profiles"),
     [
-        pytest.param({"on_divergence": "raise"}, [], [], marks=pytest.mark.extended),
+        ({"on_divergence": "raise"}, [], []),
         ({}, ["--recover", "bf16,clip,lower-lr"], ["lower-lr"]),
     ],
 )
@@ -52,11 +52,14 @@ def test_divergence_goes_back_to_the_last_good_checkpoint(tmp_path, guard, flags
     assert (tmp_path / "checkpoints/unusable-1-global_step70").is_dir()
 
 
-def test_a_wreck_in_the_last_steps_is_no_success_and_a_rerun_may_mend_it(tmp_path):
+def test_divergence_in_the_last_steps_is_no_success_and_a_rerun_may_fix_it(tmp_path):
     assert run(tmp_path, ["--wreck", 113], expected=1)[2]["outcome"] == "diverged"
     (tmp_path / "run").rename(tmp_path / "first")
     job, starts, manifest = run(tmp_path, [], "--recover", "all", expected=1)
-    assert (starts, manifest["profiles"]) == ([0, 120], []) and "another run's wrecked" in job.output
+    assert (starts, manifest["profiles"]) == (
+        [0, 120],
+        [],
+    ) and "began from another run's checkpoint" in job.output
     shutil.rmtree(tmp_path / "run")
     (tmp_path / "first").rename(tmp_path / "run")
     job, starts, manifest = run(tmp_path, [], "--recover", "all")

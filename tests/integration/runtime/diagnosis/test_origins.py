@@ -49,7 +49,7 @@ def check_origin(incident, fault, stage):
     assert found == (fault.phase, fault.module, 1, 2, fault.samples), origin
 
 
-@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.extended), 2, 3])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("name", BY_NAME)
 def test_fault_is_traced_to_its_cause(two_ranks, name, stage):
     check_origin(same_on_all(two_ranks.run(plant, name, stage)), BY_NAME[name], stage)

@@ -64,9 +64,7 @@ def regress(config, steps, wrecked=(), noisier_from=math.inf, **settings):
     return sum(losses[-30:]) / 30, engine.ds_guard.incidents, outcome(engine)
 
 
-@pytest.mark.parametrize(
-    "stage", [pytest.param(0, marks=pytest.mark.extended), 2, pytest.param(3, marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_wrecked_run_is_reported_and_with_rollback_ends_as_a_healthy_one(two_ranks, stage):
     def run(steps=240, **options):
         return two_ranks.run(regress, make_config(stage=stage), steps, **options)

@@ -1,0 +1,168 @@
+"""The supervisor under a real Slurm of two nodes: signals, time limits, pre-emption and requeueing."""
+
+import json
+import re
+
+import pytest
+
+from ds_guard.events.reader import read_events
+from tests.support import ROOT, small_jobs, steady_job
+from tests.support.slurm import wait_until
+
+pytestmark = pytest.mark.long
+
+SAVES_ON_A_SIGNAL = """
+import os, signal, sys, time
+task = os.environ["SLURM_PROCID"]
+def save(number, _frame):
+    signal.signal(number, signal.SIG_IGN)
+    time.sleep(2)
+    open(f"saved-{task}", "w").close()
+    sys.exit(0)
+signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGINT, save)
+open(f"ready-{task}", "w").close()
+for step in range(1, 6000):
+    print(f"step {step}/6000 loss 1.0")
+    time.sleep(0.1)
+"""
+LEAVES_ON_A_WARNING = """
+import signal, time
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+one = engine()
+one.load_checkpoint("saves")
+train(one, 5, "saves")
+Path("ready-0").touch()
+time.sleep(600)
+"""
+
+
+def batch_script(command, header="--nodes=2 --requeue", flags=""):
+    return f"#!/bin/bash\n#SBATCH {header}\nexec ds-guard supervise --run-dir run {flags} -- {command}\n"
+
+
+def wait_until_ready(directory, tasks=2):
+    wait_until(lambda: len(list(directory.glob("ready-*"))) == tasks)
+    for path in directory.glob("ready-*"):
+        path.unlink()
+
+
+def saved(directory):
+    return sorted(path.name for path in directory.glob("saved-*"))
+
+
+def documented_recipe():
+    """Return the recipe of the docs, for two nodes without GPUs."""
+    section = (ROOT / "docs/slurm.md").read_text()
+    recipe = re.search(r"```bash\n(.*?)```", section, re.DOTALL)[1]
+    for theirs, ours in {
+        "--nodes=4": "--nodes=2",
+        " --gpus-per-node=8": "",
+        "--nproc-per-node 8": "--nproc-per-node 1",
+        "train.py": f"--module {steady_job.__name__} trainer fp32 2",
+    }.items():
+        assert theirs in recipe
+        recipe = recipe.replace(theirs, ours)
+    return recipe
+
+
+def test_the_recipe_carries_a_run_through_time_limits_a_preemption_and_a_new_submission(tmp_path, slurm):
+    expected = steady_job.undisturbed_weights(tmp_path / "twin", "trainer", "fp32", 2)
+
+    def train_until(step):
+        (tmp_path / "last-step").write_text(str(step))
+        wait_until(lambda: ("saved", step) in {mark[:2] for mark in steady_job.read_marks(tmp_path)})
+
+    (tmp_path / "last-step").write_text("0")
+    job = slurm.submit(tmp_path, documented_recipe())
+    for step in (8, 16):
+        train_until(step)
+        slurm.end_time_limit(job)
+        assert slurm.wait_until_over(job) == "PENDING", (tmp_path / "job.log").read_text()
+        slurm.start_again(job)
+    train_until(24)
+    slurm.preempt()
+    wait_until(lambda: slurm.show(job)["Restarts"] == "3")
+    assert slurm.wait_until_over(job) == "PENDING"
+    slurm.start_again(job)
+    train_until(32)
+    slurm.run("scancel", job)
+    assert slurm.wait_until_over(job) == "CANCELLED"
+
+    (tmp_path / "last-step").unlink()
+    (tmp_path / "may-finish").touch()
+    job = slurm.submit(tmp_path, documented_recipe())
+    wait_until(lambda: slurm.show(job)["JobState"] != "PENDING")
+    assert slurm.wait_until_over(job) == "COMPLETED", (tmp_path / "job.log").read_text()
+
+    log = (tmp_path / "job.log").read_text()
+    assert log.count("DUE TO TIME LIMIT") >= 2
+    assert re.findall(r"ds_guard: resumed from \S+ at step (\d+)", log) == ["8", "16", "24", "32"]
+    assert [(tmp_path / f"weights-{rank}").read_text() for rank in (0, 1)] == expected
+    (manifest,) = tmp_path.glob("runs/*/manifest.json")
+    assert json.loads(manifest.read_text())["outcome"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("TERM", "srun python job.py"),
+        ("INT", "srun python job.py"),
+        ("TERM", "sh -c 'srun python job.py; echo done'"),
+        ("TERM", "sh -c 'srun python job.py | tee log'"),
+    ],
+)
+def test_tasks_under_srun_get_their_grace_time(tmp_path, slurm, name, command):
+    (tmp_path / "job.py").write_text(SAVES_ON_A_SIGNAL)
+    script = batch_script(command).replace(
+        "exec ", "(srun --overlap sleep 600; touch bystander-ended) &\nexec "
+    )
+    job = slurm.submit(tmp_path, script.replace("srun python", "srun --overlap python"))
+    wait_until_ready(tmp_path)
+    slurm.run("scancel", "--batch", f"--signal={name}", job)
+    wait_until(lambda: len(saved(tmp_path)) == 2 or slurm.show(job)["JobState"] != "RUNNING")
+    assert saved(tmp_path) == ["saved-0", "saved-1"]
+    assert slurm.wait_until_over(job) == "FAILED"
+    assert not (tmp_path / "bystander-ended").exists()
+
+
+def test_a_job_that_leaves_with_0_in_a_preemptions_grace_time_is_requeued(tmp_path, slurm):
+    (tmp_path / "job.py").write_text(SAVES_ON_A_SIGNAL)
+    script = batch_script("srun python job.py", flags="--on-success 'touch published'")
+    job = slurm.submit(tmp_path, script, "--partition=grace")
+    wait_until_ready(tmp_path)
+    slurm.preempt()
+    assert slurm.wait_until_over(job) == "PENDING"
+    assert saved(tmp_path) == ["saved-0", "saved-1"]
+    assert not (tmp_path / "published").exists()
+    assert [event.reason for event in read_events(tmp_path / "run") if event.type == "stop"] == ["signal"]
+
+    slurm.start_again(job)
+    wait_until_ready(tmp_path)
+    slurm.run("scancel", job)
+    assert slurm.wait_until_over(job) == "CANCELLED"
+
+
+def test_a_warning_requeues_one_task_of_an_array_for_as_long_as_it_gets_further(tmp_path, slurm):
+    small_jobs.script(tmp_path, LEAVES_ON_A_WARNING)
+    script = batch_script("srun python job.py", "--requeue --array=0-1").replace(
+        "exec ", '[ "$SLURM_ARRAY_TASK_ID" = 1 ] || exec sleep 600\nexec '
+    )
+    array = slurm.submit(tmp_path, script)
+    for state in ("PENDING", "FAILED"):
+        wait_until_ready(tmp_path, tasks=1)
+        slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_1")
+        assert slurm.wait_until_over(f"{array}_1") == state, (tmp_path / "job.log").read_text()
+        if state == "PENDING":
+            slurm.start_again(f"{array}_1")
+    assert "not requeued, because it saved no further checkpoint" in (tmp_path / "job.log").read_text()
+    assert slurm.show(f"{array}_0")["Restarts"] == "0"
+
+
+def test_a_script_that_does_not_ask_for_it_is_not_requeued(tmp_path, slurm):
+    small_jobs.script(tmp_path, LEAVES_ON_A_WARNING)
+    job = slurm.submit(tmp_path, batch_script("srun python job.py", "--nodes=1 # --requeue"))
+    wait_until_ready(tmp_path, tasks=1)
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    assert slurm.wait_until_over(job) == "FAILED"
+    assert slurm.show(job)["ExitCode"] == "138:0"
