@@ -49,6 +49,8 @@ class Lineage(Record):
     """Where it has saved."""
     pending: dict[Path, str] = {}
     """The saves that it began and did not finish, each with the fingerprint of what was there before."""
+    pending_partners: int = 0
+    """How many other engines were to save in the round of the last of those."""
     adopted: list[str] = []
     """The fingerprints of its saves that have no record of this lineage."""
 
@@ -142,7 +144,10 @@ class Lineages:
     def partners_of(self, checkpoint: Checkpoint) -> tuple[int, list[Checkpoint]]:
         """Return how many other engines must have a save from its round, and the saves that there are."""
         record = read_record(checkpoint)
-        if record is None or not record.partners:
+        if record is None:  # a save that was cut off before its record belongs to no round
+            savers = (one for one in self.by_id.values() if checkpoint.path in one.pending)
+            return max((one.pending_partners for one in savers), default=0), []
+        if not record.partners:
             return 0, []
         others = (lineage for lineage in self.by_id.values() if lineage.id != record.lineage)
         saves = (one for lineage in others for one in self.checkpoints_of(lineage))

@@ -254,8 +254,9 @@ class RunSummary:
         engine.move_to(event.step or engine.step)
         if event.reason == "finished":
             self._finish, engine.has_finished = event, True
-            # The guard writes this after its own error only if the script has trained on.
-            engine.stop = None if _is_guards_own(engine.stop) else engine.stop
+            # The script has caught the guard's error, and trained on.
+            if engine.stop and _is_guards_own(engine.stop) and event.step > engine.stop.step:
+                engine.stop = None
         else:
             engine.stop = engine.stop or event
 

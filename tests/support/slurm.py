@@ -14,7 +14,7 @@ from tests.support.supervising import job_environment
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "ip", "unshare", "nsenter")
 _SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 # The first node's name must resolve, because job scripts use it as the ranks' meeting place.
-_NODES = {"localhost": 17001, "second": 17002}
+_NODES = {"127.0.0.1": 17001, "127.0.0.2": 17002}
 # With 127.0.0.1 as its only address, getaddrinfo gives Slurm none.
 _SET_UP = "hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo && exec cat"
 
@@ -64,8 +64,12 @@ def _configuration(home):
 class Slurm:
     def __init__(self, home):
         """`home` must have a short path, since it holds sockets."""
-        self._stack = contextlib.ExitStack()
         self._log = home / "log"
+        with contextlib.ExitStack() as self._stack:
+            self._boot(home)
+            self._stack = self._stack.pop_all()
+
+    def _boot(self, home):
         (home / "slurm.conf").write_text(_configuration(home))
         (home / "key").write_bytes(os.urandom(256))
         (home / "key").chmod(0o600)
@@ -78,9 +82,9 @@ class Slurm:
         self._start_daemon(
             "munged", "-F", "--force", *(f"--{flag}={home / name}" for flag, name in files.items())
         )
-        wait_until((home / "munge").exists)
+        wait_until((home / "munge").exists, 60, self._log)
         self._start_daemon("slurmctld", "-D")
-        wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False))
+        wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False), 30, self._log)
         for name in _NODES:
             self._start_daemon("slurmd", "-D", "-N", name)
         self.run("srun", "--nodes=2", "true")
@@ -129,7 +133,7 @@ class Slurm:
 
     def start_again(self, job):
         """Spare a requeued job the two minutes that Slurm would hold it back."""
-        self.run("scontrol", "update", f"job={job}", "StartTime=now")
+        self.run("scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=60")
         wait_until(lambda: self.show(job)["JobState"] != "PENDING")
 
     def cancel_all(self):
@@ -141,8 +145,8 @@ class Slurm:
             self.cancel_all()
 
 
-def wait_until(condition, timeout=400):
+def wait_until(condition, timeout=240, log=None):
     deadline = time.monotonic() + timeout
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, log.read_text()[-4000:] if log else "it never happened"
         time.sleep(0.2)

@@ -129,6 +129,8 @@ def train_with_trainer(config, callbacks, directory, steps, part):
 
         def on_step_end(self, args, state, control, **_):
             if control.should_save:
+                # Trainer rotates by number, and so deletes the newest, if all were saved within a second.
+                time.sleep(0.6 if directory == "saves" and steps == STEPS_OF_A_PART else 0)
                 mark("saving", state.global_step, part)
 
         def on_save(self, args, state, control, **_):

@@ -267,7 +267,8 @@ class Attempt:
         number = self._preemption.reason_to_leave(self.step, self._is_complete(), has_failed)
         if number is None and (has_failed or not self._is_complete()):
             job = job_state()
-            number = signal.SIGTERM if job and job.is_being_ended else None
+            if job and (job.is_being_ended or (has_failed and job.is_timed_out)):
+                number = signal.SIGTERM
         if number is None:
             return None
         message = f"the job left after {signal.Signals(number).name}; the same command continues it"

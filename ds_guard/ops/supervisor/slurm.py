@@ -19,6 +19,7 @@ _ANSWER_SECONDS = 20.0
 class JobState(NamedTuple):
     is_running: bool
     is_timed_out: bool
+    """Slurm lets it run on for a while then, but starts no further step."""
     is_preempted: bool
     is_requeued: bool
     """Slurm has already put it back in the queue."""
@@ -42,9 +43,11 @@ def job_state() -> JobState | None:
     fields = next(iter(_show("job", job)), {}) if job else {}
     if "JobState" not in fields:
         return None
+    is_running = fields["JobState"] not in ("COMPLETING", "CANCELLED", "TIMEOUT", "PREEMPTED", "PENDING")
+    limit, used = (_duration(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
     return JobState(
-        is_running=fields["JobState"] not in ("COMPLETING", "CANCELLED", "TIMEOUT", "PREEMPTED", "PENDING"),
-        is_timed_out=fields.get("Reason") == "TimeLimit",
+        is_running=is_running,
+        is_timed_out=fields.get("Reason") == "TimeLimit" or bool(is_running and limit and used >= limit),
         is_preempted=fields.get("PreemptTime", "None") != "None",
         is_requeued=fields.get("Restarts", "0") != os.environ.get("SLURM_RESTART_COUNT", "0"),
         allows_requeue=fields.get("Requeue") == "1",
@@ -79,6 +82,12 @@ def signal_steps(processes: Iterable[psutil.Process], number: int) -> set[psutil
             with contextlib.suppress(psutil.Error):
                 reached |= {srun, *sruns.intersection(srun.children())}
     return reached
+
+
+def _duration(text: str) -> tuple[int, ...]:
+    """Return days, hours, minutes and seconds; nothing for UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
+    return tuple(map(int, match.groups("0"))) if match else ()
 
 
 def _is_srun(process: psutil.Process) -> bool:

@@ -56,12 +56,16 @@ class Rounds:
 
         `correct` is called with their real number if the round ends with another.
         """
+        save = _Save(saver, self.expected_partners(saver), correct)
+        self._saves.append(save)
+        return self._round, save.partners
+
+    def expected_partners(self, saver: Saver) -> int:
+        """Return how many others will have saved in the round of its next save."""
         expected = saver.partners
         if expected is None:  # a script that loads one engine and not another does not save the other
             expected = sum(other.loads or not saver.loads for other in saver.companions)
-        save = _Save(saver, max(expected, self._partners_of(saver)), correct)
-        self._saves.append(save)
-        return self._round, save.partners
+        return max(expected, self._partners_of(saver))
 
     def end_round_of(self, saver: Saver) -> None:
         if all(save.saver is not saver for save in self._saves):

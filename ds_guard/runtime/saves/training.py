@@ -181,6 +181,7 @@ class Training:
                 "ds_guard: this save would overwrite an earlier attempt's, which is kept as %s", place
             )
         self.identity.lineage.pending.setdefault(folder, fingerprint(Checkpoint(folder)))
+        self.identity.lineage.pending_partners = _rounds.expected_partners(self._saver)
         self.identity.store()
 
     def is_needed_later(self, checkpoint: Checkpoint, step: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,11 +23,13 @@ pytestmark = pytest.mark.core
 
 
 def save_two_steps(engine, directory):
-    """The second save stops short of moving `latest`."""
+    """The second save stops short of moving `latest`, and of its record."""
     for step in (1, 2):
         train_step(engine, step)
         engine.save_checkpoint(directory, save_latest=step == 1)
         next_tick()
+    (Path(directory) / "global_step2/ds_guard_save.json").unlink(missing_ok=True)
+    dist.barrier()
 
 
 def repaired(directory):

@@ -168,6 +168,28 @@ def test_engines_that_are_saved_in_turn_resume_together(tmp_path):
     assert beginnings(tmp_path) == [(0, 0), (0, 0), (5, 10), (10, 20)]
 
 
+def test_a_save_that_is_cut_off_before_its_record_joins_no_round(tmp_path):
+    command = script(
+        tmp_path,
+        """
+        from ds_guard.runtime.saves import training
+        engines = {"actor": engine(), "critic": engine()}
+        for name, one in engines.items():
+            one.load_checkpoint(name)
+        note("begins", *(one.global_steps for one in engines.values()))
+        while engines["actor"].global_steps < 3:
+            for one in engines.values():
+                step(one)
+            for name, one in engines.items():
+                if one.global_steps == 2 and once(name):
+                    training.write_record = lambda *_: os._exit(1)
+                one.save_checkpoint(name)
+        """,
+    )
+    run(tmp_path, command)
+    assert beginnings(tmp_path) == [(0, 0), (1, 1), (1, 1)]
+
+
 def test_an_engine_that_is_never_saved_holds_no_other_back(tmp_path):
     command = script(
         tmp_path,
@@ -193,8 +215,9 @@ def test_another_command_is_a_new_run_and_the_first_can_still_be_continued(tmp_p
         one.load_checkpoint("first")
         note("begins", one.global_steps, ATTEMPT, '"learning_rate_factor":0.5' in os.environ["DS_GUARD_PLAN"])
         train(one, 10, "first")
+        one.module.weight.register_hook(lambda gradient: gradient * float("nan"))
         while ATTEMPT < 2:
-            step(one, float("inf"))
+            step(one)
         """,
         "first.py",
     )

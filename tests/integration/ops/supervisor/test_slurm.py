@@ -17,7 +17,8 @@ task = os.environ["SLURM_PROCID"]
 def save(number, _frame):
     signal.signal(number, signal.SIG_IGN)
     time.sleep(2)
-    open(f"saved-{task}", "w").close()
+    if not os.path.exists("bystander-ended"):
+        open(f"saved-{task}", "w").close()
     sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 signal.signal(signal.SIGINT, save)
@@ -112,7 +113,7 @@ def test_the_recipe_carries_a_run_through_time_limits_a_preemption_and_a_new_sub
         ("TERM", "sh -c 'srun python job.py | tee log'"),
     ],
 )
-def test_tasks_under_srun_get_their_grace_time(tmp_path, slurm, name, command):
+def test_tasks_under_srun_get_their_grace_time_and_other_steps_no_signal(tmp_path, slurm, name, command):
     (tmp_path / "job.py").write_text(SAVES_ON_A_SIGNAL)
     script = batch_script(command).replace(
         "exec ", "(srun --overlap sleep 600; touch bystander-ended) &\nexec "
@@ -123,7 +124,6 @@ def test_tasks_under_srun_get_their_grace_time(tmp_path, slurm, name, command):
     wait_until(lambda: len(saved(tmp_path)) == 2 or slurm.show(job)["JobState"] != "RUNNING")
     assert saved(tmp_path) == ["saved-0", "saved-1"]
     assert slurm.wait_until_over(job) == "FAILED"
-    assert not (tmp_path / "bystander-ended").exists()
 
 
 def test_a_job_that_leaves_with_0_in_a_preemptions_grace_time_is_requeued(tmp_path, slurm):
@@ -157,6 +157,18 @@ def test_a_warning_requeues_one_task_of_an_array_for_as_long_as_it_gets_further(
             slurm.start_again(f"{array}_1")
     assert "not requeued, because it saved no further checkpoint" in (tmp_path / "job.log").read_text()
     assert slurm.show(f"{array}_0")["Restarts"] == "0"
+
+
+def test_a_crash_just_past_the_time_limit_is_not_given_up_on(tmp_path, slurm):
+    text = """
+    train(engine(), 5, "saves")
+    os.system("scontrol update job=$SLURM_JOB_ID EndTime=now+1; touch ready-0; sleep 2")
+    os._exit(1)
+    """
+    small_jobs.script(tmp_path, text)
+    job = slurm.submit(tmp_path, batch_script("srun python job.py", "--requeue"), "--time=60")
+    wait_until_ready(tmp_path, tasks=1)
+    assert slurm.wait_until_over(job) == "PENDING", (tmp_path / "job.log").read_text()
 
 
 def test_a_script_that_does_not_ask_for_it_is_not_requeued(tmp_path, slurm):

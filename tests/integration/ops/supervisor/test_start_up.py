@@ -101,7 +101,7 @@ def test_a_build_that_stalls_leaves_no_lock(tmp_path):
 
 
 def test_a_build_that_stalls_on_another_node_leaves_no_lock(tmp_path, slurm):
-    command = ["srun", "--nodelist=second", *slow_build(tmp_path), sys.executable, "job.py"]
+    command = ["srun", "--nodelist=127.0.0.2", *slow_build(tmp_path), sys.executable, "job.py"]
     job = supervise(tmp_path, command, "--phase-timeout", 8, "--max-restarts", 0, under=slurm.prefix)
     wait_for_the_compiler(job)
     assert "_run_ninja_build" in job.finish(expected=1).events("stop")[0].message
