@@ -133,6 +133,8 @@ class Slurm:
 
     def start_again(self, job):
         """Spare a requeued job the two minutes that Slurm would hold it back."""
+        wait_until(lambda: not self.run("squeue", "--noheader", "--partition=urgent"))
+        time.sleep(3)  # a node refuses a job in the second in which it has ended that job
         self.run("scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=60")
         wait_until(lambda: self.show(job)["JobState"] != "PENDING")
 

@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -44,10 +45,11 @@ def job_state() -> JobState | None:
     if "JobState" not in fields:
         return None
     is_running = fields["JobState"] not in ("COMPLETING", "CANCELLED", "TIMEOUT", "PREEMPTED", "PENDING")
-    limit, used = (_duration(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
+    end = fields.get("EndTime", "")
+    is_overdue = is_running and end.isdecimal() and time.time() >= int(end)
     return JobState(
         is_running=is_running,
-        is_timed_out=fields.get("Reason") == "TimeLimit" or bool(is_running and limit and used >= limit),
+        is_timed_out=fields.get("Reason") == "TimeLimit" or is_overdue,
         is_preempted=fields.get("PreemptTime", "None") != "None",
         is_requeued=fields.get("Restarts", "0") != os.environ.get("SLURM_RESTART_COUNT", "0"),
         allows_requeue=fields.get("Requeue") == "1",
@@ -84,12 +86,6 @@ def signal_steps(processes: Iterable[psutil.Process], number: int) -> set[psutil
     return reached
 
 
-def _duration(text: str) -> tuple[int, ...]:
-    """Return days, hours, minutes and seconds; nothing for UNLIMITED."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
-    return tuple(map(int, match.groups("0"))) if match else ()
-
-
 def _is_srun(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.name() == "srun"
@@ -108,7 +104,7 @@ def _ask(*command: str) -> str | None:
     try:
         return subprocess.run(
             command,
-            env=environment,
+            env=environment | {"SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

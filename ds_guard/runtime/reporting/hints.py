@@ -66,7 +66,7 @@ def _to_try(incident: Incident, precision: Precision) -> str:
         is_unwritten = any(tensor.finite_absmax == 0 for tensor in incident.tensors)
         return "check what produced these inputs" + (f"; {NEVER_WRITTEN}" if is_unwritten else "")
     if any(example.holds_nan for example in incident.examples):
-        return "the loader gave NaN or inf in this example's inputs or targets; mend it, or leave it out"
+        return "the loader gave NaN or inf in this example's inputs or targets; fix it, or leave it out"
     if incident.kind == "loss" and not (
         incident.origin and incident.origin.phase in ("reference", "generation")
     ):

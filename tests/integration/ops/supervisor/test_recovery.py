@@ -62,7 +62,7 @@ def test_divergence_in_the_last_steps_is_no_success_and_a_rerun_may_fix_it(tmp_p
     ) and "began from another run's checkpoint" in job.output
     shutil.rmtree(tmp_path / "run")
     (tmp_path / "first").rename(tmp_path / "run")
-    job, starts, manifest = run(tmp_path, [], "--recover", "all")
+    job, starts, manifest = run(tmp_path, ["--wreck", 113], "--recover", "all")
     assert (starts[2:], manifest["profiles"]) == ([110], ["lower-lr"]) and "is missing" not in job.output
 
 
