@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from ds_guard.events.secret_names import Secrecy, secrecy_of
-from ds_guard.events.secret_search import REDACTED, find_secrets, is_secret, is_secret_argument
+from ds_guard.events.secret_search import REDACTED, find_secret_words, find_secrets, is_secret
 
 FREE_TEXT_FIELDS = frozenset(
     {"message", "stack", "traceback", "summary", "hint", "detail", "origin_reason", "text"}
@@ -65,7 +65,9 @@ def _as_json(value: Any) -> Any:
 
 def _is_secret_entry(key: str, value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
-        return bool(value) and secrecy_of(key) in (Secrecy.IF_PLAUSIBLE, Secrecy.ALL)
+        items = value.values() if isinstance(value, Mapping) else value
+        is_named = secrecy_of(key) in (Secrecy.IF_PLAUSIBLE, Secrecy.ALL)
+        return any(is_named or (isinstance(item, str) and is_secret(key, item)) for item in items)
     return is_secret(key, str(value))
 
 
@@ -79,9 +81,5 @@ def _redact_value(value: Any) -> Any:
 
 def _redact_items(items: Sequence[Any]) -> list[Any]:
     """Redact each item of a list, which may be a command's arguments."""
-    return [
-        REDACTED
-        if isinstance(before, str) and isinstance(item, str) and is_secret_argument(before, item)
-        else _redact_value(item)
-        for before, item in zip([None, *items], items, strict=False)
-    ]
+    secret = find_secret_words([item if isinstance(item, str) else "--" for item in items])
+    return [REDACTED if place in secret else _redact_value(item) for place, item in enumerate(items)]

@@ -20,7 +20,7 @@ class Secrecy(enum.Enum):
 _PASSWORDS = "password|passwd|passphrase|secrets?|connection_?string|webhook(?:_?url)?"
 _CREDENTIALS = "credentials?|authorization|cookies?|auth|pwd|dsn|signature|sig"
 _KEYS = "keys?(?:_?id)?|pass"
-LAST_WORDS = f"{_PASSWORDS}|{_CREDENTIALS}|{_KEYS}|token|pat".replace("_?", "[_.-]?")
+LAST_WORDS = rf"(?:{_PASSWORDS}|{_CREDENTIALS}|{_KEYS}|token|pat)(?:_?\d{{1,2}})?".replace("_?", "[_.-]?")
 """A pattern for the end of every name that may be a secret's."""
 
 _ISSUERS = (
@@ -30,7 +30,7 @@ _ISSUERS = (
 )
 _VOCABULARY = (
     "[be]os|pad|padding|unk|sep|cls|class|mask|eo[dt]|start|end|stop|special|image|img|video|audio|vision"
-    "|next|last|first|new|per|think|thinking|response|prompt"
+    "|next|last|first|new|per|think|thinking|response|prompt|placeholder|initializer|instance|trigger"
 )
 _DATA_FIELDS = (
     "text|input|output|label|target|prompt|question|answer|response|chosen|rejected|messages?|content|image"
@@ -44,7 +44,7 @@ _RULES = [
         (f"(?:^|_)(?:(?:{_VOCABULARY})_?token|(?:{_DATA_FIELDS})_(?:{_KEYS}))", Secrecy.NONE),
         (f"{_PASSWORDS}|(?:{_ISSUERS})_?(?:token|pat|{_KEYS})", Secrecy.ALL),
         (f"token|_pat|(?:^|_)(?:{_CREDENTIALS})", Secrecy.IF_PLAUSIBLE),
-        (f"(?:^|_)(?:{_KEYS}|pat)", Secrecy.IF_RANDOM),
+        (f"(?:^|_)(?:{_KEYS}|pat|tokens)", Secrecy.IF_RANDOM),
     )
 ]
 _WORD_BORDER = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
@@ -52,7 +52,7 @@ _WORD_BORDER = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
 
 def secrecy_of(name: str) -> Secrecy:
     """Judge a key, variable, flag or header by its last words, so `tokenizer` and `token_file` pass."""
-    words = _WORD_BORDER.sub("_", name).strip("_").lower()
+    words = _WORD_BORDER.sub("_", name).rstrip("_0123456789").lstrip("_").lower()
     secrecy = next((secrecy for rule, secrecy in _RULES if rule.search(words)), Secrecy.NONE)
     # A variable such as ACME_KEY belongs to a service that no list here can know.
     is_variable = name.isupper() and "_" in name

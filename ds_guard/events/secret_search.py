@@ -5,8 +5,10 @@ The search takes linear time: a pattern either looks at a bounded stretch, or co
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ds_guard.events.secret_names import LAST_WORDS, Secrecy, secrecy_of
@@ -25,7 +27,9 @@ class Secret(NamedTuple):
 
 def find_secrets(text: str) -> list[Secret]:
     """Return the secrets in order of position. They may overlap."""
-    return sorted([*_named_secrets(text), *_secrets_in_urls(text), *_known_forms(text)])
+    return sorted(
+        [*_named_secrets(text), *_secrets_in_urls(text), *_known_forms(text, _FORMS + _COMMAND_FORMS)]
+    )
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -33,9 +37,17 @@ def is_secret(name: str, value: str) -> bool:
     return bool(value) and _qualifies(secrecy_of(name), name, value[:_LOOK])
 
 
-def is_secret_argument(before: str, word: str) -> bool:
-    """Whether a word of a command is a secret because of the flag before it."""
-    return bool(re.fullmatch(r"-[\w.-]+", before)) and not word.startswith("-") and is_secret(before, word)
+def find_secret_words(words: Sequence[str]) -> dict[int, str]:
+    """Return the place and name of each word of a command that the words before it make a secret."""
+    found = {
+        place: before
+        for place, (before, word) in enumerate(itertools.pairwise(words), 1)
+        if re.fullmatch(r"-[\w.-]+", before) and not word.startswith("-") and is_secret(before, word)
+    }
+    starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+    for secret in _known_forms(" ".join(words), _COMMAND_FORMS):
+        found[bisect.bisect(starts, secret.start) - 1] = secret.name
+    return found
 
 
 # Values that are no secrets.
@@ -82,9 +94,10 @@ def _repeats_name(name: str, value: str) -> bool:
 # Secrets that follow their name.
 
 _QUOTE = r"""\\{0,7}["']"""
+_ANNOTATION = r": ?(?:Optional\[str\]|str(?: \| None)?|SecretStr)(?= ?=)"
 _NAME_END = re.compile(
     rf"(?:{LAST_WORDS})(?P<separator>"
-    rf"(?:{_QUOTE}\]?)?[ \t]{{0,40}}(?P<sign>=(?!=)|:(?![:?=]))[ \t]{{0,40}}"
+    rf"(?:{_QUOTE}\]?|{_ANNOTATION}| provided)?[ \t]{{0,40}}(?P<sign>=(?!=)|:(?![:?=]))[ \t]{{0,40}}"
     rf"|(?P<comma>{_QUOTE},\s{{0,40}})(?=b?{_QUOTE})"
     r"|(?:[ \t]|\\\n){1,40}(?!-))(?=\S)",
     re.IGNORECASE,
@@ -94,6 +107,7 @@ _OPENING_QUOTE = re.compile(rf"[bfr]?({_QUOTE})")
 _GOES_ON_IN_PROSE = re.compile(r"(?:is|was|must|to|or|and|for|with|if)\s")
 _SCHEME_AND_PLACEHOLDER = re.compile(rf"[A-Za-z]{{1,12}} (?:{_PLACEHOLDER})")
 _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]")
+_PROSE_OR_CALL = re.compile(r"[A-Z]?[a-z]{2,14} [a-z]{2,14}\b(?![=:])|[a-z_.]+\(")
 _BARE_VALUE = re.compile(r"(?:\[[^\]\n]*|\([^)\n]*|\{[^}\n]*)?(?:\\ |\S)*")
 _QUERY_VALUE = re.compile(r"[^\s&]*")
 _PARAMETERS = r"""(?:="[^"\n]*|\S)+"""
@@ -171,6 +185,8 @@ def _introduces_secret(name: _Name, match: re.Match[str], value: str, quote: str
         secrecy = secrecy_of(f"{name.word_before} {name.text}")
         if secrecy is not Secrecy.ALL and _PLAIN_WORD.match(value):
             return False
+    elif secrecy is not Secrecy.ALL and not (quote or name.header_value) and _PROSE_OR_CALL.match(value):
+        return False
     return _qualifies(secrecy, name.text, value)
 
 
@@ -243,13 +259,26 @@ _FORMS = [
             r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
         ),
         ("a Telegram token", r"api\.telegram\.org/bot(\d+:[\w-]+)"),
-        ("the key of `wandb login`", r"wandb login (?:--\w{1,20} ){0,3}([\w-]{20,})"),
-        ("curl's --user", r"""curl .{0,200}?(?<= )(?:-u|--user)[ =]["']?[\w.@-]{1,80}:(?![$\[])([^\s"']+)"""),
+        (
+            "an XML element",
+            r"(?i)<\w{0,40}(?:password|secret|secretaccesskey|sessiontoken|apikey)>(?!\[r)([^<\s]+)(?=</)",
+        ),
+    )
+]
+# In these, a space also stands for what parts the words of a printed list.
+_COMMAND_FORMS = [
+    (name, re.compile(before.replace(" ", r"""(?: |["'], ["'])""") + r"""["']?(?![$\[<-])([^\s"']+)"""))
+    for name, before in (
+        ("the key of `wandb login`", r"wandb login (?:--\w{1,20} ){0,3}(?=[\w-]{20})"),
+        ("curl's --user", r"""curl(?: .{0,200}?)? (?:-u|--user)(?: |=)["']?[\w.@-]{1,80}:"""),
+        ("the password of `sshpass`", r"sshpass -p(?: |(?!['\"]))"),
+        ("the password of a `login`", r"(?:docker|podman|registry) login(?: .{0,200}?)? -p "),
+        ("the key of `aws configure`", r"configure set [\w.-]{0,80}aws_(?:secret_access_key|session_token) "),
     )
 ]
 
 
-def _known_forms(text: str) -> Iterator[Secret]:
-    for name, form in _FORMS:
+def _known_forms(text: str, forms: list[tuple[str, re.Pattern[str]]]) -> Iterator[Secret]:
+    for name, form in forms:
         for match in form.finditer(text):
             yield Secret(*match.span(1), name)

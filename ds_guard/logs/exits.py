@@ -42,7 +42,7 @@ _SRUN_SIGNALS = {
 }
 _REMOTE_SHELL = re.compile(r"pdsh@\S+: \S+: ssh exited with exit code \d+")
 _CANCELLED = re.compile(
-    r"Main process received SIG\w+, exiting|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT [^*]+"
+    r"Main process received SIG\w+, exiting|\*\*\* (?:JOB|STEP) (?P<job>\d+)\S* ON \S+ CANCELLED AT [^*]+"
 )
 _OOM_KILL = re.compile(r"Detected \d+ oom[_-]kill event|: Out Of Memory$")
 
@@ -70,6 +70,8 @@ class Exit:
     is_final: bool = True
     """False for torchrun's first line, after which it may start the ranks again."""
     is_cancellation: bool = False
+    job: str | None = None
+    """The Slurm job that it names."""
     heard: Heard = Heard()  # noqa: RUF009 (it is immutable)
 
     @property
@@ -153,5 +155,5 @@ def _read_exit(line: str, host: str | None) -> Exit | None:
     if match := _REMOTE_SHELL.search(line):
         return Exit(Process("launcher"), None, match[0])
     if match := _CANCELLED.search(line):
-        return Exit(Process("launcher"), None, match[0], is_cancellation=True)
+        return Exit(Process("launcher"), None, match[0], is_cancellation=True, job=match["job"])
     return None

@@ -26,6 +26,11 @@ _LABELS = re.compile(
     re.IGNORECASE,
 )
 
+# What `ts`, or a loop in a shell, puts before every line: a time, or a name in brackets.
+_STAMP = re.compile(
+    r"(?:\[(?:[\w.-]+|[\d:/T .,-]+)\]|(?:[A-Z][a-z]{2} \d\d|\d{4}-\d\d-\d\d)[ T][\d:.+Z]{8,}) "
+)
+
 
 class Heard(NamedTuple):
     """Where in the output something was printed."""
@@ -75,6 +80,11 @@ def match_labels(line: str) -> re.Match[str]:
     match = _LABELS.match(line)
     assert match is not None
     return match
+
+
+def without_stamp(line: str) -> str:
+    match = _STAMP.match(line)
+    return line[match.end() :] if match else line
 
 
 def _without_escapes(block: bytes) -> bytes:

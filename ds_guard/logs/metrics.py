@@ -16,10 +16,12 @@ _MAX_PAIRS = 8
 _CHARACTERS_AFTER_A_PAIR = 48
 _NAME = re.compile(r"loss|grad[_ ]norm")
 _PAIR = re.compile(
-    r"(?<![\w-])(?<!best )(?<!min )(?<!max )(?P<name>eval[_/ ]loss|loss|grad[_ ]norm)(?P<quote>\\?[\"'])?"
+    r"(?<![\w-])(?P<name>eval[_/ ]loss|loss|grad[_ ]norm)(?P<quote>\\?[\"'])?"
     r"(?: *[:=] *| +)(?:\\?[\"']|[\w.]+\(\[?)?"
     r"(?P<value>[+-]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[+-]?\d+)?|\.\d+))(?![\w/-]|\.\w)"
 )
+# The best value so far begins as inf.
+_EXTREME = re.compile(r"\b(?:best|min|max|lowest)[ _/](?:[a-z]+[ _/])?$")
 _START_OF_QUOTED_NAME = re.compile(r"\\?[\"'][\w /.]{0,40}$")
 _EPOCH = re.compile(r"epoch(?<![\w-]epoch)[\"']?[ :=\[]+[\"']?([\d.]+(?:e-\d+)?)")
 _RANK_WORD = re.compile(r"rank(?<![a-z0-9_]rank)[\"']?[ _:=]*(\d+)")
@@ -89,7 +91,7 @@ def find_metrics(mask: str, is_bar: bool) -> MetricsLayout | None:
     labels = match_labels(mask)
     # A label that does not end in a number may be the line's first word.
     start = labels.end() if (labels["host"] or "0").endswith("0") or labels["rank"] else 0
-    pairs = [pair for pair in _pairs(mask) if is_bar or _is_reported(pair, start)]
+    pairs = [pair for pair in _pairs(mask) if _is_reported(pair, start, is_bar)]
     if not pairs:
         return None
     values = {pair["name"][0]: slice(*pair.span("value")) for pair in pairs}
@@ -114,11 +116,13 @@ def _pairs(mask: str) -> Iterator[re.Match[str]]:
     return itertools.islice(filter(None, pairs), _MAX_PAIRS)
 
 
-def _is_reported(pair: re.Match[str], start: int) -> bool:
+def _is_reported(pair: re.Match[str], start: int, is_bar: bool) -> bool:
     before = pair.string[start : pair.start()]
+    if _EXTREME.search(before[-32:]):
+        return False
     if pair["quote"]:
         before = _START_OF_QUOTED_NAME.sub("", before)
-    return not is_only_mentioned(before, pair.string[pair.end() :][:_CHARACTERS_AFTER_A_PAIR])
+    return is_bar or not is_only_mentioned(before, pair.string[pair.end() :][:_CHARACTERS_AFTER_A_PAIR])
 
 
 def _place_of(match: re.Match[str] | None) -> slice | None:

@@ -43,7 +43,7 @@ _LOG_WORDS = re.compile(
 )
 _SENTENCE_WORDS = re.compile(
     r"\b(?:i|my|me|we|our|you|your|it|they|this|that|the|an|is|are|was|be|why|how|what|when|if|but|because"
-    r"|not|says?|shows?|prints?|gets?|means?|return|assert|raise)\b|[?\uff1f]"
+    r"|not|says?|shows?|prints?|gets?|means?|check(?:s|ing)?|return|assert|raise)\b|[?\uff1f]"
 )
 
 

@@ -12,7 +12,7 @@ from ds_guard.logs.errors import Error
 from ds_guard.logs.exits import Exit, LauncherReports
 from ds_guard.logs.guard_lines import GUARD_PREFIX, GuardLines
 from ds_guard.logs.layout import Layout, layout_of
-from ds_guard.logs.lines import Heard, LineSplitter, match_labels
+from ds_guard.logs.lines import Heard, LineSplitter, match_labels, without_stamp
 from ds_guard.logs.metrics import Metrics
 from ds_guard.logs.progress import SIGNS_OF_ONE_STEP, Progress
 from ds_guard.logs.skips import Skips
@@ -63,11 +63,10 @@ class LogReader:
             self._signs_elsewhere[other] += self.progress.signs_of_steps - signs
         return lines
 
-    def pause(self, time: float = 0.0) -> None:
-        """Note that no more bytes are waiting, and read a bar or a record that lacks only its line break."""
-        for stream, splitter in self._splitters.items():
-            if splitter.holds_a_finished_message:
-                self.feed(b"\n", stream, time)
+    def pause(self, time: float = 0.0) -> list[str]:
+        """Note that no more bytes are waiting. Reads and returns the bars that lack only a line break."""
+        ready = [stream for stream, splitter in self._splitters.items() if splitter.holds_a_finished_message]
+        return [line for stream in ready for line in self.feed(b"\n", stream, time)]
 
     def finish(self, time: float = 0.0) -> None:
         """Note that the output has ended, and read its last lines even if they have no line break."""
@@ -130,11 +129,11 @@ class LogReader:
 
     def _read_other(self, line: str, mask: str, layout: Layout) -> bool:
         """Read all but bars, steps and metrics. Returns whether the line can hold none of those."""
-        labels = match_labels(line)
+        labels = match_labels(without_stamp(line))
         signs = self.progress.signs_of_steps - self._signs_elsewhere[self._stream]
         heard = Heard(self._stream, self._time, self.lines_read, signs)
         is_table_row = layout.metrics is not None and layout.metrics.is_table_row
-        if not is_table_row and self.guard.continues_report(line[labels.end() :]):
+        if not is_table_row and self.guard.continues_report(labels.string[labels.end() :]):
             return True
         self.guard.is_in_report = False
         is_error_or_code = self.tracebacks.add(labels, heard)

@@ -63,6 +63,7 @@ class Tracebacks:
         """In the order in which they were printed."""
         self.dumps: deque[list[Frame]] = deque(maxlen=_MAX_DUMPS)
         """The main thread's stack, innermost first, of each process that faulthandler saw die."""
+        self.last_dump: Heard | None = None
         self.awaited: set[_Key] = set()
         """Those whose next line is needed, whatever it says."""
         self._on_error = on_error
@@ -146,7 +147,7 @@ class _Source:
             return False
         expected_code, self._expects_code = self._expects_code, False
         frame = _FRAME.match(line)
-        if self._add_to_dump(line, frame):
+        if self._add_to_dump(line, frame, heard):
             return True
         if line.startswith(_CHAINED):
             self._is_chained, self._message = True, None
@@ -250,11 +251,12 @@ class _Source:
                 self._owner.keep(self._error)
         self._frames, self._is_chained = None, False
 
-    def _add_to_dump(self, line: str, frame: re.Match[str] | None) -> bool:
+    def _add_to_dump(self, line: str, frame: re.Match[str] | None, heard: Heard) -> bool:
         """faulthandler lists the main thread last, so each thread replaces the one before."""
         if _DUMP_BEGINS in line and not line.startswith("    "):
             self._dump, self._room = [], _MAX_ERROR_CHARACTERS
             self._owner.dumps.append(self._dump)
+            self._owner.last_dump = heard
         elif self._dump is None:
             return False
         elif _DUMPED_THREAD.match(line):

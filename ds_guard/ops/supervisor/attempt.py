@@ -22,6 +22,7 @@ from ds_guard.ops.supervisor.crashes.crash import Crash
 from ds_guard.ops.supervisor.crashes.evidence import EvidenceKeeper, error_files, recorded_errors
 from ds_guard.ops.supervisor.crashes.hidden import is_wrapped, shows_failure
 from ds_guard.ops.supervisor.crashes.wording import describe
+from ds_guard.ops.supervisor.distant import has_ended_here, read_heartbeats
 from ds_guard.ops.supervisor.environment import command_environment, remove_saved_plans
 from ds_guard.ops.supervisor.fit_command import fit_hint
 from ds_guard.ops.supervisor.history import History
@@ -34,7 +35,7 @@ from ds_guard.ops.supervisor.output import CommandOutput
 from ds_guard.ops.supervisor.preemption import Preemption
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, is_running
 from ds_guard.ops.supervisor.ranks import LocalRanks
-from ds_guard.ops.supervisor.slurm import job_state
+from ds_guard.ops.supervisor.slurm import is_cancelled, job_state, warning_to_tasks
 from ds_guard.ops.supervisor.stall_clock import StallClock
 
 # A hung launcher would spend the whole grace period waiting for its hung ranks.
@@ -175,9 +176,17 @@ class Attempt:
         """Whether a rank has failed. Asked before the leftovers are ended, as they may then print errors."""
         tree.drain()
         self._catch_up(is_last=True)
-        wrapped = is_wrapped(self._options.command, tree.leader_name)
-        return bool(error_files(self._plan.heartbeat_dir)) or shows_failure(
-            self._log, self._aftermath, wrapped
+        wrapped, is_cut_short = is_wrapped(self._options.command, tree.leader_name), self._is_cut_short()
+        directory = self._plan.heartbeat_dir
+        # Python closes the heartbeat as it exits. Ray kills its workers, but only once they have finished.
+        has_lost_a_rank = any(
+            not beat.is_closed and (is_cut_short or beat.phase == "saving") and has_ended_here(beat)
+            for beat in (read_heartbeats(directory) if wrapped else [])
+        )
+        return (
+            has_lost_a_rank
+            or bool(error_files(directory))
+            or shows_failure(self._log, self._aftermath, wrapped, is_cut_short)
         )
 
     def _look_into_stall(self, outcome: Outcome, tree: ProcessTree) -> None:
@@ -194,7 +203,7 @@ class Attempt:
         self._output.pause(is_last)
         with contextlib.suppress(OSError):  # training can go on while the run directory cannot be read
             self._clock.tick(self._members, is_last)
-        self._aftermath.note_step(self._clock.stepped_after)
+        self._aftermath.note_step(self._clock.stepped_after, self._members)
         if not self.is_guarded:
             self._output.record(is_last)
             self._announce_first_step(is_last)
@@ -224,6 +233,8 @@ class Attempt:
         # `deepspeed` also exits with 0 when its launcher is killed.
         if self._has_outlived_launcher or self._log.launchers.has_open_launch:
             return self._outcome_of(Crash(Cause.LOST_LAUNCHER, Process("launcher")))
+        with contextlib.suppress(OSError):
+            self._history.catch_up()  # what was just recorded of the output
         summary = self._history.summary
         stop = outcome_of(summary, StopEvent(reason="finished")).stop
         assert stop is not None
@@ -247,6 +258,7 @@ class Attempt:
             self._refusal()
             or self._divergence()
             or self._departure(has_failed=True)
+            or self._cancellation()
             or self._outcome_of(self._find_crash(exit_code or None))
         )
 
@@ -263,16 +275,30 @@ class Attempt:
         total = self._history.total_steps if self.is_guarded else None
         return self.step >= total if total else self._log.progress.is_complete
 
+    def _is_cut_short(self) -> bool:
+        total, progress = self._history.total_steps if self.is_guarded else None, self._log.progress
+        if total:
+            return self.step < total
+        return progress.total is not None and not (progress.may_be_complete or progress.has_ended)
+
     def _departure(self, has_failed: bool) -> Outcome | None:
         number = self._preemption.reason_to_leave(self.step, self._is_complete(), has_failed)
         if number is None and (has_failed or not self._is_complete()):
             job = job_state()
             if job and (job.is_being_ended or (has_failed and job.is_timed_out)):
                 number = signal.SIGTERM
+            elif job and not has_failed:
+                number = warning_to_tasks(job)
         if number is None:
             return None
         message = f"the job left after {signal.Signals(number).name}; the same command continues it"
         return Outcome("signal", stop=StopEvent(reason="signal", message=message), warning=number)
+
+    def _cancellation(self) -> Outcome | None:
+        for job in filter(is_cancelled, {one.job for one in self._log.last_exits() if one.job}):
+            stop = StopEvent(reason="signal", message=f"Slurm job {job} was cancelled")
+            return Outcome("signal", stop=stop, warning=signal.SIGTERM)
+        return None
 
     def _find_crash(self, exit_code: int | None) -> Crash:
         return explain(self._evidence.gather(exit_code, self._aftermath.stepped_at))

@@ -57,10 +57,10 @@ def wait_until_silent(
 
 
 def _possibly_alive(directories: Sequence[Path]) -> list[tuple[Path, Heartbeat]]:
-    return [(one, beat) for one in directories for beat in read_heartbeats(one) if not _has_ended_here(beat)]
+    return [(one, beat) for one in directories for beat in read_heartbeats(one) if not has_ended_here(beat)]
 
 
-def _has_ended_here(beat: Heartbeat) -> bool:
+def has_ended_here(beat: Heartbeat) -> bool:
     with contextlib.suppress(psutil.Error):
         return beat.is_local and not is_running(psutil.Process(beat.pid))
     return beat.is_local

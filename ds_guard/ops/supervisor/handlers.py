@@ -16,7 +16,9 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 
 def catches(process: psutil.Process, number: int) -> bool:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, psutil.Error):
+        if process.name() == "srun":  # it blocks the signals that it forwards, and a thread waits for them
+            return True
         status = Path(f"/proc/{process.pid}/status").read_bytes()
         mask = re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE)
         return bool(mask and int(mask[1], 16) >> (number - 1) & 1)

@@ -44,7 +44,7 @@ class CommandOutput:
         if is_last:
             self.log.finish(self.heard_at)
         else:
-            self.log.pause(self.heard_at)
+            self.novelty.add(self.log.pause(self.heard_at))
         self._report_zero_loss()
 
     def divergence(self, is_guarded: bool) -> Outcome | None:

@@ -33,8 +33,9 @@ class Requeue:
         is_out_of_time = state.is_timed_out or (has_left_on_a_warning and state.is_running)
         if is_out_of_time and not state.is_preempted and not self._has_progressed():
             say(
-                "the job is not requeued, because it saved no further checkpoint in this allocation",
+                "the job is not requeued, because no further checkpoint was seen in this allocation",
                 "the next one would begin where this one did; save more often, or ask for more time",
+                "if a command without ds_guard did save, name its folder with --checkpoint-dir",
             )
         else:
             self._requeue_if(is_out_of_time or state.is_preempted)

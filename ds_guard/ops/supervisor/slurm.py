@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -15,6 +16,11 @@ from typing import NamedTuple
 import psutil
 
 _ANSWER_SECONDS = 20.0
+_SIGNAL_TO_TASKS = re.compile(
+    r"^#SBATCH(?:[ \t][^#\n]*)?[ \t]--signal[= ](?:R:)?(?:SIG)?(\w+)(?:@(\d+))?(?=\s|$)", re.MULTILINE
+)
+# Both are in sbatch's manual.
+_DEFAULT_LEAD_SECONDS = _EARLY_SECONDS = 60
 
 
 class JobState(NamedTuple):
@@ -25,6 +31,7 @@ class JobState(NamedTuple):
     is_requeued: bool
     """Slurm has already put it back in the queue."""
     allows_requeue: bool
+    seconds_left: float
 
     @property
     def is_being_ended(self) -> bool:
@@ -46,13 +53,14 @@ def job_state() -> JobState | None:
         return None
     is_running = fields["JobState"] not in ("COMPLETING", "CANCELLED", "TIMEOUT", "PREEMPTED", "PENDING")
     end = fields.get("EndTime", "")
-    is_overdue = is_running and end.isdecimal() and time.time() >= int(end)
+    seconds_left = int(end) - time.time() if end.isdecimal() else math.inf
     return JobState(
         is_running=is_running,
-        is_timed_out=fields.get("Reason") == "TimeLimit" or is_overdue,
+        is_timed_out=fields.get("Reason") == "TimeLimit" or (is_running and seconds_left <= 0),
         is_preempted=fields.get("PreemptTime", "None") != "None",
         is_requeued=fields.get("Restarts", "0") != os.environ.get("SLURM_RESTART_COUNT", "0"),
         allows_requeue=fields.get("Requeue") == "1",
+        seconds_left=seconds_left,
     )
 
 
@@ -61,6 +69,22 @@ def batch_script() -> str:
     job = job_name()
     is_batch = job and "SLURM_STEP_ID" not in os.environ
     return (is_batch and _ask("scontrol", "write", "batch_script", str(job), "-")) or ""
+
+
+def warning_to_tasks(job: JobState) -> int | None:
+    """Return the signal that is due by now if `--signal` has no `B:`. Only the job's tasks receive it."""
+    match = _SIGNAL_TO_TASKS.search(batch_script())
+    if match is None or job.seconds_left > int(match[2] or _DEFAULT_LEAD_SECONDS) + _EARLY_SECONDS:
+        return None
+    named = (one for one in signal.Signals if match[1].upper() in (str(one.value), one.name[3:]))
+    return next(named, None)
+
+
+def is_cancelled(job: str) -> bool:
+    """Whether someone has cancelled a job that the command's `srun` allocated for itself."""
+    return job != os.environ.get("SLURM_JOB_ID") and any(
+        one.get("JobState") == "CANCELLED" for one in _show("job", job)
+    )
 
 
 def requeue() -> bool:

@@ -23,7 +23,7 @@ from ds_guard.ops.supervisor.messages import announce_resume, say
 from ds_guard.ops.supervisor.opening import locked, open_run
 from ds_guard.ops.supervisor.options import Options
 from ds_guard.ops.supervisor.outcome import Outcome
-from ds_guard.ops.supervisor.processes import PREEMPTION_SIGNALS, StopRequests, identify
+from ds_guard.ops.supervisor.processes import StopRequests, identify
 from ds_guard.ops.supervisor.profiles import Linter, Recovery
 from ds_guard.ops.supervisor.requeue import Requeue
 from ds_guard.ops.supervisor.retries import Failure, Retries, why_certain_to_fail
@@ -77,7 +77,7 @@ class Supervisor:
         stop = stop.model_copy(update={"source": "supervisor", "step": self._step})
         write_ending(stop, self._history, self._options.run_dir, self._restarts, self._checkpoints.newest)
         if stop.reason == "signal":
-            self._requeue.after_stopping(self._warning in PREEMPTION_SIGNALS)
+            self._requeue.after_stopping(self._warning not in (None, signal.SIGTERM))
             return 128 + (self._warning or self._stops.received[0])
         return run_on_success(self._options, self._stops) if stop.reason == "finished" else 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import re
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ds_guard.errors import UsageError
-from ds_guard.events.secret_search import find_secrets, is_secret_argument
+from ds_guard.events.secret_search import find_secret_words, find_secrets
 
 _PLAIN_WORD = re.compile(r"[\w@%+=:,./-]+", re.ASCII)
 _SHUTDOWN_MARGIN_SECONDS = 90
@@ -57,11 +56,8 @@ WantedBy=default.target
 
 def _secret_names(words: Sequence[str]) -> list[str]:
     """Return the flag, variable or kind of each secret in a command."""
-    flags = [before for before, word in itertools.pairwise(words) if is_secret_argument(before, word)]
-    # A word may be a shell's whole command line, and a form such as `wandb login KEY` spans words.
-    plain_words = " ".join(word if _PLAIN_WORD.fullmatch(word) else "--" for word in words)
-    others = [secret.name for text in (*words, plain_words) for secret in find_secrets(text)]
-    return list(dict.fromkeys(flags + others))
+    inside = [secret.name for word in words for secret in find_secrets(word)]  # such as a shell's line
+    return list(dict.fromkeys([*find_secret_words(words).values(), *inside]))
 
 
 def _quote(word: str) -> str:

@@ -50,9 +50,15 @@ def test_secrets_are_removed_at_any_depth_and_the_config_is_untouched():
     assert config == before
 
 
+def test_the_words_around_a_secret_give_it_away_in_a_config_too():
+    config = {"hook": ["sshpass", "-p", "s3cret", "scp"], "tokens": {"hf": "s3cret" * 4}}
+    assert redact(config) == {"hook": ["sshpass", "-p", "[redacted]", "scp"], "tokens": "[redacted]"}
+
+
 def test_ordinary_settings_stay():
     config = {
         "max_tokens": 5,
+        "special_tokens": {"pad": "<pad>"},
         "tokenizer": "gpt2",
         "pad_token": "<p>",
         "api_key": None,
@@ -67,6 +73,17 @@ def test_ordinary_settings_stay():
 
 
 LEAKS = [
+    "Command '['curl', '-u', 'bob:s3cret', 'https://host']' returned non-zero exit status 22.",
+    "['wandb', 'login', '" + "s3cret" * 7 + "']",
+    "['sshpass', '-p', 's3cret', 'scp']",
+    "sshpass -ps3cret scp",
+    "docker login -u me -p s3cret host",
+    "aws configure set aws_secret_access_key s3cret",
+    "api_key: str = 's3cret'",
+    "token: Optional[str] = 's3cret'",
+    "MY_TOKEN_2=s3cret",
+    "<Password>s3cret</Password>",
+    "Incorrect API key provided: s3cret",
     "python train.py --hub_token s3cret",
     "python train.py --hub_pat s3cret",
     "python train.py --api-key=s3cret",
@@ -132,6 +149,12 @@ LEAKS = [
     "-----BEGIN RSA PRIVATE" + " KEY-----\ns3cret\ns3cret\n-----END RSA PRIVATE KEY-----",
 ]
 SOUND = [
+    "signature: forward(input_ids, labels)",
+    "auth: Permission denied",
+    "--placeholder_token sks-cat --initializer_token teapot",
+    "token: str = None",
+    "docker run -p 8080:80 image",
+    'sshpass -p "$PASSWORD" scp',
     "bad token: 5",
     "unexpected token: '}'",
     "unexpected token: lambda",

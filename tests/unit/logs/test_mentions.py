@@ -49,6 +49,8 @@ step 3 loss nands_guard: step 3 skipped: x
 第 3 步 训练 loss: nan
 """
 MENTIONS = r"""
+[debug] checking for loss: nan ... none found
+epoch 1 loss: 2.5 best val loss: inf
 sample 1: 'Why does Keras print loss: nan after epoch 1?'
 sample 1: Why does Keras print loss: nan after epoch 1?
 sample 1: loss: nan

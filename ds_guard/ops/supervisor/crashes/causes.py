@@ -78,7 +78,9 @@ _NETWORK = (
     r"|failure in name resolution|Name or service not known|Max retries exceeded|Server disconnected"
     r"|(?:[Cc]ouldn't|[Cc]ould not|[Cc]annot|[Ff]ailed to) (?:connect to|resolve host)|NETWORK_CONNECTION"
     r"|\b(?:429 Client|5\d\d Server) Error|Service Unavailable|Bad Gateway|Too Many Requests"
-    r"|CAS service error"
+    r"|CAS service error|Transport endpoint is not connected|Host is down|upstream connect error"
+    r"|AWS Error (?:SLOW_DOWN|SERVICE_UNAVAILABLE|THROTTLING|INTERNAL_FAILURE|REQUEST_TIMEOUT)"
+    r"|\bcurl\b.*exit (?:status |code )?(?:[67]|18|28|35|5[256])\b|\bwget\b.*exit (?:status |code )?4\b"
 )
 _BUILD = (
     r"Error building extension|Unable to JIT load|Ninja is required to load"

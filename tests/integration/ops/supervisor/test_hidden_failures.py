@@ -1,9 +1,11 @@
 """A rank's failure behind a pipe or a wrapper, and the tracebacks that are no failure."""
 
 import sys
+import textwrap
 
 import pytest
 
+from tests.support import small_jobs
 from tests.support.supervising import deepspeed_launcher, first_lines, supervise, torchrun
 
 pytestmark = pytest.mark.long
@@ -47,11 +49,50 @@ def words(command):
         (9, "JOB | cat"),
         (9, "JOB; true"),
         (9, "JOB 2>&1 | cat; echo done"),
+        (9, "JOB 2>&1 | sed 's/^/[12:00:01] /'"),
+        (9, "JOB 2>&1 | sed 's/^/Jan 02 12:00:01 /'"),
+        (9, "JOB 2>&1 | sed 's/^/[node1] /'"),
+        (4, f"exec {sys.executable} -c 'import os; os.system(\"JOB\")'"),
     ],
 )
 def test_a_traceback_of_the_main_module(tmp_path, last_step, line):
     job = run(tmp_path, f"steps(1, {last_step})\nfail()", line, expected=1)
     assert first_lines(job) == ["the command failed: KeyError: 'labels'"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{LOGS}    sys.exit(1)",
+        "def main():\n" + textwrap.indent(f"{LOGS}    sys.exit(1)\n", "    ") + "main()",
+        "try:\n    fail()\nexcept (OSError, KeyboardInterrupt):\n    pass",
+        "import json\ntry:\n    fail()\nexcept json.JSONDecodeError:\n    pass",
+    ],
+)
+def test_a_handler_that_does_not_go_on(tmp_path, script):
+    assert "KeyError" in first_lines(run(tmp_path, f"steps(1, 9)\n{script}", "JOB 2>&1 | cat", expected=1))[0]
+
+
+@pytest.mark.parametrize(("imports", "expected"), [("json", 0), ("json\nif 0: import torch", 1)])
+def test_another_script_after_the_training_counts_if_it_trains(tmp_path, imports, expected):
+    (tmp_path / "next.py").write_text(f"import {imports}\n{{}}['axis']")
+    script = "time.sleep(1); steps(1, 9); time.sleep(1)"
+    run(tmp_path, script, f"JOB; {sys.executable} next.py || echo never mind", expected)
+
+
+@pytest.mark.parametrize(("last_step", "expected"), [(4, 1), (9, 0)])
+def test_a_segmentation_fault_counts_before_the_last_step(tmp_path, last_step, expected):
+    run(tmp_path, f"steps(1, {last_step}); os.kill(os.getpid(), 11)", "JOB 2>&1 | cat", expected)
+
+
+@pytest.mark.parametrize(
+    ("last_step", "ending", "expected"),
+    [(4, "os.kill(os.getpid(), 9)", 1), (4, "sys.exit()", 0), (9, "os._exit(0)", 0)],
+)
+def test_a_guarded_rank_that_vanishes_before_the_last_step(tmp_path, last_step, ending, expected):
+    text = f"one = engine()\ntrain(one, 2, 'saves')\nprint('step {last_step}/9 loss 1')\n{ending}"
+    small_jobs.script(tmp_path, text)
+    run(tmp_path, (tmp_path / "job.py").read_text(), "JOB 2>&1 | cat", expected)
 
 
 def test_a_bar_that_tqdm_redraws_as_the_job_dies_is_no_further_step(tmp_path):
@@ -89,6 +130,8 @@ def test_a_config_error_behind_a_pipe_is_still_not_retried(tmp_path):
         (f"steps(1, 2)\n{LOGS}steps(3, 4)", "JOB | grep -v Warning"),
         (f"steps(1, 9)\n{LOGS}print('saved')", "JOB 2>&1 | cat"),
         (f"steps(1, 9)\n{LOGS}", "exec JOB"),
+        (f"steps(1, 9)\n{LOGS}", "JOB 2>&1 | cat"),
+        (f"steps(1, 4)\n{LOGS}    sys.exit(0)", "JOB 2>&1 | cat"),
         ("def main():\n" + "".join(f"    {line}\n" for line in LOGS.splitlines()) + "main()", "JOB; true"),
         ("steps(1, 9)\nthreading.Thread(target=fail).start()", "JOB 2>&1 | cat"),
         ("steps(1, 9)\natexit.register(fail)", "JOB 2>&1 | cat"),

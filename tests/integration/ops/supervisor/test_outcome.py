@@ -1,6 +1,7 @@
 """The exit status, `--on-success`, the monitor, the manifest and the report agree on how a run has ended."""
 
 import json
+import sys
 
 import pytest
 
@@ -43,3 +44,10 @@ def test_all_accounts_agree(tmp_path, ending, is_success):
     assert (json.loads(monitor.output)["state"] == "finished") == is_success
     assert (json.loads((tmp_path / "run/manifest.json").read_text())["outcome"] == "finished") == is_success
     assert ("Finished" in (tmp_path / "run/report.html").read_text()) == is_success
+
+
+def test_bad_lines_at_the_very_end_of_a_run_without_the_guard(tmp_path):
+    lines = "step 1 loss 2.0\nstep 2 loss nan\nstep 3 loss nan"
+    job = supervise(tmp_path, [sys.executable, "-c", f"print({lines!r})"], "--max-restarts", 0)
+    job.finish(1, TIMEOUT)
+    assert json.loads((tmp_path / "run/manifest.json").read_text())["outcome"] == "nonfinite"

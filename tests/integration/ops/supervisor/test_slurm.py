@@ -8,6 +8,7 @@ import pytest
 from ds_guard.events.reader import read_events
 from tests.support import ROOT, small_jobs, steady_job
 from tests.support.slurm import wait_until
+from tests.support.supervising import job_environment
 
 pytestmark = pytest.mark.long
 
@@ -155,8 +156,48 @@ def test_a_warning_requeues_one_task_of_an_array_for_as_long_as_it_gets_further(
         assert slurm.wait_until_over(f"{array}_1") == state, (tmp_path / "job.log").read_text()
         if state == "PENDING":
             slurm.start_again(f"{array}_1")
-    assert "not requeued, because it saved no further checkpoint" in (tmp_path / "job.log").read_text()
+    assert "not requeued, because no further checkpoint was seen" in (tmp_path / "job.log").read_text()
     assert slurm.show(f"{array}_0")["Restarts"] == "0"
+
+
+def test_a_job_whose_tasks_alone_were_warned_has_not_finished(tmp_path, slurm):
+    small_jobs.script(tmp_path, LEAVES_ON_A_WARNING)
+    header, flags = "--requeue --time=60 --signal=USR1@300", "--on-success 'touch published'"
+    job = slurm.submit(tmp_path, batch_script("srun python job.py", header, flags))
+    wait_until_ready(tmp_path, tasks=1)
+    slurm.run("scontrol", "update", f"job={job}", "EndTime=now+300")
+    assert slurm.wait_until_over(job) == "PENDING", (tmp_path / "job.log").read_text()
+    assert not (tmp_path / "published").exists()
+
+
+def test_a_job_that_ends_long_before_that_warning_has_finished(tmp_path, slurm):
+    job = slurm.submit(tmp_path, batch_script("srun echo step 3/9", "--requeue --time=60 --signal=USR1@300"))
+    wait_until(lambda: slurm.show(job)["JobState"] != "PENDING")
+    assert slurm.wait_until_over(job) == "COMPLETED"
+
+
+def test_srun_takes_a_warning_to_tasks_without_the_guard(tmp_path, slurm):
+    (tmp_path / "job.py").write_text(SAVES_ON_A_SIGNAL.replace("SIGINT", "SIGUSR1"))
+    job = slurm.submit(tmp_path, batch_script("srun python job.py"))
+    wait_until_ready(tmp_path)
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    assert slurm.wait_until_over(job) == "FAILED"
+    assert (saved(tmp_path), slurm.show(job)["ExitCode"]) == (["saved-0", "saved-1"], "138:0")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "attempts"),
+    [("scancel $SLURM_JOB_ID", 143, 1), ("kill -9 $$", 1, 2), ("exit 1", 1, 2)],
+)
+def test_a_job_that_srun_allocated_is_restarted_unless_it_was_cancelled(
+    tmp_path, slurm, ending, status, attempts
+):
+    task = f"if [ $SLURM_PROCID = 0 ]; then echo attempt >> attempts; sleep 1; {ending}; fi; sleep 600"
+    (tmp_path / "task.sh").write_text(task)
+    line = "ds-guard supervise --max-restarts 1 -- srun --nodes=2 --kill-on-bad-exit=1 sh task.sh; echo $?"
+    output = slurm.run("sh", "-c", line, cwd=tmp_path, env=job_environment())
+    assert int(output.split()[-1]) == status
+    assert len((tmp_path / "attempts").read_text().split()) == attempts
 
 
 def test_a_crash_just_past_the_time_limit_is_not_given_up_on(tmp_path, slurm):

@@ -38,6 +38,11 @@ def has_a_child_write(seconds):
 def prints_progress(seconds):
     repeat(lambda number: print(f"Uploading: {number} of 9999 MB"), seconds)
 
+def draws_a_bar(seconds):
+    from tqdm import tqdm
+    bar = tqdm(total=10**10, desc="model.safetensors", unit="B", unit_scale=True)
+    repeat(lambda _: bar.update(10**9), seconds, rest=0.5)
+
 def looks_busy(seconds):
     '''It polls a file and a server as fast as it can, while a thread logs and writes a little.'''
     def chatter(number):
@@ -73,7 +78,7 @@ def run(directory, pause, seconds, *flags):
     return supervise(directory, command, "--stall-timeout", 2, "--max-restarts", 0, *flags)
 
 
-@pytest.mark.parametrize("pause", ["writes", "sends", "prints_progress"])
+@pytest.mark.parametrize("pause", ["writes", "sends", "prints_progress", "draws_a_bar"])
 def test_work_without_the_guard(tmp_path, pause):
     run(tmp_path, pause, 4).finish()
 

@@ -221,6 +221,11 @@ def in_a_worker(error):
 
 
 NETWORK_ERRORS = [
+    "OSError: [Errno 107] Transport endpoint is not connected: '/data/shard-3'",
+    "OSError: [Errno 112] Host is down",
+    "OSError: When reading key 'a': AWS Error SLOW_DOWN during GetObject operation",
+    "subprocess.CalledProcessError: Command '['curl', '-O', 'x']' returned non-zero exit status 56.",
+    "RuntimeError: 503, upstream connect error or disconnect/reset before headers",
     "ConnectionResetError: [Errno 104] Connection reset by peer",
     "TimeoutError: timed out",
     "socket.gaierror: [Errno -2] Name or service not known",

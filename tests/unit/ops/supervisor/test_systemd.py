@@ -25,6 +25,8 @@ def print_unit(capsys, arguments):
         ("""-- sh -c "python train.py --password 'two s3cret'" """, "--password"),
         ("-- python train.py --store redis://me:a/s3cret@db", "a URL's password"),
         ("-- python train.py hf_" + "s3cret" * 6, "a Hugging Face token"),
+        ("-- sshpass -p s3cret ssh node", "the password of `sshpass`"),
+        ("--on-success 'docker login -p s3cret' -- python train.py", "the password of a `login`"),
         ("-- curl -u me:s3cret host", "curl's --user"),
         ("--on-success 'HF_TOKEN=s3cret ./upload' -- python train.py", "HF_TOKEN"),
         ("""--on-success 'curl -H "Authorization: Basic s3cret" host' -- python train.py""", "Authorization"),
