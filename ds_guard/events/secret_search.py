@@ -272,7 +272,10 @@ _COMMAND_FORMS = [
         ("the key of `wandb login`", r"wandb login (?:--\w{1,20} ){0,3}(?=[\w-]{20})"),
         ("curl's --user", r"""curl(?: .{0,200}?)? (?:-u|--user)(?: |=)["']?[\w.@-]{1,80}:"""),
         ("the password of `sshpass`", r"sshpass -p(?: |(?!['\"]))"),
-        ("the password of a `login`", r"(?:docker|podman|registry) login(?: .{0,200}?)? -p "),
+        (
+            "the password of a `login`",
+            r"(?:docker|podman|registry) login(?: (?:(?!-p)[^;|&\n]){0,200}?)? -p ",
+        ),
         ("the key of `aws configure`", r"configure set [\w.-]{0,80}aws_(?:secret_access_key|session_token) "),
     )
 ]
