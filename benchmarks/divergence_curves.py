@@ -1,4 +1,4 @@
-"""Records healthy and wrecked runs of real trainers, and says what the guard made of each.
+"""Records healthy and damaged runs of real trainers, and says what the guard made of each.
 
 Start it with torchrun. The model reads letters, and its texts are the help topics that come with Python.
 """
@@ -30,7 +30,7 @@ from ds_guard.events.models import ProgressEvent
 from ds_guard.events.reader import read_events
 from ds_guard.integrations.transformers import GuardCallback
 
-STEPS, WRECKED_AT = 240, 150
+STEPS, DAMAGED_AT = 240, 150
 TEXT = " ".join(" ".join(topics.values()).split())
 # The batch size, the learning rate, the schedule, the warm-up and the number of epochs.
 SET_UPS = [
@@ -41,7 +41,7 @@ SET_UPS = [
     (4, 1e-3, "constant", 0, 40),
     (16, 5e-3, "constant_with_warmup", 60, 3),
 ]
-WRECKS = (
+DAMAGES = (
     "one huge update",
     "two large updates",
     "a high rate from then on",
@@ -50,23 +50,23 @@ WRECKS = (
 )
 
 
-class Wreck(transformers.TrainerCallback):
+class Damage(transformers.TrainerCallback):
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        since = state.global_step + 1 - WRECKED_AT
+        since = state.global_step + 1 - DAMAGED_AT
         rates = {
-            WRECKS[0]: 3.0 * (since == 0),
-            WRECKS[1]: 1.0 * (since in (0, 1)),
-            WRECKS[2]: 1.0 * (since >= 0),
+            DAMAGES[0]: 3.0 * (since == 0),
+            DAMAGES[1]: 1.0 * (since in (0, 1)),
+            DAMAGES[2]: 1.0 * (since >= 0),
         }
         for group in given["optimizer"].param_groups:
             group["lr"] = rates.get(self._kind) or group["lr"]
         for name, weights in given["model"].named_parameters() if since == 0 else ():
-            if self._kind == WRECKS[3]:
+            if self._kind == DAMAGES[3]:
                 weights.data += torch.randn(weights.shape, generator=torch.Generator().manual_seed(0))
-            elif self._kind == WRECKS[4] and "lm_head" in name:
+            elif self._kind == DAMAGES[4] and "lm_head" in name:
                 weights.data *= 100
 
 
@@ -75,7 +75,7 @@ def pieces(count: int, length: int, seed: int) -> list[str]:
     return [TEXT[start : start + length] for start in starts]
 
 
-def train(kind: str, number: int, base: Any, wreck: str | None) -> tuple[Any, dict[str, Any]]:
+def train(kind: str, number: int, base: Any, damage: str | None) -> tuple[Any, dict[str, Any]]:
     batch, rate, schedule, warm_up, epochs = SET_UPS[number]
     batch = max(batch, 4) if kind == "GRPO" else batch
     texts = pieces(STEPS * batch // epochs, 48, number)
@@ -86,7 +86,7 @@ def train(kind: str, number: int, base: Any, wreck: str | None) -> tuple[Any, di
         guard = GuardCallback(run_dir=Path(folder), progress_every=1)
         shared = {
             "processing_class": letter_tokenizer(),
-            "callbacks": [guard, *([Wreck(wreck)] if wreck else [])],
+            "callbacks": [guard, *([Damage(damage)] if damage else [])],
         }
         if kind == "DPO":
             pairs = [
@@ -107,7 +107,7 @@ def train(kind: str, number: int, base: Any, wreck: str | None) -> tuple[Any, di
                 **options,
                 num_generations=4,
                 max_completion_length=6,
-                beta=0.04 * (number % 2 or bool(wreck)),
+                beta=0.04 * (number % 2 or bool(damage)),
             )
             prompts = Dataset.from_dict({"prompt": [one[:12] for one in texts]})
             trainer = trl.GRPOTrainer(model, _count_of_e, settings, prompts, **shared)
@@ -123,14 +123,14 @@ def train(kind: str, number: int, base: Any, wreck: str | None) -> tuple[Any, di
                 **shared,
             )
         trainer.remove_callback(transformers.PrinterCallback)
-        with contextlib.suppress(NonFiniteError):  # a wreck may end in NaN
+        with contextlib.suppress(NonFiniteError):  # damage may end in NaN
             trainer.train()
         steps = [event for event in read_events(Path(folder)) if isinstance(event, ProgressEvent)]
     steps = list(itertools.takewhile(lambda one: math.isfinite(one.loss + one.grad_norm), steps))
     assert guard.guard is not None
     return model, {
-        "name": f"{kind} {number}" + (f", {wreck}" if wreck else ""),
-        "wrecked_at": wreck and WRECKED_AT,
+        "name": f"{kind} {number}" + (f", {damage}" if damage else ""),
+        "damaged_at": damage and DAMAGED_AT,
         "noticed_at": next((one.step for one in guard.guard.incidents if one.kind == "divergence"), None),
         "losses": [float(f"{one.loss:.3g}") for one in steps],
         "norms": [float(f"{one.grad_norm:.2g}") for one in steps],
@@ -149,16 +149,16 @@ def main() -> None:
     torch.set_flush_denormal(True)
     base, curves = None, []
     for kind in ("pre-training", "SFT", "DPO", "GRPO"):
-        runs = [*((number, None) for number in range(len(SET_UPS))), *enumerate(WRECKS)]
-        for number, wreck in runs + list(enumerate(WRECKS, start=1)) * (kind in ("pre-training", "SFT")):
-            model, curve = train(kind, number, base, wreck)
+        runs = [*((number, None) for number in range(len(SET_UPS))), *enumerate(DAMAGES)]
+        for number, damage in runs + list(enumerate(DAMAGES, start=1)) * (kind in ("pre-training", "SFT")):
+            model, curve = train(kind, number, base, damage)
             if base is None:
                 base = letter_model(64)
                 base.load_state_dict(model.state_dict())
             curves.append(curve)
             before, after = (
                 statistics.median(curve["losses"][at : at + 21] or [math.nan])
-                for at in (WRECKED_AT - 25, WRECKED_AT + 20)
+                for at in (DAMAGED_AT - 25, DAMAGED_AT + 20)
             )
             print_once(f"{curve['name']:45}{before:10.3g}{after:10.3g}   noticed at {curve['noticed_at']}")
     if path:

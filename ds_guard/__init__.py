@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ds_guard.runtime.entry import initialize
     from ds_guard.runtime.guard import Guard
     from ds_guard.runtime.metrics.means import finite_mean, token_weighted_loss
-    from ds_guard.runtime.metrics.values import check_metrics
-    from ds_guard.runtime.tensors.sanitizing import sanitize
+    from ds_guard.runtime.observation.sanitizing import sanitize
+    from ds_guard.runtime.reporting.metric_values import check_metrics
     from ds_guard.runtime.tensors.stats import tensor_stats
     from ds_guard.runtime.tracking import track
 
@@ -33,11 +33,11 @@ _HOMES = {
     "GuardedFP16Config": "config.fp16_model",
     "Incident": "events.incident",
     "attach": "integrations.install",
-    "check_metrics": "runtime.metrics.values",
+    "check_metrics": "runtime.reporting.metric_values",
     "finite_mean": "runtime.metrics.means",
     "initialize": "runtime.entry",
     "install": "integrations.install",
-    "sanitize": "runtime.tensors.sanitizing",
+    "sanitize": "runtime.observation.sanitizing",
     "tensor_stats": "runtime.tensors.stats",
     "token_weighted_loss": "runtime.metrics.means",
     "track": "runtime.tracking",

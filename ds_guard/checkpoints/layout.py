@@ -35,6 +35,11 @@ class Checkpoint:
     def tag(self) -> str:
         return self.path.name
 
+    @property
+    def is_accelerates(self) -> bool:
+        """Whether it is the tag that `save_state` writes, beside files of its own."""
+        return self.path.name == "pytorch_model"
+
     @cached_property
     def is_trainer_folder(self) -> bool:
         if (self.path / TRAINER_STATE).exists():

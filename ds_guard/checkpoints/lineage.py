@@ -41,6 +41,10 @@ class Lineage(Record):
     """The start of the command in which it last ran."""
     supervisor: str = ""
     """The supervisor of that start."""
+    slurm_job: tuple[str, str] | None = None
+    """The job of that start, and how often it had been requeued."""
+    is_in_trainer: bool = False
+    """A trainer has begun it, and has neither returned nor raised."""
     has_ended: bool = False
     """It came to its end then, and was not interrupted."""
     continued_from: list[Source] = []
@@ -56,6 +60,16 @@ class Lineage(Record):
 
     def descends_from(self, other: Lineage) -> bool:
         return any(source.lineage == other.id for source in self.continued_from)
+
+    def move_to(self, run_dir: Path | None) -> None:
+        """Follow a run that was moved or copied. It must not touch the original's checkpoints."""
+        old = self.run_dir
+
+        def moved(path: Path) -> Path:
+            return real_path(run_dir / os.path.relpath(path, old)) if run_dir and old else path
+
+        self.directories = [moved(one) for one in self.directories if moved(one) != one]
+        self.pending = {moved(one): before for one, before in self.pending.items() if moved(one) != one}
 
     def add_directory(self, directory: Path) -> None:
         self.directories = [one for one in self.directories if one != directory and one.exists()]
@@ -78,8 +92,8 @@ class Lineages:
                 with contextlib.suppress(ValueError):
                     found.append(Lineage.model_validate(read_json(path)))
         for lineage in found:
-            if lineage.run_dir != self._run_dir:  # a copy of a run must not touch the original's checkpoints
-                lineage.directories, lineage.pending = [], {}
+            if lineage.run_dir != self._run_dir:
+                lineage.move_to(self._run_dir)
         return found
 
     def write(self, lineage: Lineage) -> None:
@@ -147,11 +161,12 @@ class Lineages:
         if record is None:  # a save that was cut off before its record belongs to no round
             savers = (one for one in self.by_id.values() if checkpoint.path in one.pending)
             return max((one.pending_partners for one in savers), default=0), []
-        if not record.partners:
+        if not (record.partners or record.companions):
             return 0, []
-        others = (lineage for lineage in self.by_id.values() if lineage.id != record.lineage)
+        others = [one for one in self.by_id.values() if one.id != record.lineage and one.directories]
         saves = (one for lineage in others for one in self.checkpoints_of(lineage))
-        return record.partners, [
+        # Where the run directory was lost, a partner is unknown until it names its own directory.
+        return min(record.partners, len(others)), [
             one for one in saves if (theirs := read_record(one)) and theirs.round == record.round
         ]
 

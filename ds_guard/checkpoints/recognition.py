@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ds_guard.checkpoints.lineage import Lineage
 
-DEFINING_TRAITS = ("data", "settings", "arguments", "folder")
+DEFINING_TRAITS = ("data", "settings", "layers", "arguments", "folder")
 """Besides these, `model` must always agree. Any other trait only tells equals apart."""
 
 
@@ -57,9 +57,9 @@ def _is_same(earlier: Lineage, starting: Lineage, differences: list[str], direct
     # Only an interrupted training is sure to come again, and so may be known in spite of differences.
     if earlier.has_ended or earlier.launch == starting.launch:
         return False
-    if directory in earlier.directories:
-        return True
-    # Between two supervisors, someone may have edited the script into another experiment.
-    return earlier.supervisor == starting.supervisor and (
-        differences == ["folder"] or "folder" not in differences
-    )
+    # Between two supervisors, someone may have made another experiment of it. Slurm's requeueing does not.
+    ours, theirs = starting.slurm_job, earlier.slurm_job
+    is_requeued = ours is not None and theirs is not None and ours[0] == theirs[0] and ours != theirs
+    if earlier.supervisor != starting.supervisor and not is_requeued:
+        return False
+    return directory in earlier.directories or differences == ["folder"] or "folder" not in differences

@@ -49,6 +49,8 @@ class SaveRecord(Record):
     """Shared by the saves that engines which train together made in turn."""
     partners: int = 0
     """How many other engines' saves of that round a resume needs."""
+    companions: int = 0
+    """How many other engines train with it and are resumed. Some may be saved less often."""
 
 
 class _Mark(Record):

@@ -47,17 +47,32 @@ def choose(candidates: Iterable[Candidate], check: Check) -> Choice:
 def with_partners(check: Check, lineages: Lineages, lineage: Lineage | None) -> Check:
     """Also refuse a training's save where an engine that trains with it has none from the same round."""
 
+    def partners_at_hand(checkpoint: Checkpoint) -> int:
+        usable = (one for one in lineages.partners_of(checkpoint)[1] if not _is_damaged(check(one)))
+        return len({owner.id for owner in map(lineages.owner_of, usable) if owner})
+
     def check_round(checkpoint: Checkpoint) -> Problem | None:
         problem = check(checkpoint)
-        if (problem and problem.is_damage) or lineage is None or lineages.owner_of(checkpoint) is not lineage:
+        if _is_damaged(problem) or lineage is None or lineages.owner_of(checkpoint) is not lineage:
             return problem
-        needed, saves = lineages.partners_of(checkpoint)
-        usable = (one for one in saves if not ((theirs := check(one)) and theirs.is_damage))
-        if len({owner.id for owner in map(lineages.owner_of, usable) if owner}) >= needed:
-            return problem
-        return Problem(kind="unmatched", file=checkpoint.tag)
+        record, needed, found = (
+            read_record(checkpoint),
+            lineages.partners_of(checkpoint)[0],
+            partners_at_hand(checkpoint),
+        )
+        # A save that some engines did not join is used only if they have no round in common.
+        if record and needed <= found < record.companions:
+            own = (
+                one for one in lineages.checkpoints_of(lineage) if partners_at_hand(one) >= record.companions
+            )
+            needed = record.companions * any(not _is_damaged(check(one)) for one in own)
+        return problem if found >= needed else Problem(kind="unmatched", file=checkpoint.tag)
 
     return check_round
+
+
+def _is_damaged(problem: Problem | None) -> bool:
+    return problem is not None and problem.is_damage
 
 
 def candidates_in(directory: Path, lineages: Lineages, lineage: Lineage | None = None) -> list[Candidate]:

@@ -68,9 +68,12 @@ class Verdicts:
         try:
             yield
         except Exception:
-            with contextlib.suppress(OSError):
-                self._stem(checkpoint).with_suffix(f".{current_attempt()}.failed").touch()
+            self.note_failure(checkpoint)
             raise
+
+    def note_failure(self, checkpoint: Checkpoint) -> None:
+        with contextlib.suppress(OSError):
+            self._stem(checkpoint).with_suffix(f".{current_attempt()}.failed").touch()
 
     def forget_failed_loads(self) -> None:
         """Give every checkpoint a new chance, as after someone may have fixed the cause."""

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ds_guard.curves.divergence import PATIENCE, RISE, WINDOW
+
 
 class GuardConfig(BaseModel):
     """Settings for `initialize`, `attach` and `install`, or the `"ds_guard"` block of a config."""
@@ -24,6 +26,13 @@ class GuardConfig(BaseModel):
     window: int = Field(default=200, ge=1, description="How many recent steps the shares look at.")
     on_divergence: Literal["warn", "raise", "rollback", "off"] = Field(
         default="warn", description="What a finite loss that has gone wrong and stays wrong leads to."
+    )
+    divergence_rise: float = Field(
+        default=RISE, gt=0, description="A loss is high if it is above the run's level by this share of it."
+    )
+    divergence_patience: int = Field(default=PATIENCE, ge=5, description="High steps before a verdict.")
+    divergence_window: int = Field(
+        default=WINDOW, ge=20, le=10_000, description="How many steps make the run's level."
     )
     snapshot_every: int = Field(default=100, ge=1, description="Steps between the snapshots for a rollback.")
     max_rollbacks: int = Field(default=3, ge=1, description="Raise after this many rollbacks to one step.")

@@ -118,7 +118,7 @@ class EngineSummary:
         self.move_to(event.step)
         if event.incident.action == "rolled-back":
             self.divergence, self.consecutive = None, 0
-        elif event.incident.kind == "divergence":
+        elif incident.kind == "divergence" and not incident.is_only_a_doubt:
             self.divergence = event
 
     def train_from(self, step: int) -> None:

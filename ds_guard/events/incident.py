@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Kind = Literal["gradient", "overflow", "loss", "input", "spike", "divergence"]
+Kind = Literal["gradient", "overflow", "loss", "input", "spike", "divergence", "buffer"]
 Action = Literal["skipped", "raised", "masked", "applied", "rolled-back"]
 Phase = Literal["input", "forward", "loss", "backward", "reduction", "reference", "generation"]
 
@@ -92,12 +92,11 @@ class Example(Record):
     text: str | None = None
 
 
-class Incident(Record):
-    """One bad step: what went wrong, where it arose, and what the guard did."""
+class Findings(Record):
+    """What diagnosis has found out about one bad step."""
 
     step: int
     kind: Kind
-    action: Action
     ranks: list[int] = []
     """Where it arose. Bounded; `rank_count` is the full number."""
     rank_count: int = 0
@@ -117,18 +116,33 @@ class Incident(Record):
     """Whether these examples fail where others do not. None if that was not tried."""
     loss: float | None = None
     loss_scale: float | None = None
+    summary: str = ""
+    replay_file: str | None = None
+
+
+class Incident(Findings):
+    """One bad step: what went wrong, where it arose, and what the guard did."""
+
+    model_config = ConfigDict(frozen=True)
+
+    action: Action
     consecutive: int = 0
     """Counted bad steps in a row, this one included."""
-    summary: str = ""
     hint: str = ""
-    replay_file: str | None = None
     healthy_until: int | None = None
     """After divergence or a rollback: the last step whose weights were healthy."""
+    is_untested: bool = False
+    """A divergence that only the curve shows, so harder data may be the cause."""
     last_good_checkpoint: str | None = None
     rolled_back_to: int | None = None
 
+    @property
+    def is_only_a_doubt(self) -> bool:
+        """Whether it is an untested verdict that no setting has asked to act on."""
+        return self.is_untested and self.action == "applied"
 
-def blames_the_data(incident: Incident) -> bool:
+
+def blames_the_data(incident: Findings) -> bool:
     """Whether the data caused the incident, which then says nothing against the weights or checkpoints."""
     is_in_inputs = incident.kind == "input" or (
         incident.origin is not None and incident.origin.phase == "input"

@@ -16,6 +16,20 @@ FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.html"
+Topic = Literal[
+    "range",
+    "metric",
+    "left-out",
+    "hang",
+    "slow-rank",
+    "zero-loss",
+    "recovered",
+    "harder-data",
+    "high-loss",
+    "reward-collapse",
+    "short-completions",
+    "zero-advantages",
+]
 _Bytes = Annotated[int, Field(ge=0, lt=2**64)]
 
 
@@ -94,10 +108,10 @@ class IncidentEvent(BaseEvent):
 
 
 class NoticeEvent(BaseEvent):
-    """A tensor near overflow, a suspect metric, ranks left out of a mean, a lagging rank, or a recovery."""
+    """Something worth knowing that is no bad step."""
 
     type: Literal["notice"] = "notice"
-    topic: Literal["range", "metric", "left-out", "hang", "slow-rank", "zero-loss", "recovered"]
+    topic: Topic
     message: str
     ranks: list[int] = []
     consecutive: int = 0
@@ -123,6 +137,10 @@ class ResumeEvent(BaseEvent):
     unused: str | None = None
     """A good checkpoint from a later step, which was not loaded."""
     unused_step: int | None = None
+    is_rotated_by_guard: bool = True
+    """Whether the guard decides which checkpoints are deleted, as under Trainer."""
+    linked_as: str | None = None
+    """Otherwise, where that checkpoint's files have second names."""
     differences: list[str] = []
     """In what this training differs from the one that saved that."""
 

@@ -3,32 +3,63 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ds_guard.escaping import printable
 from ds_guard.events.redaction import redact_text
+from ds_guard.files import replace_file
 
 VERSION = 1
 MAX_ENTRIES = 10**7
 _HEADER = re.compile(r"# ds_guard quarantine, version (\d+)(?:, for a dataset of (\d+) examples)?")
 _RANK_FILE = re.compile(r"quarantine\.rank([0-9]+)\.txt")
 _ENTRY = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
+_BY_CONTENT = re.compile(r"\s*([0-9]{1,18})\s*# content ([0-9a-f]{12})\b")
+
+
+@dataclass(frozen=True)
+class Entry:
+    index: int
+    content: str | None = None
+    """A digest of the example. Without one, the entry holds for whatever stands at its index."""
 
 
 @dataclass
 class QuarantineList:
     indices: set[int] = field(default_factory=set)
+    """Of the entries without a digest."""
+    by_content: set[Entry] = field(default_factory=set)
     dataset_size: int | None = None
     """The training set's size, which tells it from other datasets and from an edited version."""
 
+    def __len__(self) -> int:
+        return len(self.indices) + len(self.by_content)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry in self.by_content if entry.content else entry.index in self.indices
+
+    def add(self, entry: Entry) -> None:
+        if entry.content:
+            self.by_content.add(entry)
+        else:
+            self.indices.add(entry.index)
+
+    def discard(self, entry: Entry) -> None:
+        if entry.content:
+            self.by_content.discard(entry)
+        else:
+            self.indices.discard(entry.index)
+
     @property
     def is_half_full(self) -> bool:
-        return self.dataset_size is not None and len(self.indices) >= self.dataset_size // 2
+        return self.dataset_size is not None and len(self) >= self.dataset_size // 2
 
     def adopt(self, dataset_size: int) -> bool:
-        """Return whether the list is for this dataset. A list that states no size takes this one."""
+        """Return whether the list is for this dataset. One that is bound to no size takes this one."""
+        if not self.indices:
+            self.dataset_size = dataset_size
         if self.dataset_size is None:
             self.dataset_size = dataset_size
             self.indices = {index for index in self.indices if index < dataset_size}
@@ -57,6 +88,9 @@ def read_quarantine(path: Path) -> QuarantineList:
             if int(header[1]) > VERSION:
                 raise ValueError(f"{path} has format version {header[1]}; upgrade ds_guard to read it")
             found.dataset_size = int(header[2]) if header[2] else found.dataset_size
+        if known := _BY_CONTENT.match(line):
+            found.add(Entry(int(known[1]), known[2]))
+            continue
         for text in filter(None, map(str.strip, line.partition("#")[0].split(","))):
             entry = _ENTRY.fullmatch(text)
             listed = range(int(entry[1]), int(entry[2] or entry[1]) + 1) if entry else range(0)
@@ -72,14 +106,25 @@ def read_quarantine(path: Path) -> QuarantineList:
     return found
 
 
-def append_to_quarantine(path: Path, dataset_size: int, entries: Iterable[tuple[int, str]]) -> None:
-    """Append each index with its remark, redacted. What people have written stays as it is."""
+def append_to_quarantine(path: Path, dataset_size: int, entries: Iterable[tuple[Entry, str]]) -> None:
+    """Append each entry with its remark, redacted. What people have written stays as it is."""
     before = path.read_bytes() if path.exists() else b""
     lines = [] if before.endswith(b"\n") or not before else [""]
     if b"# ds_guard quarantine" not in before:
         lines.append(f"# ds_guard quarantine, version {VERSION}, for a dataset of {dataset_size} examples")
         lines.append("# One index or range (10-19) a line. Edits count from the next start.")
-    lines += [f"{index}  # {printable(redact_text(remark))}" for index, remark in entries]
+    lines += [_beginning_of(entry) + printable(redact_text(remark)) for entry, remark in entries]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write("\n".join(lines) + "\n")
+
+
+def remove_from_quarantine(path: Path, entries: Set[Entry]) -> None:
+    """Delete the lines that `append_to_quarantine` wrote for these."""
+    ours = tuple(f"{_beginning_of(entry)}step ".encode() for entry in entries)
+    lines = path.read_bytes().splitlines(keepends=True)
+    replace_file(path, b"".join(line for line in lines if not line.startswith(ours)))
+
+
+def _beginning_of(entry: Entry) -> str:
+    return f"{entry.index}  # " + (f"content {entry.content}; " if entry.content else "")

@@ -22,7 +22,7 @@ from ds_guard.events.models import (
     StopEvent,
 )
 
-_NONFINITE_KINDS = ("gradient", "loss", "input")
+_NONFINITE_KINDS = ("gradient", "loss", "input", "buffer")
 _STANDSTILL_TOPICS = ("hang", "slow-rank")
 
 

@@ -33,7 +33,9 @@ def join_frameworks(engine: Any) -> None:
             batches.is_shared |= any(loader is one for one in prepared)
             batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
         if trainer is not None:
-            record_saves(trainer, guard.patches, lambda: guard.training, lambda: guard.healthy_until)
+            is_watched = guard.settings.on_divergence != "off"
+            healthy_until = (lambda: guard.healthy_until) if is_watched else None
+            record_saves(trainer, guard.patches, lambda: guard.training, healthy_until)
             join_trl(trainer, guard, tracked)
 
 

@@ -30,12 +30,12 @@ from ds_guard.integrations.trainer_saves import record_saves
 from ds_guard.integrations.weights_only import resuming_from_any
 from ds_guard.liveness.heartbeats import Phase
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.attempt.plan import may_be_restarted, shared_verdicts
 from ds_guard.runtime.collectives import RankGroup
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.recorder import current_recorder
 from ds_guard.runtime.saves.training import Training
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat
-from ds_guard.runtime.supervision.plan import may_be_restarted, shared_verdicts
 
 _MODULE = "transformers.trainer"
 _SLOW_METHODS: dict[str, Phase] = {"evaluate": "evaluation", "predict": "evaluation", "save_model": "saving"}
@@ -81,6 +81,7 @@ def _around_train(
     is_folder = isinstance(resume_from_checkpoint, str | Path)
     checkpoint = Checkpoint(real_path(resume_from_checkpoint)) if is_folder else None
     try:
+        training.identity.note_in_trainer(True)
         with (
             resuming_exactly(self, is_resuming=is_folder),
             resuming_from_any(self, checkpoint.path) if checkpoint else nullcontext(),
@@ -90,6 +91,7 @@ def _around_train(
         training.end(current_recorder())
         return result
     finally:
+        training.identity.note_in_trainer(False)
         if heartbeat := current_heartbeat():
             heartbeat.pause("finishing")
 
@@ -119,6 +121,10 @@ def _reporting(
         with verdicts.noting_failure(checkpoint) if checkpoint and not training.has_begun else nullcontext():
             return method(*args, **kwargs)
 
+    def load_random_state(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with verdicts.noting_failure(checkpoint) if checkpoint else nullcontext():  # once training has begun
+            return method(*args, **kwargs)
+
     def begin(notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         control, step = notify(*args, **kwargs), trainer.state.global_step
         if checkpoint:
@@ -132,6 +138,7 @@ def _reporting(
         patches.wrap(trainer.callback_handler, "on_train_begin", begin)
         for name in _LOADING_METHODS:
             patches.wrap(trainer, name, load)
+        patches.wrap(trainer, "_load_rng_state", load_random_state)
         yield
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import shutil
 from collections.abc import Callable
@@ -13,19 +14,30 @@ from ds_guard.checkpoints.lineage import is_doubted, real_path
 from ds_guard.runtime.adapters.patching import Patches, replaced
 from ds_guard.runtime.saves.training import Training
 
+# A damaging update can take a few steps to show in the loss.
+_STEPS_TO_PROVE = 3
+
 
 def record_saves(
     trainer: Any,
     patches: Patches,
     training_of: Callable[[], Training],
-    healthy_until: Callable[[], int | None] = lambda: None,
+    healthy_until: Callable[[], int | None] | None = None,
 ) -> None:
-    """Wrap the trainer's saves. Doing so twice does no harm."""
+    """Wrap the trainer's saves. Doing so twice does no harm.
+
+    `healthy_until` gives the last healthy step while the loss is high. With it, the only earlier checkpoint
+    stays until the steps after a save have shown its weights to be sound.
+    """
+    owed: list[tuple[Path, int]] = []
+    """The directory and step of a save after which a checkpoint too many was kept."""
 
     def around_save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         training, step = training_of(), trainer.state.global_step
         folder = checkpoint_folder(trainer, *args, **kwargs)
-        limit, until = trainer.args.save_total_limit or 0, healthy_until()
+        limit, until = trainer.args.save_total_limit or 0, healthy_until() if healthy_until else None
+        if healthy_until and until is None and limit == 1:
+            until = step - 1
         with training.saving(folder, step):
             present = _checkpoints(folder.parent) if limit > 0 and trainer.args.should_save else []
             spared = [one for one in present if one.path != folder and training.is_needed_later(one, step)]
@@ -33,11 +45,28 @@ def record_saves(
                 return save(*args, **kwargs)
             with replaced(trainer.args, save_total_limit=None):
                 saved = save(*args, **kwargs)
-        others = [one for one in _checkpoints(folder.parent) if one not in spared]
-        _rotate(others, limit, math.inf if until is None else until, trainer.state.best_model_checkpoint)
+        rotate(folder.parent, step, math.inf if until is None else until)
+        owed[:] = [] if until is None else [(folder.parent, step)]
         return saved
 
+    def rotate(directory: Path, step: int, until: float) -> None:
+        others = [one for one in _checkpoints(directory) if not training_of().is_needed_later(one, step)]
+        _rotate(others, trainer.args.save_total_limit, until, trainer.state.best_model_checkpoint)
+
+    def catch_up(steps: int, notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            owed
+            and healthy_until
+            and trainer.state.global_step >= owed[0][1] + steps
+            and healthy_until() is None
+        ):
+            rotate(*owed.pop(), math.inf)
+        return notify(*args, **kwargs)
+
     patches.wrap(trainer, "_save_checkpoint", around_save)
+    if healthy_until:
+        patches.wrap(trainer.callback_handler, "on_step_end", functools.partial(catch_up, _STEPS_TO_PROVE))
+        patches.wrap(trainer.callback_handler, "on_train_end", functools.partial(catch_up, 0))
 
 
 def checkpoint_folder(trainer: Any, model: Any = None, trial: Any = None, **_keywords: Any) -> Path:

@@ -25,6 +25,7 @@ from ds_guard.integrations.trainer_saves import checkpoint_folder
 from ds_guard.integrations.trl_datasets import remember_packing
 from ds_guard.runtime.adapters.optimizers import is_partitioned
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.attempt.plan import may_be_restarted
 from ds_guard.runtime.collectives import RankGroup, group_size, own_rank
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import Guard, guard_of
@@ -35,7 +36,6 @@ from ds_guard.runtime.saves.refusal import SaveCheck
 from ds_guard.runtime.saves.state import STATE_VERSION
 from ds_guard.runtime.saves.training import Training, driven_training
 from ds_guard.runtime.settings import reconcile
-from ds_guard.runtime.supervision.plan import may_be_restarted
 
 _EVALUATION_LOSS = re.compile(r"eval_(.+_)?loss")
 
@@ -170,16 +170,16 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
     def _around_prediction_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loss, *rest = step(*args, **kwargs)
-        return (self._mended(loss) if isinstance(loss, Tensor) else loss, *rest)
+        return (self._fixed(loss) if isinstance(loss, Tensor) else loss, *rest)
 
     def _around_logging(
         self, log: Callable[..., Any], running_loss: Tensor, /, *args: Any, **kwargs: Any
     ) -> Any:
         if self._trainer.control.should_log:
-            running_loss.copy_(self._mended(running_loss))
+            running_loss.copy_(self._fixed(running_loss))
         return log(running_loss, *args, **kwargs)
 
-    def _mended(self, loss: Tensor) -> Tensor:
+    def _fixed(self, loss: Tensor) -> Tensor:
         """A rank without a finite loss takes its peers' mean, so that Trainer's plain mean leaves it out."""
         if not self._settings.finite_mean or self._settings.on_nonfinite == "warn" or group_size() == 1:
             return loss

@@ -1,4 +1,4 @@
-"""What TRL's trainers add: values from a reference model and from generation."""
+"""What TRL's trainers add: values from a reference model and from generation, and rewards."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_guard.curves.rewards import RewardWatch, read_log
 from ds_guard.errors import NonFiniteError
 from ds_guard.events.incident import Incident, Origin, Phase
 from ds_guard.events.models import IncidentEvent, StopEvent
 from ds_guard.integrations.trl_datasets import way_back
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.diagnosis.batches import Batches, all_tracked
+from ds_guard.runtime.data.batches import Batches, all_tracked
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import Guard
 from ds_guard.runtime.reporting.wording import full_report
@@ -31,6 +32,8 @@ def join_trl(trainer: Any, guard: Guard, tracked: list[Batches]) -> None:
     if not any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__):
         return
     _note_outside_values(trainer, guard)
+    if guard.settings.on_divergence != "off":
+        _follow_rewards(trainer, guard)
     if hasattr(trainer, "_generate_and_score_completions"):
         _follow_generation(trainer, guard)
     for batches in tracked:
@@ -71,6 +74,21 @@ def _note_outside_values(trainer: Any, guard: Guard) -> None:
             return compute(model, inputs, *args, **kwargs)
 
     guard.patches.wrap(trainer, "compute_loss", compute_loss)
+
+
+def _follow_rewards(trainer: Any, guard: Guard) -> None:
+    watch = RewardWatch()
+
+    def on_log(
+        notify: Callable[..., Any], /, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any
+    ) -> Any:
+        with never_failing("following the rewards"):
+            values = read_log(logs)
+            for notice in watch.add(state.global_step, *values) if values else ():
+                guard.recorder.leaders_notice(*notice)
+        return notify(args, state, control, logs, **kwargs)
+
+    guard.patches.wrap(trainer.callback_handler, "on_log", on_log)
 
 
 def _follow_generation(trainer: Any, guard: Guard) -> None:

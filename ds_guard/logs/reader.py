@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from ds_guard.curves.divergence import FROM_THE_DATA
 from ds_guard.logs.bars import Bar
+from ds_guard.logs.curve import LossCurve
 from ds_guard.logs.errors import Error
 from ds_guard.logs.exits import Exit, LauncherReports
 from ds_guard.logs.guard_lines import GUARD_PREFIX, GuardLines
@@ -33,6 +35,7 @@ class LogReader:
         """`on_save` is given each checkpoint that the job says it is saving."""
         self.tally = Tally()
         self.stuck = StuckMetrics()
+        self.curve = LossCurve()
         self.skips = Skips()
         self.progress = Progress(on_advance=self.skips.advance, on_rewind=self.tally.forget_steps)
         self.tracebacks = Tracebacks(on_error=self.tally.forget_steps)
@@ -152,8 +155,10 @@ class LogReader:
     def _read_guards_line(self, line: str, heard: Heard) -> None:
         self.guard.add(line, heard)
         if self.guard.restart_line == heard.line:
-            self.stuck = StuckMetrics()
+            self.stuck, self.curve = StuckMetrics(), LossCurve()
             self.tally.forget_steps()
+        elif FROM_THE_DATA in line:
+            self.curve.detector.blame_data()
 
     def _read_skip_total(self, line: str, mask: str) -> bool:
         if "skipped=" not in mask:
@@ -169,6 +174,7 @@ class LogReader:
         if "train_runtime" in lowered or "`trainer.fit` stopped" in lowered:
             self.progress.end_training()
             self.stuck.end_stage()
+            self.curve.end_stage()
             self.tally.forget_steps()
         elif match := _SAVING.search(line.rstrip()):
             self._on_save(Path(match[1] or match[2]))
@@ -185,3 +191,5 @@ class LogReader:
         bar_step = progress.bar.step if progress.bar else None
         self.tally.add(metrics, bar_step)
         self.stuck.add(metrics, bar_step)
+        if not is_evaluation:
+            self.curve.add(metrics, bar_step)

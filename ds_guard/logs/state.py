@@ -32,9 +32,10 @@ def status_of(log: LogReader, max_nonfinite: int) -> Status:
     errors = [error for error in log.last_errors() if error.heard.line > restart_line]
     exits = [one for one in log.last_exits() if one.heard.line > restart_line]
     is_dead = bool(exits or (diagnosis and diagnosis.ends_attempt and diagnosis.heard.line > restart_line))
+    high_loss = None if errors or is_dead else log.curve.describe_divergence()
     if nonfinite := [raised for error in errors for raised in error.chain if raised.is_nonfinite]:
         status.state, status.message = "diverged", nonfinite[0].first_line[:_MAX_ERROR_CHARACTERS]
-    elif reason := log.divergence(max_nonfinite) or log.stuck.zero_loss(max_nonfinite):
+    elif reason := log.divergence(max_nonfinite) or log.stuck.zero_loss(max_nonfinite) or high_loss:
         status.state, status.message = "diverged", reason
     elif progress.is_complete and not is_dead:
         status.state = "finished"

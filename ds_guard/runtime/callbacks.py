@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from ds_guard.events.incident import Incident
+from ds_guard.events.incident import Findings, Incident
+from ds_guard.runtime.policy import StepVerdict
 from ds_guard.runtime.status import HostCopy, Reading, StepStatus
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class Step:
     scale: float = 1.0
     """What the gradients were really multiplied by."""
     grad_norm: float | None = None
+    buffer_fault: Findings | None = None
     applied: bool = False
     incident: Incident | None = None
 
@@ -102,8 +104,8 @@ class CheckpointCall:
 class Callback:
     """One feature. It defines the methods that it needs, and `Guard` lists it.
 
-    A failure is logged and passed over, except in the `around_` methods, which may refuse. Methods run on
-    one rank at a time, so only those may use a collective.
+    `examine`, `judge`, `remedy`, `recover` and the `around_` methods run on all ranks together, so they may
+    use a collective, and their errors are raised. In any other, a failure is logged and passed over.
     """
 
     def before_forward(self, call: ForwardCall) -> None:
@@ -124,8 +126,25 @@ class Callback:
     def before_update(self, step: Step) -> None:
         """The gradients are reduced, and the ranks have not yet compared their readings."""
 
+    def examine(self, step: Step) -> None:
+        """The ranks have compared their readings. Look closer at any that is suspect."""
+
+    def judge(self, step: Step, verdict: StepVerdict) -> StepVerdict:
+        """Return the verdict on the step, given that of the policy and the earlier callbacks."""
+        return verdict
+
+    def remedy(self, step: Step, verdict: StepVerdict, findings: Findings) -> StepVerdict:
+        """Return what is to be done about a bad step, now that it has been diagnosed."""
+        return verdict
+
     def after_update(self, step: Step) -> None:
         """The step has been applied or skipped."""
+
+    def recover(self, incident: Incident) -> None:
+        """Carry out a remedy that had to wait until the step's gradients were gone."""
+
+    def after_rollback(self, to_step: int) -> None:
+        pass
 
     def after_weights_loaded(self) -> None:
         """By `load_checkpoint`, or by the model's own `load_state_dict`."""

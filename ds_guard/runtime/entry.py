@@ -15,8 +15,8 @@ from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime import preflight
 from ds_guard.runtime.adapters.engine import can_train, config_of, is_engine
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.attempt.plan import current_plan, with_recovery_overlay
 from ds_guard.runtime.guard import Guard, guard_of
-from ds_guard.runtime.supervision.plan import current_plan, with_recovery_overlay
 
 Settings = GuardConfig | Mapping[str, Any] | None
 Join = Callable[[Any], None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -10,36 +9,41 @@ from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import ConfigError, NonFiniteError
-from ds_guard.events.incident import Action, Incident, TensorReport, blames_the_data
-from ds_guard.runtime.adapters import samplers
+from ds_guard.events.incident import Action, Findings, Incident, TensorReport
 from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
 from ds_guard.runtime.adapters.seam import Seam
+from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import group_members, own_rank
+from ds_guard.runtime.data import samplers
+from ds_guard.runtime.diagnosis.buffer_faults import BufferCheck
 from ds_guard.runtime.diagnosis.examples import ExampleFinder
 from ds_guard.runtime.diagnosis.held import InputHolder
 from ds_guard.runtime.diagnosis.investigation import Investigator
 from ds_guard.runtime.diagnosis.live import LiveReplay
 from ds_guard.runtime.diagnosis.origin import OriginFinder
 from ds_guard.runtime.diagnosis.outside import OutsideValues
+from ds_guard.runtime.diagnosis.probe import WeightsProbe
 from ds_guard.runtime.diagnosis.real_pass import RealPassTracer
-from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.metrics.streaks import MetricStreaks
 from ds_guard.runtime.observation.activations import ActivationSampler
+from ds_guard.runtime.observation.buffers import BufferKeeper
 from ds_guard.runtime.observation.gradient_sources import watch_gradients
 from ds_guard.runtime.observation.inputs import InputSanitizer
+from ds_guard.runtime.observation.kernels import kernel_for
+from ds_guard.runtime.observation.ranges import RangeWarning
 from ds_guard.runtime.observation.stages import StageBorders
 from ds_guard.runtime.observation.totals import LossReader, ReducedGradientReader
-from ds_guard.runtime.policy import Policy, StepFacts
-from ds_guard.runtime.recovery.buffers import BufferKeeper
+from ds_guard.runtime.policy import Policy, StepFacts, StepVerdict
+from ds_guard.runtime.recovery.bad_data import BadDataAllowance
+from ds_guard.runtime.recovery.divergence import DivergenceWatch
+from ds_guard.runtime.recovery.marks import CheckpointMarks
 from ds_guard.runtime.recovery.quarantine import Quarantine
-from ds_guard.runtime.recovery.remedies import Remedies
 from ds_guard.runtime.recovery.rollback import Rollback
 from ds_guard.runtime.reporting.charts import MonitorCharts
-from ds_guard.runtime.reporting.ending import finish_training
-from ds_guard.runtime.reporting.incidents import report_incident
+from ds_guard.runtime.reporting.hints import Precision
+from ds_guard.runtime.reporting.incidents import build_incident, report_incident
 from ds_guard.runtime.reporting.progress import ProgressReporter
-from ds_guard.runtime.reporting.ranges import RangeWarning
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.saves.refusal import SaveCheck
 from ds_guard.runtime.saves.state import CheckpointState
@@ -47,8 +51,6 @@ from ds_guard.runtime.saves.training import Training, TrainingOfEngine
 from ds_guard.runtime.settings import reconcile
 from ds_guard.runtime.status import gather_status
 from ds_guard.runtime.supervision.callbacks import supervision_callbacks
-from ds_guard.runtime.supervision.plan import current_plan
-from ds_guard.runtime.tensors.kernels import kernel_for
 
 MAX_INCIDENTS = 100
 _engine_numbers = itertools.count()
@@ -81,7 +83,6 @@ class Guard:
         if (plan := current_plan()) and plan.quarantine:
             self.settings = self.settings.model_copy(update={"quarantine": True})
         self._policy = Policy(self.settings, adapter.unsafe_to_skip)
-        self._set_up_remedies()
         self._training = TrainingOfEngine(adapter)
         self._metrics = MetricStreaks(self.settings, self.recorder)
         self._seam = Seam(adapter)
@@ -91,59 +92,62 @@ class Guard:
         self._seam.open(self._make_callbacks(), self._update)
         self._announce()
 
-    def _set_up_remedies(self) -> None:
-        """Build rollback and quarantine. Raises ConfigError on all ranks if unsupported."""
-        adapter, settings = self._adapter, self.settings
-        self._rollback = (
-            Rollback(adapter, settings, self._policy) if settings.on_divergence == "rollback" else None
+    def _make_recovery(self, replay: LiveReplay) -> list[Callback | None]:
+        """Return the remedies, in the order in which they are tried. Raises ConfigError on all ranks."""
+        adapter, settings, policy, recorder = self._adapter, self.settings, self._policy, self.recorder
+        probe = WeightsProbe(adapter, replay)
+        self._watch = watch = DivergenceWatch(settings, policy, probe, adapter.ranks, recorder)
+        rollback = (
+            Rollback(adapter, settings, policy, watch) if settings.on_divergence == "rollback" else None
         )
         samplers.exclusions.clear()  # an earlier engine's quarantine is not this one's
         try:
-            if self._rollback:
-                self.recorder.warn(self._rollback.describe_or_refuse())
+            if rollback:
+                recorder.warn(rollback.describe_or_refuse())
             self._quarantine = (
-                Quarantine(adapter.engine.module, settings, self.recorder, adapter.ranks)
-                if settings.quarantine
-                else None
+                Quarantine(adapter, settings, policy, recorder) if settings.quarantine else None
             )
         except ConfigError as error:
-            self.recorder.stop("config", str(error))
+            recorder.stop("config", str(error))
             raise
-        self._remedies = Remedies(self._policy, self._quarantine, self._rollback)
+        marks = CheckpointMarks(self._training, watch, adapter.ranks, recorder)
+        return [watch, probe, self._quarantine, BadDataAllowance(settings, policy), rollback, marks]
 
     def _make_callbacks(self) -> list[Callback]:
         """They are called in this order. One that is None is not needed by this engine."""
         adapter, settings, recorder, policy = self._adapter, self.settings, self.recorder, self._policy
         engine, passes, threshold = adapter.engine, self._seam.passes, settings.range_warning
-        kernel = self._kernel
+        kernel, buffers = self._kernel, BufferKeeper(engine.module, settings)
+        replay = LiveReplay(adapter, settings, buffers)
+        recovery = self._make_recovery(replay)
         self._gradients = gradients = watch_gradients(adapter, passes, kernel)
-        self._reduced = ReducedGradientReader(adapter, kernel, gradients.parameters)
         self.progress = ProgressReporter(adapter, settings, policy, recorder, gradients.names)
         self.save_check = SaveCheck(engine.module, settings, recorder, adapter.ranks, engine)
-        buffers, tracer = BufferKeeper(engine.module, settings), RealPassTracer(adapter, passes)
+        examples, tracer = ExampleFinder(adapter, settings, recorder), RealPassTracer(adapter, passes)
         activations = ActivationSampler(adapter) if threshold and adapter.computes_in_fp16 else None
-        replay, examples = LiveReplay(adapter, settings, buffers), ExampleFinder(adapter, settings)
         origins = OriginFinder(
             adapter, settings, replay, tracer, recorder.run_dir, examples, self._is_quarantining
         )
         self._investigator = Investigator(adapter, settings, gradients.names, origins, examples)
-        self._buffers, self.outside_values = buffers, OutsideValues()
+        self.outside_values = OutsideValues()
         holds_inputs = (settings.diagnose or settings.save_replays) and not adapter.is_pipeline
         callbacks = [
             *supervision_callbacks(adapter, self._training, recorder.run_dir),
             buffers,
             InputSanitizer(engine, settings, kernel) if settings.sanitize_inputs else None,
-            InputHolder(adapter, settings.max_held_bytes) if holds_inputs else None,
+            InputHolder(adapter, settings.max_held_bytes, settings.on_divergence != "off")
+            if holds_inputs
+            else None,
             replay if replay.keeps_healthy_batch else None,
             examples,
             self.outside_values,
-            self._quarantine,
-            self._rollback,
+            *recovery,
             activations,
             StageBorders(engine) if adapter.is_pipeline else None,
             gradients,
             LossReader(adapter),
-            self._reduced,
+            ReducedGradientReader(adapter, kernel, gradients.parameters),
+            BufferCheck(adapter, buffers, replay, kernel),
             tracer,
             self.progress,
             MonitorCharts(adapter, policy) if own_rank() == 0 and adapter.has_monitor else None,
@@ -152,7 +156,6 @@ class Guard:
             recorder,
         ]
         needed = [callback for callback in callbacks if callback is not None]
-        recorder.before_finish = functools.partial(finish_training, policy, self._training, recorder)
         return [*needed, CheckpointState(adapter, self._training, recorder, policy, self.save_check, needed)]
 
     @property
@@ -165,7 +168,7 @@ class Guard:
     @property
     def healthy_until(self) -> int | None:
         """While the run has diverged, or may have: the last step whose weights were healthy."""
-        return self._policy.divergence.healthy_until
+        return self._watch.healthy_until
 
     @property
     def is_attached(self) -> bool:
@@ -207,61 +210,57 @@ class Guard:
 
     def _update(self, step: Step, take_step: Callable[[], None]) -> NonFiniteError | None:
         """One optimizer step, from top to bottom."""
-        adapter, policy = self._adapter, self._policy
-        self._seam.notify("before_update", step)
+        adapter, policy, seam = self._adapter, self._policy, self._seam
+        seam.notify("before_update", step)
         self._compare_with_other_ranks(step)
-        facts = self._facts(step)
-        verdict = policy.judge(facts)
+        verdict, findings = policy.judge(facts := self._facts(step)), None
+        for callback in seam.listeners("judge"):
+            verdict = callback.judge(step, verdict)
         if verdict.kind:
-            step.incident = self._investigator.investigate(step, verdict)
-            verdict = self._remedies.revise(verdict, step.incident)
+            findings = self._investigator.investigate(step, verdict)
+            verdict = self._with_remedies(step, verdict, findings)
 
         # Where a skip of ours is unsafe, a routine overflow is left to DeepSpeed.
         if verdict.skip and (verdict.stop or not adapter.unsafe_to_skip):
             adapter.skip_step(take_step, step.status.bad_gradients)
         else:
             step.applied = adapter.apply_step(take_step, step.status.overflow_scan_would_pass)
-        if not step.applied and step.incident is None:
+        if not step.applied and findings is None:
             verdict = policy.revise_as_bad(facts)
-            step.incident = self._investigator.after_deepspeed_skipped(step, verdict)
-            verdict = self._remedies.revise(verdict, step.incident)
+            findings = self._investigator.after_deepspeed_skipped(step, verdict)
+            verdict = self._with_remedies(step, verdict, findings)
 
         self.recorder.step = step.number
-        self._seam.notify("after_update", step)
-        if policy.has_recovered and own_rank() == adapter.ranks.leader:
-            self.recorder.notice("recovered", "the loss is back at its earlier level, and has stayed there")
-        if (incident := step.incident) is None:
+        step.incident = incident = self._build_incident(findings, verdict, step.applied) if findings else None
+        seam.notify("after_update", step)
+        if incident is None:
             return None
-        incident.action = "raised" if verdict.stop else self._action(incident, step.applied)
-        incident.consecutive = policy.consecutive if verdict.counted else 0
-        if incident.kind == "divergence":
-            self._name_last_good_checkpoint(incident)
-        if self._rollback and incident.rolled_back_to is not None:
-            self._rollback.restore(incident.rolled_back_to)
-            self._buffers.after_weights_loaded()
-            policy.go_back_to(incident.rolled_back_to)
-            incident.action = "rolled-back"
-        if incident.healthy_until is not None and not blames_the_data(incident):
-            with never_failing("marking the diverged checkpoints"):
-                self.training.mark_diverged_after(incident.healthy_until, incident.action != "applied")
-        self.recorder.lineage = self.training.identity.lineage.id
+        for callback in seam.listeners("recover"):
+            callback.recover(incident)
+        if incident.rolled_back_to is not None:
+            seam.notify("after_rollback", incident.rolled_back_to)
         self._remember(incident)
-        return report_incident(incident, verdict, adapter, self.settings, self.recorder)
+        return report_incident(incident, verdict.stop, self.settings, self.recorder)
 
-    def _name_last_good_checkpoint(self, incident: Incident) -> None:
-        """Set the last healthy step, and its checkpoint on the leader's disk. All ranks must call it."""
-        incident.healthy_until = step = self.healthy_until or 0
-        ranks = self._adapter.ranks
-        own = self.training.last_healthy(step) if own_rank() == ranks.leader else None
-        (incident.last_good_checkpoint,) = ranks.share_from([ranks.leader], str(own) if own else None)
+    def _with_remedies(self, step: Step, verdict: StepVerdict, findings: Findings) -> StepVerdict:
+        for callback in self._seam.listeners("remedy"):
+            verdict = callback.remedy(step, verdict, findings)
+        return verdict
+
+    def _build_incident(self, findings: Findings, verdict: StepVerdict, applied: bool) -> Incident:
+        adapter, scale = self._adapter, self._adapter.scale
+        is_scaled = adapter.computes_in_fp16 and scale.in_use and scale.reaches_loss
+        precision = Precision(adapter.computes_in_fp16, is_scaled, scale.dynamic)
+        consecutive = self._policy.consecutive if verdict.counted else 0
+        return build_incident(findings, verdict, self._action(verdict, applied), consecutive, precision)
 
     def _compare_with_other_ranks(self, step: Step) -> None:
         adapter = self._adapter
         step.status = status = gather_status(
             step.reading, step.host_copies, adapter.ranks, adapter.device, self._kernel.reads_are_free
         )
-        if status.needs_exact_check:
-            self._reduced.check_exactly(step)
+        for callback in self._seam.listeners("examine"):
+            callback.examine(step)
         step.scale = (status.scale if adapter.scale.reaches_loss else 1.0) or 1.0
         if status.reads_reduced:
             step.grad_norm = (
@@ -279,6 +278,7 @@ class Guard:
             no_finite_loss=status.no_finite_loss,
             scale_can_help=searching and status.lowest_scale > scale.minimum,
             scale_collapsed=bad_gradients and scale.collapsed,
+            bad_buffers=step.buffer_fault is not None,
             bad_inputs=bool(status.masking_ranks),
             unmasked_inputs=bool(status.harmful_input_ranks),
             masked_share=status.masked_tokens / (status.supervised_tokens or math.inf),
@@ -287,11 +287,13 @@ class Guard:
             number=step.number,
         )
 
-    def _action(self, incident: Incident, applied: bool) -> Action:
+    def _action(self, verdict: StepVerdict, applied: bool) -> Action:
+        if verdict.stop or verdict.rolled_back_to is not None:
+            return "raised" if verdict.stop else "rolled-back"
         # DeepSpeed calls a step skipped although ZenFlow has made a part of its update.
         if not applied and not self._adapter.updates_during_backward:
             return "skipped"
-        return "masked" if incident.kind == "input" and self.settings.on_nonfinite != "warn" else "applied"
+        return "masked" if verdict.kind == "input" and self.settings.on_nonfinite != "warn" else "applied"
 
     def _remember(self, incident: Incident) -> None:
         self.incidents.append(incident)

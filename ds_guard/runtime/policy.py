@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
@@ -10,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.events.incident import Action, Kind
-from ds_guard.runtime.recovery.divergence import DivergenceDetector
+from ds_guard.events.incident import Kind
 
 _SPIKE_HISTORY = 100
 _SPIKE_WARM_UP = 10
@@ -28,6 +26,7 @@ class StepFacts:
     scale_can_help: bool = False
     """The scale is dynamic and above its minimum, and the ranks with bad gradients had a finite loss."""
     scale_collapsed: bool = False
+    bad_buffers: bool = False
     bad_inputs: bool = False
     unmasked_inputs: bool = False
     masked_share: float = 0.0
@@ -37,7 +36,7 @@ class StepFacts:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StepVerdict:
     """What a step is, and what is to be done with it."""
 
     kind: Kind | None = None
@@ -49,15 +48,15 @@ class Verdict:
     detail: str = ""
     is_at_limit: bool = False
     """The stop is for trouble that has lasted, so a remedy may take its place."""
+    healthy_until: int | None = None
+    is_untested: bool = False
+    last_good_checkpoint: str | None = None
+    rolled_back_to: int | None = None
+    quarantined: frozenset[int] = frozenset()
+    """The places, among the examples that were found, of those that are left out from now on."""
 
-    @property
-    def action(self) -> Action:
-        if self.stop:
-            return "raised"
-        return "skipped" if self.skip else "applied"
 
-
-HEALTHY = Verdict()
+HEALTHY = StepVerdict()
 
 
 class SpikeDetector:
@@ -102,42 +101,22 @@ class Policy:
         factor = settings.spike_factor
         watched = ("loss", "gradient norm") if factor else ()
         self._spikes = {name: SpikeDetector(factor or 0, settings.spike_patience) for name in watched}
-        self.divergence = DivergenceDetector()
-        self.has_recovered = False
-        """Whether the last step has cleared a verdict of divergence."""
-        self.has_reported_divergence = False
         self._last_step = self._streak_began = 0
 
     @property
     def healthy_until(self) -> int | None:
-        """The last step whose weights were healthy, or None if nothing speaks against the present ones."""
+        """During a streak of bad steps: the last step whose weights gave a good one."""
         # A step's gradients come from the weights of the step before it.
-        steps = (self.divergence.healthy_until, self._streak_began - 2 if self.consecutive else None)
-        return min((step for step in steps if step is not None), default=None)
+        return self._streak_began - 2 if self.consecutive else None
 
-    def judge(self, facts: StepFacts) -> Verdict:
+    def judge(self, facts: StepFacts) -> StepVerdict:
         self._last_step = facts.number
-        self._follow_loss(facts)
-        verdict = self._judge_values(facts)
-        is_news = self.divergence.verdict and not self.has_reported_divergence
-        return self._judge_divergence() if is_news and verdict.kind in (None, "spike") else verdict
+        return self._judge_values(facts)
 
-    def _follow_loss(self, facts: StepFacts) -> None:
-        loss, norm = facts.loss, facts.grad_norm or 0.0
-        if self._settings.on_divergence != "off" and loss is not None and math.isfinite(loss):
-            self.divergence.add(facts.number, loss, norm if math.isfinite(norm) else 0.0)
-        self.has_recovered = self.has_reported_divergence and self.divergence.verdict is None
-        self.has_reported_divergence &= not self.has_recovered
+    def count_incident(self, kind: Kind) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + 1
 
-    def _judge_divergence(self) -> Verdict:
-        found, wanted = self.divergence.verdict, self._settings.on_divergence
-        assert found is not None
-        self.has_reported_divergence = True
-        self.counts["divergence"] = self.counts.get("divergence", 0) + 1
-        stop = None if wanted == "warn" else f'on_divergence is "{wanted}"'
-        return Verdict("divergence", bool(stop), False, stop, str(found), is_at_limit=wanted == "rollback")
-
-    def excuse(self, verdict: Verdict) -> None:
+    def excuse(self, verdict: StepVerdict) -> None:
         """The step that was just judged is not to count as bad."""
         if verdict.counted:
             self._recent_bad -= self._recent.pop()
@@ -148,20 +127,18 @@ class Policy:
         self.consecutive = self._masked_streak = self._recent_bad = 0
         self._recent.clear()
 
-    def go_back_to(self, step: int) -> None:
+    def forget_recent_steps(self) -> None:
         self.forget_streak()
-        self.divergence.go_back_to(step)
-        self.has_reported_divergence = False
         for detector in self._spikes.values():
             detector.history.clear()
 
-    def _judge_values(self, facts: StepFacts) -> Verdict:
+    def _judge_values(self, facts: StepFacts) -> StepVerdict:
         kind, harmful, counted = self._classify(facts)
         detail = ""
         if kind is None and (detail := self._find_spike(facts)):
             kind, harmful = "spike", not self._unsafe_to_skip
         if kind is not None:
-            self.counts[kind] = self.counts.get(kind, 0) + 1
+            self.count_incident(kind)
         # Routine scale search and spikes are neither a fault nor a sign of health.
         if kind not in ("overflow", "spike"):
             self._count(counted)
@@ -170,14 +147,14 @@ class Policy:
         if kind is None:
             return HEALTHY
         if self._settings.on_nonfinite == "warn":
-            return Verdict(kind, counted=counted, detail=detail)
+            return StepVerdict(kind, counted=counted, detail=detail)
         stop = self._reason_to_stop(facts, counted)
         must_raise = counted and (self._settings.on_nonfinite == "raise" or bool(self._unsafe_to_skip))
-        return Verdict(
+        return StepVerdict(
             kind, harmful or stop is not None, counted, stop, detail, bool(stop) and not must_raise
         )
 
-    def revise_as_bad(self, facts: StepFacts) -> Verdict:
+    def revise_as_bad(self, facts: StepFacts) -> StepVerdict:
         """The step was just judged healthy, but DeepSpeed skipped it."""
         self._recent.pop()
         self.consecutive = self._streak_before
@@ -195,7 +172,7 @@ class Policy:
             return "input", nothing_left, nothing_left or facts.no_finite_loss
         if facts.bad_loss:
             return "loss", False, facts.no_finite_loss
-        return None, False, False
+        return ("buffer", True, True) if facts.bad_buffers else (None, False, False)
 
     def _find_spike(self, facts: StepFacts) -> str:
         found = []
@@ -242,7 +219,6 @@ class Policy:
         return {
             "consecutive": self.consecutive,
             "streak_began": self._streak_began,
-            "divergence": self.divergence.state_dict(),
             "counts": dict(self.counts),
             "masked_streak": self._masked_streak,
             "recent": "".join("1" if bad else "0" for bad in self._recent),
@@ -255,10 +231,6 @@ class Policy:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.consecutive = int(state.get("consecutive", 0))
         self._streak_began = int(state.get("streak_began", 0))
-        self.divergence.load_state_dict(
-            state.get("divergence", {}) if self._settings.on_divergence != "off" else {}
-        )
-        self.has_reported_divergence = False
         self.counts = dict(state.get("counts", {}))
         self._masked_streak = int(state.get("masked_streak", 0))
         self._recent = deque((flag == "1" for flag in state.get("recent", "")), maxlen=self._settings.window)

@@ -34,6 +34,8 @@ class Reading:
     activation_absmax: float | Tensor = 0.0
     inherited: float | Tensor = 0.0
     """Non-zero on a pipeline stage that was handed its fault by another."""
+    spoilt_buffers: float | Tensor = 0.0
+    """How many persistent ones were finite as the step began, and are not now."""
 
 
 _COLUMNS = [field.name for field in fields(Reading)]
@@ -63,6 +65,7 @@ class StepStatus:
         self.masking_ranks = self._non_zero("masked_features")
         self.unmasked_ranks = self._non_zero("unmasked_features")
         self.inheriting_ranks = self._non_zero("inherited")
+        self.buffer_ranks = self._non_zero("spoilt_buffers")
         self.loss_ranks = self._non_finite("loss")
         self._losses = {
             rank: loss
@@ -73,12 +76,12 @@ class StepStatus:
         """Those with a non-finite local gradient that reaches the update, once `settle` has said so."""
         self.reduced_ranks: list[int] = []
         """Those whose part of the reduced gradient is non-finite."""
-        self._may_be_mended = False
+        self._may_be_fixed = False
         self._has_finite_norms = self.reads_reduced and math.isfinite(sum(self.reduced_norms))
 
     @property
     def needs_exact_check(self) -> bool:
-        """A local fault may have been mended since, and a norm also overflows on huge finite values."""
+        """A local fault may have been fixed since, and a norm also overflows on huge finite values."""
         return self.reads_reduced and bool(
             self.gradient_ranks or self.loss_ranks or not self._has_finite_norms
         )
@@ -86,11 +89,11 @@ class StepStatus:
     def settle(self, reduced_ranks: list[int], gradient_ranks: list[int], hooked_ranks: list[int]) -> None:
         """Take in the exact check. A rank whose fault does not reach the update is cleared of it.
 
-        A user's hook runs before the guard sees a gradient, so it may have mended what a bad loss led to.
+        A user's hook runs before the guard sees a gradient, so it may have fixed what a bad loss led to.
         Such a loss is reported, and does not count.
         """
         gradient_ranks = gradient_ranks if reduced_ranks else []
-        self._may_be_mended = not reduced_ranks and bool(hooked_ranks)
+        self._may_be_fixed = not reduced_ranks and bool(hooked_ranks)
         for rank in set(self.gradient_ranks).difference(gradient_ranks).intersection(self.loss_ranks):
             self.loss_ranks.remove(rank)
             del self._losses[rank]
@@ -129,7 +132,7 @@ class StepStatus:
 
     @property
     def no_finite_loss(self) -> bool:
-        return bool(self.loss_ranks) and len(self.loss_ranks) == len(self._losses) and not self._may_be_mended
+        return bool(self.loss_ranks) and len(self.loss_ranks) == len(self._losses) and not self._may_be_fixed
 
     def _non_finite(self, name: str) -> list[int]:
         values = self._column[name]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 from ds_guard.runtime.adapters.loaders import is_loader, track_loader
-from ds_guard.runtime.diagnosis.batches import start_tracking
-from ds_guard.runtime.diagnosis.rows import BatchLayout
+from ds_guard.runtime.data.batches import start_tracking
+from ds_guard.runtime.data.rows import BatchLayout
 
 Loader = TypeVar("Loader", bound=Iterable[Any])
 
@@ -24,9 +24,9 @@ def track(loader: Loader, tokenizer: Any = None) -> Loader:
     if is_loader(loader):
         batches = track_loader(loader)
     else:
-        batches = start_tracking(
-            result := (_CountedWithLength if isinstance(loader, Sized) else _Counted)(loader)
-        )
+        result = (_CountedWithLength if isinstance(loader, Sized) else _Counted)(loader)
+        batches = start_tracking(result, result)
+    batches.is_asked_for = True
     batches.tokenizer = tokenizer or batches.tokenizer
     return result  # type: ignore[no-any-return]
 
@@ -54,7 +54,7 @@ class _Counted:
     def _counted(self) -> Iterator[Any]:
         place = 0
         for batch in self._loader:
-            start_tracking(self).add(batch, None, place)
+            start_tracking(self, self).add(batch, None, place)
             place += BatchLayout.of([batch], {}).rows or 1
             yield batch
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.lineage import Lineages
 from ds_guard.events.models import StopEvent
 from ds_guard.events.outcome import describe_skips, outcome_of, passes_bad_data
 from ds_guard.liveness.plan import Plan
@@ -185,9 +186,21 @@ class Attempt:
         )
         return (
             has_lost_a_rank
+            or (wrapped and self._has_lost_a_trainer())
             or bool(error_files(directory))
             or shows_failure(self._log, self._aftermath, wrapped, is_cut_short)
         )
+
+    def _has_lost_a_trainer(self) -> bool:
+        """Whether a trainer was killed, and the command went on to other work."""
+        ours = [
+            one
+            for one in Lineages(self._options.run_dir).read()
+            if one.launch.startswith(f"{self._history.attempt}.")
+        ]
+        # torchrun counts its own restarts after the dot.
+        last = max((one.launch for one in ours), key=lambda launch: (len(launch), launch), default=None)
+        return any(one.is_in_trainer and one.launch == last for one in ours)
 
     def _look_into_stall(self, outcome: Outcome, tree: ProcessTree) -> None:
         # Ranks on other nodes can wait for a dead one until the stall timeout.

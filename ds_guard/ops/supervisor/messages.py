@@ -26,10 +26,16 @@ def announce_resume(event: ResumeEvent) -> None:
             if event.differences
             else "the script must load its checkpoint to resume"
         )
+        if event.is_rotated_by_guard:
+            safety = "no save will overwrite that checkpoint or rotate it away"
+        elif event.linked_as:
+            safety = f"should the script delete that checkpoint, its files are also in {event.linked_as}"
+        else:
+            safety = "no save will overwrite that checkpoint, but copy it now if the script deletes old ones"
         say(
             f"training starts over at step {event.step}, "
             f"although {event.unused} holds step {event.unused_step}",
-            f"{why}; no save will overwrite that checkpoint or rotate it away",
+            f"{why}; {safety}",
         )
 
 

@@ -6,7 +6,7 @@ import logging
 import time
 from pathlib import Path
 
-from ds_guard.events.models import NoticeEvent, ProgressEvent
+from ds_guard.events.models import NoticeEvent, ProgressEvent, Topic
 from ds_guard.logs.novelty import Novelty
 from ds_guard.logs.reader import LogReader
 from ds_guard.logs.state import status_of
@@ -32,7 +32,7 @@ class CommandOutput:
         self._recorded_step: int | None = None
         self._recorded_at = 0.0
         self._recorded_events = 0
-        self._has_reported_zero_loss = False
+        self._has_reported_zero_loss = self._has_reported_high_loss = False
 
     def hear(self, stream: int, data: bytes) -> None:
         self.heard_at = time.time()
@@ -61,11 +61,19 @@ class CommandOutput:
         """Warn of a loss that stays at 0. A healthy run can look like this too, so the run goes on."""
         message = self.log.stuck.zero_loss(self._options.max_nonfinite)
         if message and not self._has_reported_zero_loss:
-            self._history.write(
-                NoticeEvent(step=self.log.progress.steps_taken, topic="zero-loss", message=message)
-            )
-            logger.warning("ds_guard: %s\n  The run goes on.", message.replace("\n", "\n  "))
+            self._warn("zero-loss", message)
         self._has_reported_zero_loss = bool(message)
+
+    def _report_high_loss(self) -> None:
+        """Warn of what may be divergence. Without the guard it cannot be tested, so the run goes on."""
+        message = self.log.curve.describe_divergence()
+        if message and not self._has_reported_high_loss:
+            self._warn("high-loss", message)
+        self._has_reported_high_loss = bool(message)
+
+    def _warn(self, topic: Topic, message: str) -> None:
+        self._history.write(NoticeEvent(step=self.log.progress.steps_taken, topic=topic, message=message))
+        logger.warning("ds_guard: %s\n  The run goes on.", message.replace("\n", "\n  "))
 
     def record(self, is_last: bool) -> None:
         """Give a command without ds_guard a record too, for the monitor and the report."""
@@ -76,6 +84,7 @@ class CommandOutput:
             message = "the command printed a non-finite metric"
             history.write(NoticeEvent(step=step, topic="metric", message=message, consecutive=streak))
         self._recorded_events = status.nonfinite_events
+        self._report_high_loss()
         # DeepSpeed's count goes on from the checkpoint's, which an earlier attempt has recorded.
         inherited = (self.log.skips.inherited or 0) if history.attempt > 0 else 0
         is_due = is_last or time.monotonic() - self._recorded_at > _PROGRESS_EVENT_SECONDS

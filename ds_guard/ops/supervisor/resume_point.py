@@ -81,9 +81,9 @@ def _point_latest(directory: Path, latest: str | None, choice: Choice, say: Say)
 
 
 def _whole_folder(checkpoint: Checkpoint) -> Path:
-    """Return the `checkpoint-N` around a tag, as Accelerate's scripts save it, or else its own folder."""
+    """Return the folder around a tag that is part of the same save, as under Accelerate, or else its own."""
     parent = checkpoint.path.parent
-    return parent if TRAINER_FOLDER.fullmatch(parent.name) else checkpoint.path
+    return parent if TRAINER_FOLDER.fullmatch(parent.name) or checkpoint.is_accelerates else checkpoint.path
 
 
 def _blocks_a_save(checkpoint: Checkpoint) -> bool:
@@ -92,5 +92,8 @@ def _blocks_a_save(checkpoint: Checkpoint) -> bool:
 
 
 def _script_would_take(checkpoint: Checkpoint) -> bool:
-    """Whether it is a `checkpoint-N`. Scripts take the highest, and there is no pointer to move."""
-    return checkpoint.is_trainer_folder or bool(TRAINER_FOLDER.fullmatch(_whole_folder(checkpoint).name))
+    """Whether it has a numbered folder. Scripts take the highest, and there is no pointer to move."""
+    name = _whole_folder(checkpoint).name
+    return checkpoint.is_trainer_folder or bool(
+        TRAINER_FOLDER.fullmatch(name) or (checkpoint.is_accelerates and re.search(r"\d", name))
+    )

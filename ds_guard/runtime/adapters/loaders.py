@@ -1,27 +1,24 @@
 """Sees which indices go into each batch of a tracked loader, through any sampler and any workers.
 
-Accelerate copies loaders and DeepSpeed makes a new one each epoch, so torch's `DataLoader` is wrapped as a
-class. A loader with another dataset or sampler than the tracked ones is left as it is.
+Accelerate copies loaders, DeepSpeed makes a new one each epoch, and torchdata has iterators of its own. All
+derive from torch's base iterator, so that is wrapped as a class. It leaves other loaders as they are.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
-import weakref
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ds_guard.runtime.adapters.patching import Patches
-from ds_guard.runtime.adapters.samplers import NotingSampler, samplers_of
-from ds_guard.runtime.diagnosis.batches import Batches, all_tracked, batches_of, forget_all, start_tracking
+from ds_guard.runtime.data.batches import Batches, batches_of, forget_all, start_tracking
+from ds_guard.runtime.data.samplers import Draws, samplers_of
 from ds_guard.runtime.failures import never_failing
 
-_COLLATORS_THAT_KEEP_ORDER = ("torch.", "transformers.", "trl.")
-_WORKER_SECONDS = 60
+_ATTRIBUTE = "_ds_guard_draws"
 _patches = Patches()
 
 
@@ -31,14 +28,16 @@ def is_loader(loader: Any) -> bool:
 
 
 def track_loader(loader: Any, is_trained_on: bool = False) -> Batches:
-    if not hasattr(DataLoader._get_iterator, "__wrapped__") or not all_tracked():
-        _patches.undo()
-        _patches.wrap(DataLoader, "_get_iterator", _tracked_iterator)
+    if not hasattr(_BaseDataLoaderIter._next_index, "__wrapped__"):
+        _patches.wrap(_BaseDataLoaderIter, "__init__", _begin)
+        _patches.wrap(_BaseDataLoaderIter, "_reset", _reset)
+        _patches.wrap(_BaseDataLoaderIter, "_next_index", _draw)
+        _patches.wrap(_BaseDataLoaderIter, "__next__", _deliver)
     dataset = loader.dataset
     if _is_stream(dataset):
-        batches = start_tracking(dataset)
+        batches = start_tracking(loader, dataset)
     else:
-        batches = start_tracking(dataset, len(dataset), samplers_of(loader))
+        batches = start_tracking(loader, dataset, len(dataset), samplers_of(loader))
     batches.is_trained_on |= is_trained_on
     return batches
 
@@ -52,69 +51,49 @@ def _is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized)
 
 
-def _tracked_iterator(get_iterator: Callable[[Any], Any], loader: Any) -> Any:
-    batches = batches_of(loader.dataset, () if _is_stream(loader.dataset) else samplers_of(loader))
-    if batches is None:
-        return get_iterator(loader)
-    sampler = None
-    if batches.size is not None:
-        is_batched = loader.batch_sampler is not None
-        if is_batched and _has_own_collator(loader):
-            batches.collate_again = functools.partial(_collate_again, get_iterator, copy.copy(loader))
-        name = "batch_sampler" if is_batched else "sampler"
-        sampler = NotingSampler(getattr(loader, name), batches, is_batched)
-        loader = copy.copy(loader)
-        vars(loader)[name] = sampler
-    iterator = get_iterator(loader)
-    # Weakly, since the workers end when the last reference to their iterator goes.
-    own, batch_size, is_in_order = weakref.ref(iterator), loader.batch_size, getattr(loader, "in_order", True)
-
-    def next_data() -> Any:
-        iterator: Any = own()
-        try:
-            batch = type(iterator)._next_data(iterator)
-        finally:
-            indices = sampler.pending.popleft() if sampler and sampler.pending else None
-        with never_failing("noting a batch's examples"):
-            if sampler is None:
-                batches.add(
-                    batch, None, _first_place(batches.dataset, iterator._num_yielded, batch_size or 1)
-                )
-            else:
-                batches.add(batch, indices if is_in_order else None)
-        return batch
-
-    iterator._next_data = next_data
-    return iterator
+def _begin(initialize: Callable[..., None], iterator: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    initialize(iterator, loader, *args, **kwargs)
+    with never_failing("following a loader"):
+        batches = batches_of(loader.dataset, () if _is_stream(loader.dataset) else samplers_of(loader))
+        if batches is not None:
+            # The iterator may outlive its loader, and must not keep it, as that may keep the iterator.
+            settings = copy.copy(loader)
+            vars(settings)["_iterator"] = None
+            batches.add_loaders(loader, settings)
+            vars(iterator)[_ATTRIBUTE] = Draws(batches, settings)
 
 
-def _has_own_collator(loader: Any) -> bool:
-    collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)  # Trainer wraps it
-    return not str(getattr(collator, "__module__", "")).startswith(_COLLATORS_THAT_KEEP_ORDER)
+def _reset(reset: Callable[..., None], iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+    reset(iterator, *args, **kwargs)
+    if draws := vars(iterator).get(_ATTRIBUTE):
+        draws.begin_epoch()
 
 
-def _collate_again(get_iterator: Callable[[Any], Any], loader: Any, indices: Sequence[int]) -> list[Any]:
-    """In a worker if the loader has any, since a file that this process opened would be passed on to them."""
-    workers = min(1, loader.num_workers)
-    loader = copy.copy(loader)
-    vars(loader).update(
-        batch_sampler=[list(indices)],
-        collate_fn=functools.partial(_collate_in_parts, loader.collate_fn),
-        num_workers=workers,
-        timeout=workers * _WORKER_SECONDS,
-        persistent_workers=False,
-        in_order=True,
-        pin_memory=False,
-        generator=torch.Generator(),
-    )
-    (batches,) = get_iterator(loader)
-    return list(batches)
+def _draw(next_index: Callable[[Any], Any], iterator: Any) -> Any:
+    draws: Draws | None = vars(iterator).get(_ATTRIBUTE)
+    if draws is None or draws.batches.size is None:
+        return next_index(iterator)
+    # A sampler whose position is saved must not be drawn from ahead of time.
+    is_saved = any(hasattr(one, "state_dict") for one in (iterator._sampler_iter, iterator._index_sampler))
+    return draws.draw(lambda: next_index(iterator), may_look_ahead=not is_saved)
 
 
-def _collate_in_parts(collate: Callable[[Any], Any], examples: list[Any]) -> list[Any]:
-    """A collator may change what it is given."""
-    parts = (examples, examples[::-1], *([one] for one in examples))
-    return [collate(copy.deepcopy(part)) for part in parts]
+def _deliver(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+    draws: Draws | None = vars(iterator).get(_ATTRIBUTE)
+    if draws is None:
+        return next_batch(iterator)
+    try:
+        batch = next_batch(iterator)
+    finally:
+        indices = draws.pending.popleft() if draws.pending else None
+    with never_failing("noting a batch's examples"):
+        loader = draws.loader
+        if draws.batches.size is None:
+            place = _first_place(loader.dataset, iterator._num_yielded - 1, loader.batch_size or 1)
+            draws.batches.add(batch, None, place)
+        else:
+            draws.batches.add(batch, indices if getattr(loader, "in_order", True) else None)
+    return batch
 
 
 def _first_place(dataset: Any, earlier_batches: int, batch_size: int) -> int:

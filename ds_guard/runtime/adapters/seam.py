@@ -56,6 +56,10 @@ class Seam:
             except Exception as error:
                 log_failure(f"{type(callback).__name__}.{event}", error)
 
+    def listeners(self, event: str) -> list[Callback]:
+        """Return the callbacks that define a method, for a caller that lets their errors through."""
+        return self._listening[event]
+
     def _wrap_engine(self) -> None:
         adapter, engine, wrap = self._adapter, self._adapter.engine, self.patches.wrap
         # Plain loops, Accelerate and pipelines all come through here, once an optimizer step.

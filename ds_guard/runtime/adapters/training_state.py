@@ -60,11 +60,23 @@ class TrainingState:
         return [*masters, *(one for one in self._adapter.optimizer.updated_parameters() if one.requires_grad)]
 
     def expected_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values()) + self.bytes_to_come()
+
+    def bytes_to_come(self) -> int:
         """Most optimizers make their state in the first step, so two moments are allowed for."""
-        weights = sum(tensor.nbytes for tensor in self._weights())
         updated = self._adapter.optimizer.master_weights() or self._weights()
-        state = sum(tensor.nbytes for tensor in self.tensors().values()) - weights
-        return weights + max(state, 2 * sum(tensor.nbytes for tensor in updated))
+        state = sum(one.nbytes for one in self.tensors().values()) - sum(
+            one.nbytes for one in self._weights()
+        )
+        return max(0, 2 * sum(tensor.nbytes for tensor in updated) - state)
+
+    def is_on_host(self) -> bool:
+        """Whether the optimizer keeps its state in host memory."""
+        return any(one.is_cpu for one in self._adapter.optimizer.master_weights() or self._weights())
+
+    def trained_parameters(self) -> set[int]:
+        """Return the ids of the parameters that `tensors` covers."""
+        return {id(one) for one in self._adapter.optimizer.updated_parameters() if one.requires_grad}
 
     def small_state(self) -> SmallState:
         optimizers, scaler = list(inner_optimizers(self._engine)), self._adapter.scale.torch_scaler

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ds_guard.runtime.diagnosis.batches import Batch
+from ds_guard.runtime.data.batches import Batch
+from ds_guard.runtime.data.rereading import collate_again, has_own_collator
+from ds_guard.runtime.data.rows import row_inputs
 from ds_guard.runtime.diagnosis.likeness import distance, nearest
-from ds_guard.runtime.diagnosis.randomness import randomness_kept
-from ds_guard.runtime.diagnosis.rows import row_inputs
+from ds_guard.runtime.tensors.randomness import randomness_kept
 from ds_guard.runtime.tensors.trees import named_tensors
 
 Tensors = dict[str, Tensor]
@@ -30,13 +31,19 @@ class Collation:
     def of(cls, batch: Batch) -> Collation | None:
         """None for a stock collator, and for one that cannot take a single example."""
         source, inputs = batch.source, row_inputs([batch.tensors], {})
-        if batch.collation is None and source.collate_again and batch.indices and inputs:
+        if (
+            batch.collation is None
+            and batch.indices
+            and inputs
+            and source.can_collate_again
+            and has_own_collator(source)
+        ):
             tensor = next(iter(inputs.values()))
             with randomness_kept(tensor.device, with_host=True):
                 try:
-                    batches = source.collate_again(batch.indices)
+                    batches = collate_again(source, batch.indices)
                 except Exception:
-                    source.collate_again = None
+                    source.can_collate_again = False
                     return None
             forward, backward, *alone = (dict(named_tensors(one, enter_objects=True)) for one in batches)
             main = next(name for name, one in batch.tensors.items() if one is tensor)
@@ -70,6 +77,12 @@ class Collation:
         if self.keeps_order and axis == 0 and len(whole) == len(self.alone):
             return number
         return nearest(whole.select(axis, number), [_only(one.get(self.main), axis) for one in self.alone])
+
+    def is_certain(self, number: int, place: int, axis: int = 0) -> bool:
+        """Whether the example's values or the collator's order show its place, and not just a likeness."""
+        whole, alone = self.batch.tensors[self.main], self.alone[place].get(self.main)
+        is_in_order = self.keeps_order and axis == 0 and len(whole) == len(self.alone)
+        return is_in_order or (alone is not None and _holds(whole, alone, number, axis))
 
     def is_padding(self, number: int, place: int, position: int) -> bool:
         row, own = self.batch.tensors[self.main][number], _only(self.alone[place].get(self.main), 0)

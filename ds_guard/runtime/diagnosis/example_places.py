@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_guard.events.incident import Example
-from ds_guard.runtime.diagnosis.batches import Batch
+from ds_guard.runtime.data.batches import Batch
 from ds_guard.runtime.diagnosis.collators import Collation
 
 _TOKENS_SHOWN = 6
@@ -31,6 +31,7 @@ def identify(
         rows, count, place, collation = batch.rows, len(batch.indices), None, Collation.of(batch)
         if collation and collation.has_examples_in_columns:
             place = None if position is None else collation.place_of(position, axis=1)
+            example.is_cause &= place is None or collation.is_certain(position or 0, place, axis=1)
             example.position, tokens = number, None
         elif rows == 1 < count:
             place, example.part = _place_in_flattened(batch, None if position is None else part or 0)
@@ -38,6 +39,7 @@ def identify(
             place, example.side = number % count, "chosen" if number < count else "rejected"
         elif collation:
             place, example.part = collation.place_of(number), part
+            example.is_cause &= place is None or collation.is_certain(number, place)
             if place is not None and position is not None and collation.is_padding(number, place, position):
                 example.is_cause = False
             if place is not None and example.holds_nan and collation.is_finite_alone(place):
@@ -84,11 +86,11 @@ def _place_in_flattened(batch: Batch, part: int | None) -> tuple[int | None, int
     """A batch without padding is one row. Each of its examples may itself be a pack of several."""
     if part is None or not any(name.endswith("position_ids") for name in batch.tensors):
         return None, None
-    dataset = batch.source.dataset
+    dataset = getattr(batch.source.loader, "dataset", None)
     # Reading any other dataset again might draw random numbers.
     has_packs = "seq_lengths" in (getattr(dataset, "column_names", None) or ())
     for place, index in enumerate(batch.indices or ()):
-        parts = len(dataset[index]["seq_lengths"]) if has_packs else 1
+        parts = len(dataset[index]["seq_lengths"]) if dataset and has_packs else 1
         if part < parts:
             return place, part if parts > 1 else None
         part -= parts

@@ -19,12 +19,13 @@ from ds_guard.runtime.adapters import loaders
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
 from ds_guard.runtime.collectives import own_rank
-from ds_guard.runtime.diagnosis.batches import Batch, Batches, all_tracked
+from ds_guard.runtime.data.batches import Batch, Batches, all_tracked
+from ds_guard.runtime.data.rows import MAX_SAMPLES, Rows, main_input, row_inputs
 from ds_guard.runtime.diagnosis.example_places import identify
 from ds_guard.runtime.diagnosis.held import held_calls
 from ds_guard.runtime.diagnosis.likeness import nearest
-from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, Rows, main_input, row_inputs
 from ds_guard.runtime.failures import never_failing
+from ds_guard.runtime.reporting.recorder import Recorder
 
 _MOST_SHARED_VALUES = 2**20
 _BATCHES_AHEAD = 4
@@ -52,10 +53,12 @@ class _DrawnFor(NamedTuple):
 
 
 class ExampleFinder(Callback):
-    def __init__(self, adapter: EngineAdapter, settings: GuardConfig) -> None:
+    def __init__(self, adapter: EngineAdapter, settings: GuardConfig, recorder: Recorder) -> None:
         global _guards_open
         _guards_open += 1
         self._adapter, self._settings = adapter, settings
+        self._recorder: Recorder | None = recorder
+        """Until the first step has shown whether the loaders can be followed."""
         self._source: Batches | None = None
         self._drawn: Batch | None = None
         if loaders.is_loader(loader := getattr(adapter.engine, "training_dataloader", None)):
@@ -84,6 +87,16 @@ class ExampleFinder(Callback):
         if self._drawn is not None:
             backward.note(_DrawnFor(self._drawn))
         self._drawn = None
+
+    def before_update(self, step: Step) -> None:
+        recorder, self._recorder = self._recorder, None
+        asked = [one for one in all_tracked() if one.is_asked_for] if recorder else []
+        latest = [one.recent[-1] for one in all_tracked() if one.recent] if asked else []
+        if recorder and asked and not any(one.indices or one.first_place is not None for one in latest):
+            recorder.warn(
+                "the loader cannot be tracked, so no example is named or quarantined: it must draw indices "
+                "in order, through torch's or torchdata's iterator, and be tracked before its loop begins"
+            )
 
     def after_update(self, step: Step) -> None:
         if step.incident is None and (source := self._source) and len(source.recent) > source.is_drawn_ahead:
@@ -142,7 +155,10 @@ class ExampleFinder(Callback):
             if not (is_changed and with_nan) and (match := _by_values(row, drawn)):
                 self._name(row, *match, is_unchanged=True)
             elif drawn:
-                self._name(row, drawn, row.row if with_nan else _most_alike(row, drawn), is_unchanged=False)
+                number = row.row if with_nan else _most_alike(row, drawn)
+                self._name(row, drawn, number, is_unchanged=False)
+                if row.example and number != row.row and not row.example.holds_nan:
+                    row.example.is_cause = False  # only its likeness speaks for it
             if row.example or sum(map(Tensor.numel, row.values.values())) > _MOST_SHARED_VALUES:
                 row.values = {}
         return faulty

@@ -59,7 +59,11 @@ def _plain(value: Any) -> Any:
     if type(value).__module__ == "numpy":
         return value.tolist()
     if isinstance(value, HeldCall | ReplayFile):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: _plain(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if field.metadata.get("stored", True)
+        }
     raise ValueError(f"an input of type {type(value).__name__} could not be loaded safely")
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ds_guard.runtime.data.rows import main_input, row_inputs
 from ds_guard.runtime.diagnosis.held import HeldCall
-from ds_guard.runtime.diagnosis.rows import main_input, row_inputs
 from ds_guard.runtime.tensors.copies import map_tensors
 from ds_guard.runtime.tensors.trees import named_tensors
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.redirection import redirected_method
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
-from ds_guard.runtime.diagnosis.randomness import RandomState, capture_randomness, host_randomness_moved
 from ds_guard.runtime.tensors.copies import map_tensors
+from ds_guard.runtime.tensors.randomness import RandomState, capture_randomness, host_randomness_moved
+from ds_guard.runtime.tensors.samples import sample_rows
 from ds_guard.runtime.tensors.stats import extremes
 
 # Charged for each call's random state, so that the cap also bounds the number of calls.
@@ -24,7 +25,7 @@ _FIRST_CALLS, _THEN_EVERY = 8, 101
 
 @dataclass
 class HeldCall:
-    """One forward call, and what came back to it. Replay files store these fields."""
+    """One forward call, and what came back to it. Replay files store all but the samples."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -42,6 +43,9 @@ class HeldCall:
     """The model's mode, which the loop may have changed since."""
     method: str | None = None
     """What stood in for the model's `forward`, as Lightning's `training_step` does."""
+    output_samples: dict[str, Tensor] = field(default_factory=dict, metadata={"stored": False})
+    """Where the loss is computed outside the model: some rows of each output, for the test of divergence."""
+    gradient_samples: dict[str, Tensor] = field(default_factory=dict, metadata={"stored": False})
 
 
 @dataclass(eq=False)
@@ -84,8 +88,9 @@ def held_calls(backward: BackwardPass | None) -> tuple[list[HeldCall], str | Non
 class InputHolder(Callback):
     """Copies each call's inputs and random state, and the gradient that its outputs get."""
 
-    def __init__(self, adapter: EngineAdapter, max_bytes: int) -> None:
+    def __init__(self, adapter: EngineAdapter, max_bytes: int, takes_samples: bool) -> None:
         self._adapter = adapter
+        self._takes_samples = takes_samples
         self._max_bytes = max_bytes
         self._holdings: weakref.WeakSet[_Holding] = weakref.WeakSet()
         self._running: _Holding | None = None
@@ -143,12 +148,22 @@ class InputHolder(Callback):
                 self._draws_on_host = host_randomness_moved(holding.call.randomness)
             paths = call.outputs if loss_path is None else [loss_path]
             holding.call.output_ranges = {path: extremes(call.outputs[path]) for path in paths}
+            for path, output in call.outputs.items() if self._takes_samples and loss_path is None else ():
+                if (sample := sample_rows(output, len(call.outputs))) is not None and _size(
+                    sample
+                ) <= self._room():
+                    holding.call.output_samples[path] = sample
 
         def note_gradient(backward: BackwardPass, path: str, gradient: Tensor) -> None:
             held = _reached(backward, holding).call
             # Once the model's own loss has its gradient, that of the logits follows from it.
             if held is None or (gradient.ndim and loss_path in held.gradients):
                 return
+            if (
+                path in held.output_samples
+                and (sample := sample_rows(gradient, len(held.output_ranges))) is not None
+            ):
+                held.gradient_samples[path] = sample
             if gradient.ndim == 0 or _size(gradient) <= self._room():
                 # A copy, because a CUDA graph or a fused loss writes into the same memory again.
                 held.gradients[path] = gradient.detach().clone()
@@ -183,6 +198,7 @@ def _reached(backward: BackwardPass, holding: _Holding) -> _Reached:
             "micro_batch": backward.micro_batch,
             "gradients": {},
             "oversized_gradients": {},
+            "gradient_samples": {},
         }
         backward.note(reached := _Reached(holding, holding.call and replace(holding.call, **fresh)))
     return reached

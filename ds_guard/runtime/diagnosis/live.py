@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
@@ -15,22 +15,23 @@ from torch.nn import Module
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.adapters import autograd, modules, replaying
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.diagnosis import halving
 from ds_guard.runtime.diagnosis.files import ReplayFile, fingerprint, save_replay
 from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.lockstep import Lockstep, RanksPartedError
-from ds_guard.runtime.diagnosis.randomness import randomness_kept, without_host_randomness
 from ds_guard.runtime.diagnosis.rerun import Finding, Rerun
 from ds_guard.runtime.diagnosis.tracer import Culprit
 from ds_guard.runtime.diagnosis.undo.python_state import PythonState, why_code_cannot_be_watched
 from ds_guard.runtime.diagnosis.undo.tensor_state import TensorState
 from ds_guard.runtime.diagnosis.undo.values import Budget, IrreversibleError
-from ds_guard.runtime.recovery.buffers import BufferKeeper
-from ds_guard.runtime.supervision.plan import current_plan
+from ds_guard.runtime.observation.buffers import BufferKeeper
+from ds_guard.runtime.tensors.randomness import randomness_kept, without_host_randomness
 from ds_guard.runtime.tensors.stats import SMALL_TENSOR_BYTES, is_finite
 
+T = TypeVar("T")
 _TOO_LITTLE_MEMORY = "too little memory for a replay"
 _RANKS_PARTED = "the ranks made different collective calls in the replay, so it was stopped"
 
@@ -46,7 +47,9 @@ class LiveReplay(Callback):
         self._fingerprints: dict[str, str] = {}
         self._healthy_calls: list[HeldCall] = []
         # It costs memory, so only a run that acts on the difference keeps one.
-        self.keeps_healthy_batch = settings.quarantine or current_plan() is not None
+        self.keeps_healthy_batch = (
+            settings.quarantine or settings.on_divergence == "rollback" or current_plan() is not None
+        )
 
     @property
     def standing_refusal(self) -> str | None:
@@ -104,27 +107,47 @@ class LiveReplay(Callback):
         self._fingerprints = fingerprints
         return finding
 
-    def diagnose(self, backward: BackwardPass | None, mended: Collection[str], will_save: bool) -> Finding:
-        """This rank's own finding. All ranks must call it. `mended` gradients are not looked into."""
-        return self._replay(*held_calls(backward), has_bad_loss(backward), mended, will_save)
+    def diagnose(self, backward: BackwardPass | None, fixed: Collection[str], will_save: bool) -> Finding:
+        """This rank's own finding. All ranks must call it. `fixed` gradients are not looked into."""
+        return self._replay(*held_calls(backward), has_bad_loss(backward), fixed, will_save)
 
     def _replay(
         self,
         calls: list[HeldCall],
         failure: str | None,
         loss_was_bad: bool,
-        mended: Collection[str],
+        fixed: Collection[str],
         will_save: bool,
     ) -> Finding:
+        rerun = Rerun(self._model, self._adapter.device, fixed)
+
+        def run(calls: list[HeldCall]) -> Finding:
+            rerun.clear_carried_state()
+            return rerun.run(calls, loss_was_bad)
+
+        self._fingerprints = {}
+        finding, failure = self._run_together(calls, run, failure, will_save, is_whole_pass=True)
+        return finding or rerun.finding_so_far(loss_was_bad, failure or _RANKS_PARTED)
+
+    def without_trace(self, calls: list[HeldCall], run_forward: Callable[[list[HeldCall]], T]) -> T | None:
+        """Run forward calls, and undo all that they did. All ranks must call it. None where it failed."""
+        return self._run_together(calls, run_forward, None, will_save=False, is_whole_pass=False)[0]
+
+    def _run_together(
+        self,
+        calls: list[HeldCall],
+        run: Callable[[list[HeldCall]], T],
+        failure: str | None,
+        will_save: bool,
+        is_whole_pass: bool,
+    ) -> tuple[T | None, str | None]:
+        """Return the result, and why this rank or another had to give up."""
         ranks, lockstep = self._adapter.ranks, Lockstep(self._adapter.ranks)
-        failure = failure or self._passing_refusal()
-        rerun = Rerun(self._model, self._adapter.device, mended)
-        finding, self._fingerprints = None, {}
+        failure, result = failure or self._passing_refusal(), None
         try:
             if failure is None:
                 with self._leaving_no_trace(calls, lockstep, will_save) as calls:
-                    rerun.clear_carried_state()
-                    finding = contextvars.copy_context().run(rerun.run, calls, loss_was_bad)
+                    result = contextvars.copy_context().run(run, calls)
         except RanksPartedError:
             pass
         except IrreversibleError as error:
@@ -134,12 +157,12 @@ class LiveReplay(Callback):
         except Exception as error:
             failure = f"the replay failed ({type(error).__name__}: {str(error)[:200]})"
         lockstep.leave()
-        outcomes = ranks.gather_numbers([finding is None, failure is not None])
-        if any(was_cut_short for was_cut_short, _ in outcomes.values()):
+        outcomes = ranks.gather_numbers([result is None, failure is not None])
+        if not is_whole_pass or any(was_cut_short for was_cut_short, _ in outcomes.values()):
             replaying.forget_interrupted_pass(self._adapter.engine)
         failed = [rank for rank, (_, has_failed) in outcomes.items() if has_failed][:1]
         shared = [f"{text} (rank {failed[0]})" for text in ranks.share_from(failed, failure)]
-        return finding or rerun.finding_so_far(loss_was_bad, failure or next(iter(shared), _RANKS_PARTED))
+        return result, failure or next(iter(shared), None)
 
     def _passing_refusal(self) -> str | None:
         if not modules.can_run_uncompiled():

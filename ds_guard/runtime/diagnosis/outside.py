@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ds_guard.events.incident import Phase
 from ds_guard.runtime.callbacks import BackwardPass, Callback
-from ds_guard.runtime.diagnosis.rows import BatchLayout
+from ds_guard.runtime.data.rows import BatchLayout
 from ds_guard.runtime.diagnosis.tracer import Culprit, damage_of
 
 _MOST_WAITING = 16

@@ -24,8 +24,8 @@ from ds_guard.runtime.adapters.modules import AfterCall, uncompiled_modules, wat
 from ds_guard.runtime.adapters.passes import PassTracker
 from ds_guard.runtime.adapters.patching import Patches, do_nothing
 from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
+from ds_guard.runtime.data.rows import MAX_SAMPLES, BatchLayout
 from ds_guard.runtime.diagnosis.kept_tensors import kept_tensors
-from ds_guard.runtime.diagnosis.rows import MAX_SAMPLES, BatchLayout
 from ds_guard.runtime.diagnosis.tracer import Culprit, name_inputs
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.rate_limit import RateLimit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.adapters.redirection import redirecting
 from ds_guard.runtime.diagnosis.held import HeldCall, copy_input
 from ds_guard.runtime.diagnosis.kept_tensors import kept_tensors
-from ds_guard.runtime.diagnosis.randomness import restore_randomness
 from ds_guard.runtime.diagnosis.tracer import Culprit, Damage, Tracer, damage_of, first_of
 from ds_guard.runtime.tensors.copies import map_tensors
+from ds_guard.runtime.tensors.randomness import restore_randomness
 from ds_guard.runtime.tensors.stats import TensorStats, extremes, is_finite, storage_of, tensor_stats
 from ds_guard.runtime.tensors.trees import graph_outputs, own_loss_path
 
@@ -65,10 +65,10 @@ class Finding:
 
 
 class Rerun:
-    """One replay. The gradients of `mended` parameters are passed over, as they reach no update."""
+    """One replay. The gradients of `fixed` parameters are passed over, as they reach no update."""
 
-    def __init__(self, model: Module, device: torch.device, mended: Collection[str] = ()) -> None:
-        self._mended = mended
+    def __init__(self, model: Module, device: torch.device, fixed: Collection[str] = ()) -> None:
+        self._fixed = fixed
         self._why_no_backward: Reason | None = None
         self._model = model
         self._device = device
@@ -109,17 +109,7 @@ class Rerun:
 
     def _run_call(self, call: HeldCall) -> None:
         first_node = autograd.next_node_number()
-        args, kwargs = map_tensors(self._fresh_input, (call.args, call.kwargs))
-        self.tracer.take_inputs(args, kwargs)
-        if call.training not in (None, self._model.training):
-            self._model.train(bool(call.training))
-        restore_randomness(call.randomness, self._device)
-        # A cached cast of a weight would belong to the graph of the real pass.
-        autocast = torch.autocast(
-            self._device.type, call.autocast, call.autocast is not None, cache_enabled=False
-        )
-        with redirecting(self._model, call.method), self.tracer, autocast:
-            outputs = graph_outputs(self._run_forward(args, kwargs))
+        outputs = call_again(self._model, call, self._device, self.tracer)
         used = {
             path: outputs[path] for path in (*call.gradients, *call.oversized_gradients) if path in outputs
         }
@@ -130,7 +120,7 @@ class Rerun:
         if not used:
             call, used = self._without_gradients(call, outputs)
         roots, gradients = [], []
-        for path, output in _outermost(used).items():
+        for path, output in outermost(used).items():
             self._outputs_differ |= _differs(call.output_ranges.get(path), output)
             self._in_outputs.append(self.tracer.blame(output))
             if path in call.gradients:
@@ -153,15 +143,6 @@ class Rerun:
             self._why_no_backward = _NO_GRADIENT
             return call, outputs
         return replace(call, gradients={path: torch.ones(())}), {path: outputs[path]}
-
-    def _run_forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # The search for the model's source line stops at this function's name.
-        return self._model(*args, **kwargs)
-
-    @staticmethod
-    def _fresh_input(tensor: Tensor) -> Tensor:
-        # Not a leaf, so that a model may write into it as it could into the original.
-        return copy_input(tensor).clone()
 
     def _returning_gradient(self, held: Tensor, output: Tensor) -> Tensor:
         return self._blaming_the_loss(held.to(output.device, output.dtype, copy=True))
@@ -201,7 +182,7 @@ class Rerun:
                 if (
                     gradient is None
                     or name in self._bad_gradients
-                    or name in self._mended
+                    or name in self._fixed
                     or is_finite(gradient)
                 ):
                     return
@@ -233,6 +214,29 @@ class Rerun:
         return Finding(culprit, reason, self._bad_gradients)
 
 
+def call_again(
+    model: Module, call: HeldCall, device: torch.device, tracer: Tracer | None = None
+) -> dict[str, Tensor]:
+    """Run a held forward call as it first ran. Returns the outputs that take a gradient."""
+    with torch.enable_grad():
+        # No leaves, so that a model may write into them as it could into the originals.
+        args, kwargs = map_tensors(lambda tensor: copy_input(tensor).clone(), (call.args, call.kwargs))
+        if tracer:
+            tracer.take_inputs(args, kwargs)
+        if call.training not in (None, model.training):
+            model.train(bool(call.training))
+        restore_randomness(call.randomness, device)
+        # A cached cast of a weight would belong to the graph of the real pass.
+        autocast = torch.autocast(device.type, call.autocast, call.autocast is not None, cache_enabled=False)
+        with redirecting(model, call.method), tracer or nullcontext(), autocast:
+            return graph_outputs(_run_forward(model, args, kwargs))
+
+
+def _run_forward(model: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # The search for the model's source line stops at this function's name.
+    return model(*args, **kwargs)
+
+
 def _drop_gradient(parameter: Tensor) -> None:
     parameter.grad = None
 
@@ -246,7 +250,7 @@ def _differs(original: tuple[Tensor, Tensor] | None, output: Tensor) -> bool:
     return not torch.allclose(before, now, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def _outermost(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def outermost(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Leave out outputs that others were computed from, since their held gradient is counted there."""
     nodes = autograd.nodes_behind(outputs.values()) if len(outputs) > 1 else ()
     inner = {earlier for node in nodes for earlier, _ in node.next_functions}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ds_guard.events.incident import Incident, NonFinite, TensorReport
+from ds_guard.events.incident import Findings, NonFinite, TensorReport
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import full_size
 from ds_guard.runtime.collectives import own_rank
@@ -63,9 +63,9 @@ def worst_value(tensors: Sequence[TensorReport]) -> NonFinite | None:
     return NonFinite.INF if any(tensor.inf for tensor in tensors) else None
 
 
-def take_tensors(incident: Incident, reports: Sequence[RankFaultReport]) -> None:
-    incident.tensors = _worst_first([tensor for report in reports for tensor in report.tensors])
-    incident.tensor_count = sum(report.tensor_count for report in reports)
+def take_tensors(findings: Findings, reports: Sequence[RankFaultReport]) -> None:
+    findings.tensors = _worst_first([tensor for report in reports for tensor in report.tensors])
+    findings.tensor_count = sum(report.tensor_count for report in reports)
 
 
 def named_reduced(adapter: EngineAdapter) -> list[tuple[str, Tensor, Tensor]]:
@@ -82,7 +82,7 @@ def named_reduced(adapter: EngineAdapter) -> list[tuple[str, Tensor, Tensor]]:
 
 
 def count_in_reduced(
-    incident: Incident, adapter: EngineAdapter, wanted: list[tuple[str, int]], scale: float
+    findings: Findings, adapter: EngineAdapter, wanted: list[tuple[str, int]], scale: float
 ) -> None:
     """Each rank counts in its own slice, so all must call it. A name is listed under the first rank given."""
     blamed = dict(wanted[::-1])
@@ -110,4 +110,4 @@ def count_in_reduced(
         )
         for name, (nan, inf, _, _), (_, _, top, size) in zip(names, totals, largest, strict=True)
     ]
-    incident.tensors, incident.counts_from = _worst_first(reports), "reduced gradient"
+    findings.tensors, findings.counts_from = _worst_first(reports), "reduced gradient"

@@ -27,8 +27,8 @@ from ds_guard.runtime.adapters import autograd
 from ds_guard.runtime.adapters.modules import AfterCall, watch_calls
 from ds_guard.runtime.adapters.optimizers import full_shape
 from ds_guard.runtime.adapters.patching import Patches
+from ds_guard.runtime.data.rows import BatchLayout
 from ds_guard.runtime.diagnosis.places import Place, Places
-from ds_guard.runtime.diagnosis.rows import BatchLayout
 from ds_guard.runtime.tensors.stats import extremes, storage_of, stored_values
 from ds_guard.runtime.tensors.trees import named_tensors, tensors_in
 
@@ -74,6 +74,8 @@ class Culprit:
     """A -inf that was written, not computed: a mask."""
     is_by_product: bool = False
     """Made beside a finite result, or written as a constant: padding, as in efficient attention."""
+    is_written: bool = False
+    """The value was a constant or a copy, and no arithmetic overflowed."""
     from_peer: bool = False
     entered_a_module: bool = False
     stored: str | None = None
@@ -240,6 +242,7 @@ class Tracer(autograd.TorchDispatchMode):
             elif all(self._taints.get(storage_of(tensor)) is not culprit for tensor, _ in damaged):
                 is_beside_result = bad_outputs[0][0] is not outputs[0]
                 culprit.is_by_product = is_beside_result or (math.inf in constants and damage is Damage.INF)
+                culprit.is_written |= not all(map(math.isfinite, constants))
             self._taints[storage_of(output)] = culprit
         return result
 
@@ -308,6 +311,7 @@ class Tracer(autograd.TorchDispatchMode):
         culprit = Culprit(
             next(self._order), place.phase, place.module, damage.non_finite, detail, place.source
         )
+        culprit.is_written = True
         if stored := self._stored_name(tensor):
             culprit.stored, culprit.detail = stored, f"{stored} holds {_word(damage)}"
             culprit.deliberate = damage is Damage.NEGATIVE_INF and _looks_like_mask("", tensor)

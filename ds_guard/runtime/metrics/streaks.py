@@ -13,7 +13,7 @@ from ds_guard.config.guard_config import GuardConfig
 from ds_guard.errors import NonFiniteError
 from ds_guard.events.incident import Incident
 from ds_guard.runtime.collectives import group_members, group_size, own_rank
-from ds_guard.runtime.metrics.values import describe_metrics, read_metrics
+from ds_guard.runtime.reporting.metric_values import describe_metrics, read_metrics
 from ds_guard.runtime.reporting.recorder import MAX_LISTED_RANKS, Recorder
 from ds_guard.runtime.reporting.wording import name_ranks
 

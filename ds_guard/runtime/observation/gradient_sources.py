@@ -14,7 +14,7 @@ from ds_guard.runtime.adapters.optimizers import full_size
 from ds_guard.runtime.adapters.passes import PassTracker
 from ds_guard.runtime.callbacks import BackwardPass, ForwardCall
 from ds_guard.runtime.observation.gradients import GradientWatch
-from ds_guard.runtime.tensors.kernels import FusedKernel
+from ds_guard.runtime.observation.kernels import FusedKernel
 
 
 def watch_gradients(adapter: EngineAdapter, passes: PassTracker, kernel: FusedKernel) -> GradientWatch:

@@ -17,8 +17,8 @@ from ds_guard.runtime.adapters.passes import PassTracker
 from ds_guard.runtime.callbacks import BackwardPass, Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import log_failure
+from ds_guard.runtime.observation.kernels import FusedKernel
 from ds_guard.runtime.status import HostCopy
-from ds_guard.runtime.tensors.kernels import FusedKernel
 from ds_guard.runtime.tensors.stats import TensorStats, tensor_stats
 
 
@@ -50,7 +50,7 @@ class StepGradients:
     def __init__(self, buckets: Sequence[_Bucket] = (), magnitudes: HostCopy | None = None) -> None:
         self._buckets = buckets
         self._magnitudes = magnitudes
-        self.mended: set[int] = set()
+        self.fixed: set[int] = set()
         """Those whose fault is known not to reach the update."""
 
     def _by_bucket(self) -> Iterator[tuple[_Bucket, list[float]]]:
@@ -80,8 +80,8 @@ class StepGradients:
         return faults
 
     @property
-    def unmended_faults(self) -> dict[int, Fault]:
-        return {index: fault for index, fault in self.faults.items() if index not in self.mended}
+    def unfixed_faults(self) -> dict[int, Fault]:
+        return {index: fault for index, fault in self.faults.items() if index not in self.fixed}
 
 
 class GradientWatch(Callback):

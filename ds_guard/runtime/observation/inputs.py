@@ -12,11 +12,11 @@ from torch.nn import Module
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.runtime.callbacks import BackwardPass, Callback, ForwardCall, Step
-from ds_guard.runtime.diagnosis.rows import Rows
+from ds_guard.runtime.data.rows import Rows
+from ds_guard.runtime.observation.kernels import FusedKernel
+from ds_guard.runtime.observation.sanitizing import blank_bad_tokens, log_poisoned, token_dimension
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.tensors.copies import map_tensors
-from ds_guard.runtime.tensors.kernels import FusedKernel
-from ds_guard.runtime.tensors.sanitizing import blank_bad_tokens, log_poisoned, token_dimension
 from ds_guard.runtime.tensors.stats import TensorStats, device_counts, is_finite
 from ds_guard.runtime.tensors.trees import named_tensors
 

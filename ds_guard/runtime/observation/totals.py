@@ -12,7 +12,7 @@ from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.modules import has_backward_hooks
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.failures import never_failing
-from ds_guard.runtime.tensors.kernels import FusedKernel
+from ds_guard.runtime.observation.kernels import FusedKernel
 
 
 class LossReader(Callback):
@@ -48,8 +48,10 @@ class ReducedGradientReader(Callback):
             step.reading.reduced_norm = self._kernel.norm(tensors) if tensors else 0.0
             step.reading.knows_overflow_scan = float(adapter.overflow_scan.is_known())
 
-    def check_exactly(self, step: Step) -> None:
-        """Look at the values, and at which local faults they still hold. All ranks must call it."""
+    def examine(self, step: Step) -> None:
+        """After a non-finite reading, look at the values, and at which local faults they still hold."""
+        if not step.status.needs_exact_check:
+            return
         optimizer, gradients = self._adapter.optimizer, step.gradients
         is_bad = bool(gradients.faults)
         with never_failing("reading the reduced gradient"), torch.no_grad():
@@ -59,12 +61,12 @@ class ReducedGradientReader(Callback):
                 pairs = optimizer.named_reduced()
                 flags = self._non_finite([gradient for _, gradient in pairs])
                 bad = {id(parameter) for (parameter, _), flag in zip(pairs, flags, strict=True) if flag}
-                gradients.mended = {
+                gradients.fixed = {
                     index for index in gradients.faults if id(self._parameters[index]) not in bad
                 }
                 is_bad = bool(bad)
         answers = self._adapter.ranks.gather_numbers(
-            [is_bad, bool(gradients.unmended_faults), self._is_hooked()]
+            [is_bad, bool(gradients.unfixed_faults), self._is_hooked()]
         )
         reduced, local, hooked = (
             [rank for rank, flags in answers.items() if flags[place]] for place in range(3)

@@ -1,1 +1,1 @@
-"""Puts back what a bad step changed."""
+"""Divergence, rollback and quarantine: what is done about trouble that lasts."""

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 # torch rounds pinned memory up to a power of two, so large tensors are kept in pieces of one.
 _PIECE_BYTES = 2**26
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class HostCopies:
@@ -66,15 +63,3 @@ def _pieces(tensor: Tensor) -> list[Tensor]:
     if values.nbytes <= _PIECE_BYTES or not values.is_contiguous():
         return [values]
     return list(values.view(-1).split(_PIECE_BYTES // values.itemsize))
-
-
-def free_host_bytes() -> int:
-    """Within the limit of a container or a Slurm job, where there is one."""
-    rooms = [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError):
-        own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-        for group in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                rooms.append(int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return min(rooms)

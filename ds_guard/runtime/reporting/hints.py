@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ds_guard.events.incident import Incident, NoOrigin
+from ds_guard.events.incident import Findings, NoOrigin
+from ds_guard.runtime.policy import StepVerdict
 from ds_guard.runtime.reporting.wording import NEVER_WRITTEN
-
-AFTER_DIVERGENCE = "go back with a lower learning rate, a longer warm-up or tighter clipping"
 
 
 @dataclass(frozen=True)
@@ -21,25 +20,28 @@ class Precision:
     dynamic: bool
 
 
-def hint_for(incident: Incident, precision: Precision) -> str:
+def hint_for(incident: Findings, verdict: StepVerdict, precision: Precision | None) -> str:
     """Return what to try. Under fp16 it first says whether a lower loss scale could help."""
-    if incident.kind == "divergence":
-        return _divergence_hint(incident)
+    if incident.kind == "divergence" or precision is None:
+        return _divergence_hint(verdict)
+    if incident.kind == "buffer":
+        return "check this batch; if it repeats, keep that buffer in fp32 or clamp what goes into it"
     if incident.kind == "overflow" and precision.scaled:
         return "a lower loss scale can help, and DeepSpeed is backing off; nothing to do unless it persists"
     advice = _to_try(incident, precision)
     return f"{_about_scale(incident, precision)}; {advice}" if precision.fp16 else advice
 
 
-def _divergence_hint(incident: Incident) -> str:
-    if incident.rolled_back_to is not None:
+def _divergence_hint(verdict: StepVerdict) -> str:
+    if verdict.rolled_back_to is not None:
         return "the data and the schedule move on; if this repeats, lower the learning rate"
-    return AFTER_DIVERGENCE + (
-        '; on_divergence="rollback" goes back by itself' if incident.action == "applied" else ""
-    )
+    advice = "go back with a lower learning rate, a longer warm-up or tighter clipping"
+    if verdict.is_untested:
+        return f"if the data have not become harder, {advice}"
+    return advice if verdict.stop else f'{advice}; on_divergence="rollback" goes back by itself'
 
 
-def _about_scale(incident: Incident, precision: Precision) -> str:
+def _about_scale(incident: Findings, precision: Precision) -> str:
     causes = {
         "spike": "the values were finite",
         "input": "the inputs arrived non-finite",
@@ -59,7 +61,7 @@ def _about_scale(incident: Incident, precision: Precision) -> str:
     return 'the loss was finite, so a lower loss scale could help; "loss_scale": 0 finds one by itself'
 
 
-def _to_try(incident: Incident, precision: Precision) -> str:
+def _to_try(incident: Findings, precision: Precision) -> str:
     if incident.kind == "spike":
         return "check this batch"
     if incident.kind == "input":

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.models import ProgressEvent
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.attempt.plan import learning_rate_factor
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.memory import memory_use
 from ds_guard.runtime.reporting.recorder import Recorder
-from ds_guard.runtime.supervision.plan import learning_rate_factor
 
 _MAX_LAYERS = 128
 _NUMBERED_LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")

@@ -15,16 +15,16 @@ from typing import Any, Literal
 
 from ds_guard._version import __version__
 from ds_guard.events.incident import Incident
-from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent
+from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent, Topic
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
+from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.callbacks import Callback, Step
 from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.failures import never_failing
-from ds_guard.runtime.metrics import values
+from ds_guard.runtime.reporting import metric_values
 from ds_guard.runtime.reporting.rate_limit import RateLimit
 from ds_guard.runtime.reporting.wording import brief_report, full_report
-from ds_guard.runtime.supervision.plan import current_plan
 
 MAX_LISTED_RANKS = 64
 logger = logging.getLogger("ds_guard")
@@ -64,7 +64,7 @@ class Recorder(Callback):
     def make_current(self) -> None:
         global _current
         _current = self
-        values.record_stop = functools.partial(self.stop, "nonfinite")
+        metric_values.record_stop = functools.partial(self.stop, "nonfinite")
         atexit.unregister(_record_uncaught_error)
         atexit.register(_record_uncaught_error)
 
@@ -110,7 +110,7 @@ class Recorder(Callback):
 
     def notice(
         self,
-        topic: Literal["range", "metric", "left-out", "recovered"],
+        topic: Topic,
         message: str,
         ranks: Sequence[int] = (),
         consecutive: int = 0,
@@ -128,6 +128,11 @@ class Recorder(Callback):
             self.write(event, from_any_rank=True)
             if self._rate_limits[topic].take(self.step if clock is None else clock):
                 logger.warning("ds_guard: %s%s", f"step {self.step}: " if self.step else "", message)
+
+    def leaders_notice(self, topic: Topic, message: str) -> None:
+        """Give a notice that all ranks have come to, once."""
+        if self._leads:
+            self.notice(topic, message)
 
     def stop(
         self,

@@ -14,11 +14,11 @@ from ds_guard.checkpoints.records import read_record
 from ds_guard.checkpoints.verdicts import looks_good
 from ds_guard.events.models import current_attempt
 from ds_guard.events.writer import resolve_run_dir
+from ds_guard.runtime.attempt import last_error
+from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.collectives import RankGroup, own_rank
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.saves.traits import folder_trait
-from ds_guard.runtime.supervision import last_error
-from ds_guard.runtime.supervision.plan import current_plan
 
 Describe = Callable[[], dict[str, str]]
 """Gives a training's traits."""
@@ -50,6 +50,8 @@ class Identity:
         if self._leads:
             self.lineage.launch = f"{current_attempt()}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             self.lineage.supervisor = repr(plan.supervisor)
+            if plan.slurm_job:
+                self.lineage.slurm_job = plan.slurm_job, os.environ.get("SLURM_RESTART_COUNT", "0")
             # Where the rest cannot be told, trainings are known by their order.
             self.lineage.traits = {"model": "", "arguments": last_error.own_arguments(plan.run)}
             with never_failing("describing the training"):
@@ -87,11 +89,8 @@ class Identity:
         match = recognise(starting, earlier, directory)
         if match and match.is_same:
             self.lineage = known = match.lineage
-            known.traits, known.launch, known.supervisor = (
-                starting.traits,
-                starting.launch,
-                starting.supervisor,
-            )
+            known.traits, known.launch = starting.traits, starting.launch
+            known.supervisor, known.slurm_job = starting.supervisor, starting.slurm_job
             known.has_ended, self._is_known = False, True
         else:
             self.lineages.add(starting)
@@ -99,6 +98,10 @@ class Identity:
     def store(self) -> None:
         if self._leads and self.is_settled:
             self.lineages.write(self.lineage)
+
+    def note_in_trainer(self, is_inside: bool) -> None:
+        self.lineage.is_in_trainer = is_inside
+        self.store()
 
     def end(self) -> None:
         self.lineage.has_ended = True

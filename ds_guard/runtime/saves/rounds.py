@@ -20,10 +20,15 @@ class Saver:
 
     loads: bool = False
     """Whether the script has asked for a checkpoint of it."""
+    has_saved: bool = False
     partners: int | None = None
-    """How many others saved in its last round. None before the first."""
+    """How many others saved in its last round. None before the first, and when a new companion has come."""
     stepped_at: int = 0
     companions: weakref.WeakSet[Saver] = field(default_factory=weakref.WeakSet)
+
+    @property
+    def resumed_companions(self) -> int:
+        return sum(other.loads and other.has_saved for other in self.companions)
 
 
 @dataclass
@@ -45,7 +50,8 @@ class Rounds:
     def note_step(self, saver: Saver) -> None:
         self._savers.add(saver)
         for other in self._savers:
-            if other.stepped_at > saver.stepped_at > 0:
+            if other.stepped_at > saver.stepped_at > 0 and other not in saver.companions:
+                saver.partners, other.partners = saver.partners or None, other.partners or None
                 saver.companions.add(other)
                 other.companions.add(saver)
         saver.stepped_at = next(self._clock)
@@ -58,6 +64,7 @@ class Rounds:
         """
         save = _Save(saver, self.expected_partners(saver), correct)
         self._saves.append(save)
+        saver.has_saved = True
         return self._round, save.partners
 
     def expected_partners(self, saver: Saver) -> int:

@@ -18,13 +18,13 @@ from ds_guard.checkpoints.signs import UPDATES_KEY
 from ds_guard.events.models import CheckpointEvent, current_attempt
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.moments import count_updates
+from ds_guard.runtime.attempt.plan import may_be_restarted
 from ds_guard.runtime.callbacks import Callback, CheckpointCall, Step
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.saves.refusal import SaveCheck, tag_of
 from ds_guard.runtime.saves.training import TrainingOfEngine
-from ds_guard.runtime.supervision.plan import may_be_restarted
 
 STATE_VERSION = 1
 logger = logging.getLogger("ds_guard")
@@ -51,9 +51,7 @@ class CheckpointState(Callback):
         self._saved_to: set[Path] = set()
 
     def after_update(self, step: Step) -> None:
-        training = self._training()
-        training.has_diverged = self._policy.divergence.verdict is not None
-        training.note_step(self._recorder, step.number)
+        self._training().note_step(self._recorder, step.number)
 
     @contextmanager
     def around_save(self, call: CheckpointCall) -> Iterator[None]:
@@ -69,7 +67,6 @@ class CheckpointState(Callback):
         own = {GUARD_STATE_KEY: {"version": STATE_VERSION, **state}}
         call.arguments["client_state"] = {**(call.arguments.get("client_state") or {}), **own}
         tag, training = tag_of(call, engine), self._training()
-        training.has_diverged = self._policy.divergence.verdict is not None
         with training.saving(folder := Path(str(directory), tag), engine.global_steps) as save:
             save.is_checked, save.ends_in_background = (
                 self._check.has_passed,
@@ -106,9 +103,9 @@ class CheckpointState(Callback):
                 self._recorder.warn(
                     f"{checkpoint.path} was saved after the run had diverged, as its {DIVERGED_FILE} says"
                 )
+        self._recorder.step = engine.global_steps
         if not call.arguments.get("load_module_only"):
             self._restore(state)
-        self._recorder.step = engine.global_steps
         self._write_event("loaded", directory, tag)
 
     def _restore(self, state: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +20,14 @@ from ds_guard.checkpoints.records import (
     write_record,
 )
 from ds_guard.checkpoints.samples import fingerprint, sample_files
-from ds_guard.checkpoints.set_aside import keep
+from ds_guard.checkpoints.set_aside import keep, link_into
 from ds_guard.escaping import printable
 from ds_guard.events.models import ResumeEvent
+from ds_guard.events.writer import resolve_run_dir
 from ds_guard.files import replace_file
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.attempt.last_error import forget_errors_of
+from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.collectives import RankGroup, own_rank
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.recorder import Recorder
@@ -31,8 +35,6 @@ from ds_guard.runtime.saves.identity import Describe, Identity
 from ds_guard.runtime.saves.overwrite import OverwriteNotes
 from ds_guard.runtime.saves.rounds import Rounds, Saver
 from ds_guard.runtime.saves.traits import engine_traits
-from ds_guard.runtime.supervision.last_error import forget_errors_of
-from ds_guard.runtime.supervision.plan import current_plan
 
 logger = logging.getLogger("ds_guard")
 
@@ -81,6 +83,8 @@ class Training:
         self._saved: set[Path] = set()
         self._loaded: Checkpoint | None = None
         self._first_step = 0
+        self._linked: tuple[Path | None, int] = None, 0
+        """The links to a further checkpoint that the script's own rotation may delete, and its step."""
 
     @contextlib.contextmanager
     def driving(self) -> Iterator[None]:
@@ -106,7 +110,7 @@ class Training:
         identity, record = self.identity, read_record(checkpoint)
         self._loaded, self._first_step = checkpoint, step
         if identity.lineages.owner_of(checkpoint) is identity.lineage:
-            self._saver.partners = record.partners if record else None
+            self._saver.partners, self._saver.has_saved = record.partners if record else None, True
         else:
             identity.lineage.continued_from = sources_through(checkpoint)
             identity.store()
@@ -126,11 +130,17 @@ class Training:
         with never_failing("telling the supervisor where training begins"):
             is_own = loaded is not None and identity.lineages.owner_of(loaded) is identity.lineage
             unused, differences = (None, []) if is_own else identity.find_unused(step)
+            if unused and self._saver.loads and identity.lineages.partners_of(unused)[0]:
+                unused = None  # the script has asked for it, and was told why it cannot have it
             event = ResumeEvent(
                 step=step, lineage=identity.lineage.id, is_own=is_own, differences=differences
             )
             event.checkpoint = str(loaded.path) if loaded else None
             event.unused, event.unused_step = (str(unused.path), unused.step) if unused else (None, None)
+            event.is_rotated_by_guard = "data" in identity.lineage.traits
+            if unused and self._writes and not event.is_rotated_by_guard and (run_dir := resolve_run_dir()):
+                self._linked = link_into(run_dir / "kept", unused.path), unused.step or 0
+                event.linked_as = str(self._linked[0]) if self._linked[0] else None
             recorder.write(event)
             if plan := current_plan():
                 forget_errors_of(plan, (identity.passed_over or identity.lineage).id)
@@ -201,9 +211,12 @@ class Training:
             is_suspect=self.has_diverged,
             round=round_,
             partners=partners,
+            companions=self._saver.resumed_companions,
         )
         (folder / DIVERGED_FILE).unlink(missing_ok=True)
         write_record(folder, record)
+        if self._linked[0] and step >= self._linked[1]:
+            shutil.rmtree(self._linked[0], ignore_errors=True)
         if lineage.pending.pop(folder, None):
             self.identity.store()
 

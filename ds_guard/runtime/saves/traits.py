@@ -40,12 +40,15 @@ def engine_traits(engine: Any) -> dict[str, str]:
 
 
 def model_traits(model: Module) -> dict[str, str]:
-    """Return the model's shape, its first weights, and the lines of the script that led here."""
+    """Return the model's shape, rates and first weights, and the lines of the script that led here."""
     parameters = dict(model.named_parameters())
     trained = [local_part(one) for one in parameters.values() if one.requires_grad]
     calls = traceback.extract_stack()
     return {
         "model": digest([(name, tuple(full_shape(one))) for name, one in parameters.items()]),
+        "layers": digest(
+            [[one for one in vars(layer).values() if type(one) is float] for layer in model.modules()]
+        ),
         "weights": digest(outline(trained)),
         "caller": digest([(one.name, one.lineno) for one in calls if not _LIBRARY.search(one.filename)]),
     }

@@ -7,13 +7,13 @@ from typing import Any
 
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.module_order import follow_module_order
+from ds_guard.runtime.attempt.plan import current_plan, may_be_restarted, shared_verdicts
 from ds_guard.runtime.callbacks import Callback
 from ds_guard.runtime.collectives import group_size
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.saves.training import TrainingOfEngine
 from ds_guard.runtime.supervision.heartbeat import EngineHeartbeat, heartbeat_for
 from ds_guard.runtime.supervision.pace import PaceTimer
-from ds_guard.runtime.supervision.plan import current_plan, may_be_restarted, shared_verdicts
 from ds_guard.runtime.supervision.profiles import profile_callbacks
 from ds_guard.runtime.supervision.resume import CleanResume
 from ds_guard.runtime.supervision.watch_settings import watch_settings

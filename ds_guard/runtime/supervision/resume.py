@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from ds_guard.checkpoints.resume import Check, Choice, candidates_in, choose, wi
 from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.escaping import printable
 from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.attempt import last_error
 from ds_guard.runtime.callbacks import Callback, CheckpointCall
 from ds_guard.runtime.saves.training import TrainingOfEngine
 from ds_guard.runtime.supervision.node_local import choose_together
@@ -41,8 +43,10 @@ class CleanResume(Callback):
         if given.get("tag") is None and not is_trainers:
             self._choose(call, directory)
         tag = str(given.get("tag") or read_latest(directory))
-        with self._verdicts.noting_failure(Checkpoint(directory if is_trainers else directory / tag)):
+        checkpoint = Checkpoint(directory if is_trainers else directory / tag)
+        with self._verdicts.noting_failure(checkpoint):
             yield
+        last_error.listeners.append(functools.partial(_note_missing_file, self._verdicts, checkpoint))
 
     def _choose(self, call: CheckpointCall, directory: Path) -> None:
         training, ranks, latest = self._training(), self._adapter.ranks, read_latest(directory)
@@ -73,6 +77,14 @@ class CleanResume(Callback):
                     "checkpoint is usable. Move it and `latest` away to start over, or pass its tag to load "
                     "it as it is."
                 )
+
+
+def _note_missing_file(verdicts: Verdicts, checkpoint: Checkpoint, error: BaseException) -> None:
+    """Count it as a failure to load if the script misses a file of its own in the checkpoint."""
+    folder = checkpoint.path.parent if checkpoint.is_accelerates else checkpoint.path
+    missing = error.filename if isinstance(error, FileNotFoundError) else None
+    if isinstance(missing, str | os.PathLike) and real_path(missing).is_relative_to(folder):
+        verdicts.note_failure(checkpoint)
 
 
 def log_choice(choice: Choice) -> None:

@@ -1,1 +1,1 @@
-"""Measures, masks and finds tensors."""
+"""Measures, copies and finds tensors."""

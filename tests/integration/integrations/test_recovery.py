@@ -16,6 +16,7 @@ import torch
 import ds_guard
 from benchmarks.small_trainers import LETTERS, arguments, letter_model, letter_tokenizer
 from ds_guard.cli.main import main
+from ds_guard.events.reader import read_events
 from tests.support.ranks import DEVICE, Ranks
 from tests.support.training import captured_log, same_on_all
 
@@ -160,12 +161,12 @@ def test_accelerate_names_the_example(ranks, tmp_path, attaches):
     assert same_on_all(ranks.run(under_accelerate, tmp_path, attaches)) == [[(POISONED, 5)]]
 
 
-def trainer_with_wrecks(directory, is_wrecked, save_steps=5, **settings):
+def trainer_with_damage(directory, is_damaged, save_steps=5, limit=2, **settings):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    class Wreck(TrainerCallback):
+    class Damage(TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
-            for group in optimizer.param_groups if is_wrecked(state.global_step) else ():
+            for group in optimizer.param_groups if is_damaged(state.global_step) else ():
                 group["lr"] = 5.0
 
     options = {
@@ -173,9 +174,9 @@ def trainer_with_wrecks(directory, is_wrecked, save_steps=5, **settings):
         "learning_rate": 1e-3,
         "save_strategy": "steps",
         "save_steps": save_steps,
-        "save_total_limit": 2,
+        "save_total_limit": limit,
     }
-    guard = [Wreck(), *callbacks(**settings)]
+    guard = [Damage(), *callbacks(**settings)]
     return Trainer(
         letter_model(),
         arguments(TrainingArguments, directory, **options),
@@ -184,8 +185,8 @@ def trainer_with_wrecks(directory, is_wrecked, save_steps=5, **settings):
     )
 
 
-def wrecked_trainer(directory, **settings):
-    trainer = trainer_with_wrecks(directory, lambda step: step == 27, **settings)
+def damaged_trainer(directory, **settings):
+    trainer = trainer_with_damage(directory, lambda step: step == 27, **settings)
     (incident,) = incidents_of(trainer)
     assert trainer.state.global_step == trainer.model_wrapped.global_steps == 70
     torch.distributed.barrier()
@@ -193,24 +194,73 @@ def wrecked_trainer(directory, **settings):
 
 
 def test_the_last_good_checkpoint_outlasts_the_limit(ranks, tmp_path):
-    incident, kept = same_on_all(ranks.run(wrecked_trainer, tmp_path))
+    incident, kept = same_on_all(ranks.run(damaged_trainer, tmp_path))
     assert (incident.last_good_checkpoint, kept) == (str(tmp_path / "checkpoint-25"), ["25", "65", "70"])
-    incident, kept = same_on_all(ranks.run(wrecked_trainer, tmp_path / "back", on_divergence="rollback"))
+    incident, kept = same_on_all(ranks.run(damaged_trainer, tmp_path / "back", on_divergence="rollback"))
     assert (incident.action, kept) == ("rolled-back", ["65", "70"])
 
 
-def wrecked_for_good(directory):
+def with_a_limit_of_one(directory, damaged_step):
+    incidents_of(
+        trainer_with_damage(directory, lambda step: step + 1 == damaged_step, save_steps=20, limit=1)
+    )
+    torch.distributed.barrier()
+    return sorted(path.name[-2:] for path in Path(directory).glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize(("damaged_step", "kept"), [(40, ["20", "70"]), (None, ["70"])])
+def test_a_limit_of_one_keeps_a_good_checkpoint_and_else_only_one(ranks, tmp_path, damaged_step, kept):
+    assert same_on_all(ranks.run(with_a_limit_of_one, tmp_path, damaged_step)) == kept
+
+
+def drawn_by_a_trainer(directory, resume):
+    from transformers import Trainer, TrainingArguments
+
+    options = {
+        "per_device_train_batch_size": 1,
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "max_steps": 40,
+        "seed": 1,
+    }
+    model, seen = fragile(), []
+    model.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["input_ids"].tolist()), with_kwargs=True
+    )
+    training, guard = (
+        arguments(TrainingArguments, directory, **options),
+        callbacks(run_dir=directory, quarantine=True),
+    )
+    trainer = Trainer(
+        model, training, train_dataset=tokenized(), processing_class=letter_tokenizer(), callbacks=guard
+    )
+    incidents = incidents_of(
+        trainer, resume_from_checkpoint=resume and str(directory / f"checkpoint-{resume}")
+    )
+    return seen[-(40 - 17) :], [(one.step, one.examples[0].index) for one in incidents]
+
+
+def test_a_resumed_trainer_draws_the_same_batches_at_batch_size_1(ranks, tmp_path):
+    undisturbed = ranks.run(drawn_by_a_trainer, tmp_path, None)
+    assert [index for _, index in undisturbed[0][1]] == [POISONED]
+    assert [seen for seen, _ in ranks.run(drawn_by_a_trainer, tmp_path, 17)] == [
+        seen for seen, _ in undisturbed
+    ]
+    assert ranks.run(drawn_by_a_trainer, tmp_path, undisturbed[0][1][0][0] - 1) == undisturbed
+
+
+def damaged_for_good(directory):
     settings = {"on_divergence": "rollback", "max_rollbacks": 1, "save_steps": 7}
     with pytest.raises(ds_guard.DivergenceError) as caught:
-        trainer_with_wrecks(directory, lambda step: step >= 27, **settings).train()
+        trainer_with_damage(directory, lambda step: step >= 27, **settings).train()
     torch.distributed.barrier()
     steps = []
-    trainer_with_wrecks(directory, steps.append, **settings).train(resume_from_checkpoint=True)
+    trainer_with_damage(directory, steps.append, **settings).train(resume_from_checkpoint=True)
     return Path(caught.value.incident.last_good_checkpoint).name, steps[0]
 
 
 def test_it_outlasts_repeated_rollbacks_too_and_a_rerun_resumes_from_it(ranks, tmp_path):
-    assert same_on_all(ranks.run(wrecked_for_good, tmp_path)) == ("checkpoint-21", 21)
+    assert same_on_all(ranks.run(damaged_for_good, tmp_path)) == ("checkpoint-21", 21)
 
 
 def lora():
@@ -319,6 +369,34 @@ def test_grpo_blames_the_reference_model_or_generation(ranks, tmp_path, fault, p
     (incident, *_), _ = ranks.run(grpo, tmp_path, fault)
     assert incident.origin.phase == phase
     assert fault == "sampling" or {one.index for one in incident.examples} == {POISONED}
+
+
+def failing_grpo(directory, failure):
+    import trl
+    from datasets import Dataset
+
+    def reward(completions, trainer_state, **_):
+        varied = [1 + 0.05 * (place % 2) for place in range(len(completions))]
+        has_failed = trainer_state.global_step >= 8
+        if failure == "short-completions" and has_failed:
+            trainer.generation_config.max_new_tokens = 1
+        lost = failure == "reward-collapse" and has_failed
+        return [1.0] * len(completions) if failure == "zero-advantages" else [one - lost for one in varied]
+
+    options = {"num_generations": 2, "max_completion_length": 8, "max_steps": 16, "logging_steps": 1}
+    training = arguments(trl.GRPOConfig, directory, **options | {"logging_strategy": "steps"})
+    shared = {"processing_class": letter_tokenizer(), "callbacks": callbacks(run_dir=directory)}
+    trainer = trl.GRPOTrainer(
+        letter_model(), reward, training, Dataset.from_dict({"prompt": texts(16)}), **shared
+    )
+    return incidents_of(trainer)
+
+
+@pytest.mark.parametrize("failure", ["reward-collapse", "short-completions", "zero-advantages", None])
+def test_grpo_that_has_stopped_learning_gets_one_notice(ranks, tmp_path, failure):
+    assert ranks.run(failing_grpo, tmp_path, failure) == [[], []]
+    topics = [event.topic for event in read_events(tmp_path) if event.type == "notice"]
+    assert topics == [failure] * bool(failure)
 
 
 def lora_fault(directory):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ds_guard.runtime.tensors.kernels import FusedKernel
+from ds_guard.runtime.observation.kernels import FusedKernel
 from tests.integration.runtime.adapters.test_modes import check_incident, skip_one_step
 from tests.integration.runtime.diagnosis.test_compiled import Stack, each_block
 from tests.support.ranks import Ranks

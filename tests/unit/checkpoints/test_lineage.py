@@ -138,6 +138,7 @@ def test_a_checked_save_whose_files_have_changed_is_scanned(tmp_path):
         (["data"], {"has_ended": True}, True, False),
         (["folder"], {"has_ended": True}, False, False),
         (["data", "arguments"], {}, True, True),
+        (["data"], {"supervisor": "another"}, True, False),
         (["data"], {"launch": "now"}, True, False),
         ([], {"launch": "now"}, True, True),
         (["folder"], {}, False, True),

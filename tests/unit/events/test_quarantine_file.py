@@ -4,7 +4,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ds_guard.events.quarantine_file import append_to_quarantine, read_quarantine
+from ds_guard.events.quarantine_file import (
+    Entry,
+    append_to_quarantine,
+    read_quarantine,
+    remove_from_quarantine,
+)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -15,9 +20,17 @@ def test_what_is_added_reads_back_beside_what_people_wrote(tmp_path, entries, wr
     path = tmp_path / "quarantine.txt"
     path.write_bytes(written.encode())
     before = read_quarantine(path).indices
-    append_to_quarantine(path, 123, entries.items())
+    added = {
+        Entry(index, f"{index:012x}" if index % 2 else None): f"step {text}"
+        for index, text in entries.items()
+    }
+    append_to_quarantine(path, 123, added.items())
     after = read_quarantine(path)
-    assert (after.indices, after.dataset_size) == (before | entries.keys(), 123)
+    assert all(entry in after for entry in added)
+    assert after.indices == before | {index for index in entries if index % 2 == 0}
+    assert after.dataset_size == 123
+    remove_from_quarantine(path, added.keys())
+    assert (read_quarantine(path).indices, read_quarantine(path).by_content) == (before, set())
 
 
 @pytest.mark.parametrize(

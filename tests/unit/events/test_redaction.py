@@ -25,7 +25,7 @@ from ds_guard.events.models import (
     StartEvent,
     StopEvent,
 )
-from ds_guard.events.quarantine_file import append_to_quarantine, read_quarantine
+from ds_guard.events.quarantine_file import Entry, append_to_quarantine, read_quarantine
 from ds_guard.events.reader import read_events
 from ds_guard.events.redaction import FREE_TEXT_FIELDS, redact, redact_record, redact_text
 from ds_guard.events.writer import EventWriter
@@ -358,7 +358,7 @@ def test_each_string_field_is_known_as_free_text_or_as_read_back():
     """A new field goes in FREE_TEXT_FIELDS if it can quote an error, a command or a user's data."""
     read_back = {"directory", "tag", "resume_from", "replay_file", "last_good_checkpoint", "source"}
     read_back |= {"module", "name", "layers", "profiles", "mode", "versions", "git_commit", "device"}
-    read_back |= {"checkpoint", "unused", "differences", "lineage"}
+    read_back |= {"checkpoint", "unused", "linked_as", "differences", "lineage"}
     assert set(fields_with_text(Event)) - FREE_TEXT_FIELDS <= read_back
     assert {"message", "detail", "tag"} <= set(fields_with_text(Event))
 
@@ -375,6 +375,6 @@ def test_events_of_earlier_releases_are_redacted_when_shown(tmp_path, capsys, co
 
 def test_a_quarantine_remark_is_redacted(tmp_path):
     path = tmp_path / "quarantine.txt"
-    append_to_quarantine(path, 10, [(3, 'step 1: "my password: s3cret"')])
+    append_to_quarantine(path, 10, [(Entry(3), 'step 1: "my password: s3cret"')])
     assert "s3cret" not in path.read_text()
     assert read_quarantine(path).indices == {3}

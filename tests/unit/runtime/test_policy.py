@@ -27,8 +27,12 @@ def verdicts(policy, script):
     return [policy.judge(FACTS[letter]) for letter in script]
 
 
+def action_of(verdict):
+    return "raised" if verdict.stop else "skipped" if verdict.skip else "applied"
+
+
 def actions(script, **settings):
-    return "".join(verdict.action[0] for verdict in verdicts(Policy(GuardConfig(**settings)), script))
+    return "".join(action_of(verdict)[0] for verdict in verdicts(Policy(GuardConfig(**settings)), script))
 
 
 def test_overflows_neither_count_nor_reset():
@@ -51,7 +55,7 @@ def test_noise_is_no_spike():
 
 def test_unsafe_mode_raises_at_the_first_fault():
     policy = Policy(GuardConfig(), unsafe_to_skip="it updates in backward")
-    assert [verdict.action for verdict in verdicts(policy, ".og")] == ["applied", "skipped", "raised"]
+    assert [action_of(verdict) for verdict in verdicts(policy, ".og")] == ["applied", "skipped", "raised"]
 
 
 @given(scripts)
@@ -80,7 +84,7 @@ def test_state_of_format_version_1_still_loads():
             "spikes": {},
         }
     )
-    assert (policy.judge(FACTS["g"]).action, policy.counts) == ("raised", {"gradient": 3})
+    assert (action_of(policy.judge(FACTS["g"])), policy.counts) == ("raised", {"gradient": 3})
 
 
 def test_state_is_bounded_over_a_million_steps():

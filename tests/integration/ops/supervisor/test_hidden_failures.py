@@ -19,7 +19,7 @@ def fail():
     raise KeyError("labels")
 """
 GUARDED = """
-from ds_guard.runtime.supervision.plan import current_plan
+from ds_guard.runtime.attempt.plan import current_plan
 os.environ["RANK"] = "0"
 current_plan()
 """

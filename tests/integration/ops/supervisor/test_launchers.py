@@ -21,7 +21,7 @@ import json, os
 seen = {"before": os.environ.get("DS_GUARD_RUN_DIR"), "own": os.environ.get("USERS_OWN")}
 from ds_guard.events.models import current_attempt
 from ds_guard.events.writer import resolve_run_dir
-from ds_guard.runtime.supervision.plan import current_plan
+from ds_guard.runtime.attempt.plan import current_plan
 seen.update(run_dir=str(resolve_run_dir()), attempt=current_attempt(), overlay=current_plan().overlay)
 json.dump(seen, open(f"seen-{os.getpid()}.json", "w"))
 """

@@ -31,7 +31,7 @@ socket.gethostname = lambda: "far-away"
 os.environ.update(json.load(open("variables.json")))
 from ds_guard.liveness.heartbeats import Heartbeat, heartbeat_file
 from ds_guard.files import replace_file
-from ds_guard.runtime.supervision.plan import current_plan
+from ds_guard.runtime.attempt.plan import current_plan
 signal.signal(signal.SIGUSR1, lambda *_: open("warned", "w"))
 directory = current_plan().heartbeat_dir
 directory.mkdir(parents=True, exist_ok=True)

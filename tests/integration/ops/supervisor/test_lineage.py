@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -166,6 +168,119 @@ def test_engines_that_are_saved_in_turn_resume_together(tmp_path):
     )
     run(tmp_path, command)
     assert beginnings(tmp_path) == [(0, 0), (0, 0), (5, 10), (10, 20)]
+
+
+PAIR = """
+    actor, critic = engine(), engine()
+    actor.load_checkpoint("actor"), critic.load_checkpoint("critic")
+    note("begins", actor.global_steps, critic.global_steps)
+    while (now := critic.global_steps + 1) <= 16:
+        step(critic)
+        if now > {warm_up}:
+            step(actor)
+        if now % 4 == 0:
+            critic.save_checkpoint("critic")
+        if now == {dies_at} and once("death"):
+            os._exit(1)
+        if now % {actor_every} == 0 and now > {warm_up}:
+            actor.save_checkpoint("actor")
+"""
+
+
+@pytest.mark.parametrize(
+    ("warm_up", "actor_every", "dies_at", "resumed"), [(0, 2, 11, (8, 8)), (9, 4, 12, (0, 8))]
+)
+def test_engines_of_another_pace_resume_from_a_moment_that_both_have(
+    tmp_path, warm_up, actor_every, dies_at, resumed
+):
+    run(tmp_path, script(tmp_path, PAIR.format(warm_up=warm_up, actor_every=actor_every, dies_at=dies_at)))
+    assert beginnings(tmp_path) == [(0, 0), resumed]
+
+
+def test_two_engines_resume_together_in_a_copy_of_their_run(tmp_path):
+    (first := tmp_path / "first").mkdir()
+    command = script(first, PAIR.format(warm_up=0, actor_every=4, dies_at=12))
+    run(first, command, "--max-restarts", 0, expected=1)
+    copy, before = shutil.copytree(first, tmp_path / "copy"), contents(first)
+    run(copy, command)
+    assert beginnings(copy) == [(0, 0), (8, 8)]
+    assert contents(first) == before
+
+
+def test_trials_that_differ_only_in_their_dropout_are_told_apart(tmp_path):
+    text = """
+    for rate in (0.0, 0.3):
+        if not Path(f"result-{rate}").exists():
+            one = trainer(dies_at=2 if rate else None)
+            one.model.rate = rate
+            one.train()
+            Path(f"result-{rate}").touch()
+    """
+    run(tmp_path, script(tmp_path, text))
+    assert beginnings(tmp_path) == [(0, 0)] * 3
+
+
+def test_other_data_under_another_supervisor_are_another_training(tmp_path):
+    command = script(tmp_path, "trainer(int(not once('start')), dies_at=6).train()")
+    run(tmp_path, command, "--max-restarts", 0, expected=1)
+    assert "it is of a training with other data" in run(tmp_path, command).output
+    assert beginnings(tmp_path) == [(0, 0), (1, 0)]
+
+
+def test_a_trainer_that_is_killed_in_a_shells_loop_is_resumed(tmp_path):
+    script(
+        tmp_path, "trainer(fold := int(sys.argv[1]), dies_at=6 * (not fold), output_dir=f'{fold}').train()"
+    )
+    run(tmp_path, ["sh", "-c", f"for fold in 0 1; do {sys.executable} job.py $fold; done"])
+    assert beginnings(tmp_path) == [(0, 0), (1, 0), (0, 4), (1, 12)]
+
+
+def test_a_loop_that_starts_over_and_deletes_its_further_checkpoint_does_not_lose_it(tmp_path):
+    text = """
+    import shutil
+    one = engine()
+    for until in range(5, 11 if ATTEMPT else 21, 5):
+        train(one, until - 1)
+        shutil.rmtree("saves", ignore_errors=True)
+        train(one, until, "saves")
+    os._exit(1)
+    """
+    job = run(tmp_path, script(tmp_path, text), "--max-restarts", 1, expected=1)
+    (kept,) = re.findall(r"its files are also in (\S+)", job.output)
+    assert json.loads(Path(kept, "ds_guard_save.json").read_text())["step"] == 20
+
+
+def test_a_checkpoint_that_lacks_the_scripts_own_file_gives_way_to_the_one_before(tmp_path):
+    text = """
+    one = engine()
+    if one.load_checkpoint("saves")[0]:
+        Path(f"saves/global_step{one.global_steps}/place").read_text()
+    note("begins", one.global_steps)
+    while one.global_steps < 15:
+        train(one, one.global_steps + 5, "saves")
+        if one.global_steps == 10 and once("death"):
+            os._exit(1)
+        Path(f"saves/global_step{one.global_steps}/place").touch()
+    """
+    run(tmp_path, script(tmp_path, text))
+    assert beginnings(tmp_path) == [(0,), (5,)]
+
+
+def test_a_save_of_accelerate_that_was_cut_off_is_moved_out_of_its_way(tmp_path):
+    text = """
+    one = engine()
+    for folder in sorted(Path().glob("checkpoints/*"))[-1:]:
+        one.load_checkpoint(folder, "pytorch_model")
+    note("begins", one.global_steps)
+    while one.global_steps < 2:
+        step(one)
+        if one.global_steps == 2 and once("death"):
+            one._save_zero_checkpoint = lambda *_: os._exit(1)
+        one.save_checkpoint(f"checkpoints/checkpoint_{one.global_steps}", "pytorch_model")
+    """
+    run(tmp_path, script(tmp_path, text))
+    assert beginnings(tmp_path) == [(0,), (1,)]
+    assert (tmp_path / "unusable-1-checkpoint_2").is_dir()
 
 
 def test_a_save_that_is_cut_off_before_its_record_joins_no_round(tmp_path):

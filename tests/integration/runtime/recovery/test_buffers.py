@@ -1,7 +1,10 @@
 """A skip leaves the buffers as they were when the step began."""
 
+import math
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from tests.support.training import (
@@ -12,6 +15,7 @@ from tests.support.training import (
     make_config,
     make_engine,
     mean_square,
+    same_on_all,
     train_step,
 )
 from tests.support.twins import nan_batch, plain_loss
@@ -115,3 +119,54 @@ def test_a_large_buffer_goes_back_one_step_but_not_for_a_routine_overflow(
     one_rank, precision, is_nan, expected
 ):
     assert one_rank.run(codes_after, precision, is_nan) == [expected]
+
+
+class Keeper(nn.Linear):
+    def __init__(self, write, start):
+        super().__init__(WIDTH, 4)
+        self.write = write
+        self.register_buffer("kept", torch.full((4,), start))
+
+    def forward(self, x):
+        if x.abs().max() > 100:
+            WRITES[self.write](self, x)
+        return super().forward(x.clamp(-3, 3))
+
+
+WRITES = {
+    "overflow": lambda module, x: module.kept.add_(x.square().mean()),
+    "negative overflow": lambda module, x: module.kept.sub_(x.square().mean()),
+    "new tensor": lambda module, x: setattr(module, "kept", module.kept + x.square().mean()),
+    "mask": lambda module, x: module.kept.masked_fill_(torch.arange(4) > 1, -math.inf),
+    "mask from a log": lambda module, x: module.kept.copy_((torch.arange(4) > 1).float().log()),
+    "bound that is reset": lambda module, x: module.kept.copy_(torch.tensor(math.inf)),
+    "bound that is filled": lambda module, x: module.kept.fill_(math.inf),
+    "bound from the start": lambda module, x: module.kept.mul_(2),
+}
+
+
+def with_one_huge_batch(write, stage, deferred):
+    start = math.inf if write == "bound from the start" else 1.0
+    engine = make_engine(make_config(stage=stage), lambda: Keeper(write, start), deferred=deferred)
+    with captured_log() as log:
+        for number in range(1, 5):
+            batch = make_batch(engine, number) * (1e30 if (number, dist.get_rank()) == (3, 1) else 1)
+            engine.backward(mean_square(engine(batch)))
+            engine.step()
+    assert not [line for line in log if "the run goes on" in line]
+    return engine.ds_guard.incidents, bool(engine.module.kept.isfinite().all())
+
+
+@pytest.mark.parametrize(("stage", "deferred"), [(0, False), (3, True)])
+@pytest.mark.parametrize("write", list(WRITES)[:3])
+def test_a_buffer_that_overflows_is_a_bad_step_and_is_put_back(two_ranks, write, stage, deferred):
+    (incident,), is_finite = same_on_all(two_ranks.run(with_one_huge_batch, write, stage, deferred))
+    assert (incident.step, incident.kind, incident.action, incident.ranks) == (3, "buffer", "skipped", [1])
+    assert (incident.tensors[0].name, incident.tensors[0].inf) == ("kept", 4)
+    assert incident.origin.detail.startswith("pow gave inf")
+    assert is_finite
+
+
+@pytest.mark.parametrize("write", list(WRITES)[3:])
+def test_inf_by_design_stays_untouched(two_ranks, write):
+    assert two_ranks.run(with_one_huge_batch, write, 2, True)[1] == ([], False)

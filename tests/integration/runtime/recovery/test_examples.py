@@ -59,6 +59,10 @@ def named(engine):
     ]
 
 
+def indices_in(listed):
+    return sorted([*listed.indices, *(entry.index for entry in listed.by_content)])
+
+
 def shuffled(data, **options):
     return DataLoader(data, 4, sampler=DistributedSampler(data), **options)
 
@@ -133,14 +137,14 @@ def quarantining(run_dir, stage, poisoned, broken_steps=(), shuffle=True, **sett
     finally:
         engine.destroy()
     dist.barrier()
-    return named(engine), len(seen), sorted(read_quarantine(run_dir / "quarantine.txt").indices)
+    return named(engine), len(seen), indices_in(read_quarantine(run_dir / "quarantine.txt"))
 
 
 @pytest.mark.parametrize("stage", [0, pytest.param(3, marks=pytest.mark.core)])
 def test_one_incident_instead_of_three_and_none_after_a_restart(two_ranks, tmp_path, stage):
     assert same_on_all(two_ranks.run(quarantining, tmp_path, stage, [13])) == ([[(13, 4)]], 72, [13])
     assert same_on_all(two_ranks.run(quarantining, tmp_path, stage, [13])) == ([], 72, [13])
-    assert "13  # step" in (tmp_path / "quarantine.txt").read_text()
+    assert "13  # content " in (tmp_path / "quarantine.txt").read_text()
 
 
 def test_a_list_written_by_hand_counts(two_ranks, tmp_path):

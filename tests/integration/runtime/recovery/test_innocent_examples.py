@@ -19,6 +19,7 @@ from tests.integration.runtime.recovery.test_examples import (
     SIZE,
     Reader,
     dataset,
+    indices_in,
     named,
     run_epochs,
     shuffled,
@@ -29,7 +30,7 @@ from tests.support.training import captured_log, make_config, make_engine, same_
 def listed(engine, run_dir):
     engine.destroy()
     dist.barrier()
-    return {rank: sorted(one.indices) for rank, one in read_quarantines(run_dir).items()}
+    return {rank: indices_in(one) for rank, one in read_quarantines(run_dir).items()}
 
 
 def longest_first(rows):
@@ -74,13 +75,17 @@ def collating(run_dir, collate, batch_size, workers):
         (longest_first, 4, 1),
         (in_columns, 4, 0),
         (in_columns, 6, 0),
-        (longest_first_and_masked, 4, 0),
         (in_order_and_scrambled, 4, 0),
         (twice, 4, 0),
     ],
 )
 def test_a_collator_may_reorder_or_transpose(two_ranks, tmp_path, case):
     assert same_on_all(two_ranks.run(collating, tmp_path, *case)) == ([[(13, 4)]], {None: [13]})
+
+
+def test_a_likeness_names_the_example_and_does_not_quarantine_it(two_ranks, tmp_path):
+    found = two_ranks.run(collating, tmp_path, longest_first_and_masked, 4, 0)
+    assert same_on_all(found) == ([[(13, 4)]] * 2, {})
 
 
 class Scrambled(list):
@@ -135,8 +140,8 @@ def sorted_and_masked_by_the_loop(run_dir):
     return named(engine), listed(engine, run_dir)
 
 
-def test_a_loop_may_move_a_row_and_mask_some_of_it(two_ranks, tmp_path):
-    assert same_on_all(two_ranks.run(sorted_and_masked_by_the_loop, tmp_path)) == ([[(13, 4)]], {None: [13]})
+def test_so_it_is_where_a_loop_moves_a_row_and_masks_some_of_it(two_ranks, tmp_path):
+    assert same_on_all(two_ranks.run(sorted_and_masked_by_the_loop, tmp_path)) == ([[(13, 4)]] * 2, {})
 
 
 class Centred(nn.Linear):
@@ -288,7 +293,7 @@ def warnings_about(run_dir):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("# ds_guard quarantine, version 1, for a dataset of 7 examples", "this one has 48"),
+        ("# ds_guard quarantine, version 1, for a dataset of 7 examples\n3", "no loader has a dataset of 7"),
         ("0-99", "it lists every example"),
         ("13, 4800", "lists 4800, but the last index is 47"),
     ],

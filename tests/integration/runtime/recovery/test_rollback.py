@@ -1,4 +1,4 @@
-"""Divergence and rollback, on a regression that one update wrecks."""
+"""Divergence and rollback, on a regression that one update damages."""
 
 import contextlib
 import math
@@ -11,8 +11,10 @@ import torch.distributed as dist
 
 import ds_guard
 from ds_guard.checkpoints.layout import Checkpoint
+from ds_guard.checkpoints.lineage import is_doubted
 from ds_guard.checkpoints.records import is_marked_diverged
 from ds_guard.cli.main import main
+from ds_guard.events.quarantine_file import read_quarantine
 from ds_guard.ops.manifest import render_manifest
 from ds_guard.ops.monitor.run_record import RunRecord
 from ds_guard.ops.report.page import render_report
@@ -43,40 +45,40 @@ class WithBuffers(Net):
         return super().forward(self.norm(x))
 
 
-def step(engine, seed, wrecks=False, noise=0.2, factor=1.0):
+def step(engine, seed, damages=False, noise=0.2, factor=1.0):
     batch = make_batch(engine, seed, (16, WIDTH))
     errors = torch.randn(16, 4, generator=torch.Generator().manual_seed(7 * seed + dist.get_rank()))
     wanted = batch.float() @ TRUTH.to(batch.device) + noise * errors.to(batch.device)
     for group in engine.optimizer.param_groups:
-        group["lr"] = 10.0 if wrecks else 0.01
+        group["lr"] = 10.0 if damages else 0.01
     loss = (engine(batch).float() - wanted).square().mean()
     engine.backward(loss * factor)
     engine.step()
     return loss.item()
 
 
-def regress(config, steps, wrecked=(), noisier_from=math.inf, **settings):
+def regress(config, steps, damaged=(), noisier_from=math.inf, **settings):
     engine = make_engine(config, **settings)
     with captured_log() as log:
         noises = (0.2 if number < noisier_from else 0.24 for number in range(1, steps + 1))
-        losses = [step(engine, number, number in wrecked, noise) for number, noise in enumerate(noises, 1)]
+        losses = [step(engine, number, number in damaged, noise) for number, noise in enumerate(noises, 1)]
     assert not [line for line in log if "the run goes on" in line]
     return sum(losses[-30:]) / 30, engine.ds_guard.incidents, outcome(engine)
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_wrecked_run_is_reported_and_with_rollback_ends_as_a_healthy_one(two_ranks, stage):
+def test_a_damaged_run_is_reported_and_with_rollback_ends_as_a_healthy_one(two_ranks, stage):
     def run(steps=240, **options):
         return two_ranks.run(regress, make_config(stage=stage), steps, **options)
 
     healthy, noisier = run(), run(noisier_from=120)
     assert [one[1] for one in healthy + noisier] == [[]] * 4
     assert run(on_divergence="rollback") == healthy
-    wrecked = run(130, wrecked=[80])
-    (incident,) = same_on_all([one[1] for one in wrecked])
+    damaged = run(130, damaged=[80])
+    (incident,) = same_on_all([one[1] for one in damaged])
     assert (incident.kind, incident.action, incident.healthy_until) == ("divergence", "applied", 79)
     assert incident.step <= 110 and "loss scale" not in incident.hint
-    healed = run(wrecked=[80], on_divergence="rollback")
+    healed = run(damaged=[80], on_divergence="rollback")
     (incident,) = same_on_all([one[1] for one in healed])
     assert (incident.action, incident.rolled_back_to) == ("rolled-back", 69)
     assert healed[0][0] == pytest.approx(healthy[0][0], rel=0.1) and healed[0][2][0] == 240
@@ -115,7 +117,7 @@ def go_back(config, fault):
         step(
             engine,
             number,
-            wrecks=fault == "wreck" and number == 28,
+            damages=fault == "damage" and number == 28,
             factor=math.nan if fault == "nan" and number > 28 else 1,
         )
     assert (engine.ds_guard.incidents[-1].rolled_back_to, engine.global_steps) == (21, number)
@@ -145,14 +147,14 @@ def test_every_mode_goes_back_bit_for_bit(two_ranks, precision, stage, offload):
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 10
     two_ranks.run(go_back, config, "nan")
     if precision != "fp16":
-        two_ranks.run(go_back, config, "wreck")
+        two_ranks.run(go_back, config, "damage")
 
 
-def until_it_raises(wrecked, **settings):
+def until_it_raises(damaged, **settings):
     engine = make_engine(make_config(stage=2), **settings)
     with pytest.raises(ds_guard.DivergenceError) as caught:
         for number in range(1, 300):
-            step(engine, number, number in wrecked)
+            step(engine, number, number in damaged)
     return str(caught.value), [one.action for one in engine.ds_guard.incidents]
 
 
@@ -174,16 +176,37 @@ def without_room():
     return str(caught.value), log
 
 
+def with_room_for(share, offload):
+    def start(available):
+        with mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=available)):
+            make_engine(make_config(stage=2, offload=offload), on_divergence="rollback")
+
+    weights = 4 * sum(one.numel() for one in Net().parameters())
+    try:
+        start(share * weights)
+    except ds_guard.ConfigError as error:
+        return str(error)
+    return None
+
+
+def test_the_state_that_the_first_step_will_make_needs_room_too(one_rank):
+    """Two snapshots take six times the weights, and Adam's moments twice."""
+    assert "the optimizer will take" in one_rank.run(with_room_for, 7, True)[0]
+    assert one_rank.run(with_room_for, 8, True) == [None]
+
+
 def test_the_size_is_stated_and_a_full_host_refuses_on_all_ranks(two_ranks):
     (message, log), (same, _) = two_ranks.run(without_room)
     assert message == same and "rollback needs" in message and "two snapshots in host memory" in log[0]
 
 
-def wrecked_twice(directory):
+def damaged_twice(directory):
     engine = make_engine(make_config(stage=2), on_divergence="rollback")
     for number in range(1, 130):
         rollbacks = engine.ds_guard.incidents
-        step(engine, number, wrecks=number == 61 or (len(rollbacks) == 1 and number == rollbacks[0].step + 1))
+        step(
+            engine, number, damages=number == 61 or (len(rollbacks) == 1 and number == rollbacks[0].step + 1)
+        )
         if number in (60, 65):
             engine.save_checkpoint(str(directory))
     dist.barrier()
@@ -192,8 +215,8 @@ def wrecked_twice(directory):
     return [Path(one.last_good_checkpoint).name for one in rollbacks], resumed.global_steps
 
 
-def test_what_was_saved_in_a_wreck_is_never_taken_for_good(two_ranks, tmp_path, capsys):
-    assert same_on_all(two_ranks.run(wrecked_twice, tmp_path)) == (["global_step60"] * 2, 60)
+def test_what_was_saved_in_damage_is_never_taken_for_good(two_ranks, tmp_path, capsys):
+    assert same_on_all(two_ranks.run(damaged_twice, tmp_path)) == (["global_step60"] * 2, 60)
     assert main(["check-checkpoint", str(tmp_path)]) == 1
     assert "global_step65: diverged" in capsys.readouterr().out
     for file in tmp_path.glob("global_step65/*.pt"):
@@ -201,45 +224,116 @@ def test_what_was_saved_in_a_wreck_is_never_taken_for_good(two_ranks, tmp_path, 
     assert is_marked_diverged(Checkpoint(tmp_path / "global_step65"))
 
 
-def with_bad_inputs(directory):
+def with_bad_inputs(directory, steps):
     engine = make_engine(make_config(stage=2), on_divergence="rollback")
-    for number in range(1, 31):
-        engine.backward(engine(make_batch(engine, number) * (math.nan if number > 20 else 1)).square().mean())
+    with contextlib.suppress(ds_guard.NonFiniteError):
+        for number in range(1, steps + 1):
+            batch = make_batch(engine, number) * (math.nan if number > 20 else 1)
+            engine.backward(engine(batch).square().mean())
+            engine.step()
+            if number == 20:
+                engine.save_checkpoint(str(directory))
+    return sorted({one.action for one in engine.ds_guard.incidents})
+
+
+class Student(Net):
+    """With an average of its last layer, a count of calls, and a frozen base too large to copy unasked."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = torch.nn.Linear(100, 100).requires_grad_(False)
+        self.large_average = torch.nn.Linear(100, 100).requires_grad_(False)
+        self.average = torch.nn.Linear(WIDTH, 4).requires_grad_(False)
+        self.calls = 0
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, state):
+        self.calls = state
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def averaging(stage):
+    import deepspeed
+
+    engine, states = make_engine(make_config(stage=stage), Student, on_divergence="rollback"), {}
+    module = engine.module
+    for number in range(1, 70):
+        with deepspeed.zero.GatheredParameters(list(module.parameters()), modifier_rank=0):
+            module.average.weight.data.lerp_(module.last.weight.data, 0.1)
+            module.large_average.weight.data.add_(module.last.weight.data.mean())
+        step(engine, number, damages=number == 40)
+        with deepspeed.zero.GatheredParameters(list(module.parameters())):
+            states[number] = [one.tolist() for one in module.parameters()], module.calls
+    (incident,) = engine.ds_guard.incidents
+    return states[incident.step] == states[incident.rolled_back_to] != states[incident.step - 1]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_averages_and_extra_state_go_back_too(two_ranks, stage):
+    assert two_ranks.run(averaging, stage) == [True, True]
+
+
+class Exponential(torch.nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x).exp()
+        return (scores / scores.sum(-1, keepdim=True) + 1e-30).log()
+
+
+def overflowing_after_damage(run_dir):
+    engine = make_engine(
+        make_config(),
+        lambda: Exponential(WIDTH, 4),
+        on_divergence="rollback",
+        quarantine=True,
+        run_dir=run_dir,
+    )
+    rows = torch.randn(1024, WIDTH, generator=torch.Generator().manual_seed(0))
+    data = torch.utils.data.TensorDataset(rows, (rows @ TRUTH).argmax(1))
+    for batch, labels in ds_guard.track(torch.utils.data.DataLoader(data, 4)):
+        engine.optimizer.param_groups[0]["lr"] = 60.0 if engine.global_steps == 150 else 0.03
+        engine.backward(torch.nn.functional.nll_loss(engine(batch), labels))
         engine.step()
-        if number == 20:
-            engine.save_checkpoint(str(directory))
-    return engine.ds_guard.incidents[-1].action
+    incidents = engine.ds_guard.incidents
+    return any(example.is_quarantined for one in incidents for example in one.examples), incidents[-1].action
 
 
-def test_bad_inputs_say_nothing_against_a_checkpoint(two_ranks, tmp_path):
-    assert same_on_all(two_ranks.run(with_bad_inputs, tmp_path)) == "rolled-back"
+def test_examples_that_failed_on_weights_which_are_rolled_back_are_released(one_rank, tmp_path):
+    assert one_rank.run(overflowing_after_damage, tmp_path) == [(True, "rolled-back")]
+    assert len(read_quarantine(tmp_path / "quarantine.txt")) == 0
+
+
+def test_bad_inputs_roll_nothing_back_and_say_nothing_against_a_checkpoint(two_ranks, tmp_path):
+    assert same_on_all(two_ranks.run(with_bad_inputs, tmp_path, 45)) == ["skipped"]
+    assert same_on_all(two_ranks.run(with_bad_inputs, tmp_path, 99)) == ["raised", "skipped"]
     assert main(["check-checkpoint", str(tmp_path)]) == 0
 
 
-def end_early(run_dir, last):
-    with mock.patch("ds_guard.runtime.guard._engine_numbers", iter([0])):  # as in a new process
-        engine = make_engine(make_config(stage=1), run_dir=run_dir)
-    engine.load_checkpoint(str(run_dir / "saved"))
-    for number in range(engine.global_steps + 1, last + 1):
-        step(engine, number, noise=9 if 50 < number <= 57 else 0.2)
-    engine.save_checkpoint(str(run_dir / "saved"))
+def end_early(run_dir, **events):
+    engine = make_engine(make_config(stage=1), run_dir=run_dir)
+    for number in range(1, 58):
+        step(engine, number, **{name: value for name, value in events.items() if number > 50})
     with captured_log() as log:
         engine.destroy()
     return log
 
 
-def test_a_loss_that_is_wrecked_at_the_very_end_counts_unless_the_run_goes_on(two_ranks, tmp_path):
-    (line,), others = two_ranks.run(end_early, tmp_path, 57)
+def test_damage_at_the_very_end_counts_and_harder_data_do_not(two_ranks, tmp_path):
+    (line,), others = two_ranks.run(end_early, tmp_path / "damaged", damages=True)
     assert "the run has ended diverged" in line and not others
-    assert RunRecord(tmp_path).status(0).state == "diverged"
-    assert two_ranks.run(end_early, tmp_path, 100) == [[], []]
-    assert RunRecord(tmp_path).status(0).state == "finished"
+    assert RunRecord(tmp_path / "damaged").status(0).state == "diverged"
+    assert two_ranks.run(end_early, tmp_path / "harder", noise=9) == [[], []]
+    assert RunRecord(tmp_path / "harder").status(0).state == "finished"
 
 
 def end_diverged(run_dir, **settings):
     engine = make_engine(make_config(stage=1), run_dir=run_dir, **settings)
     for number in range(1, 81):
-        step(engine, number, wrecks=number == 45)
+        step(engine, number, damages=number == 45)
         if number % 20 == 0:
             engine.save_checkpoint(str(run_dir / "saved"))
     engine.destroy()
@@ -255,3 +349,21 @@ def test_a_run_that_ends_diverged_is_no_success_anywhere(two_ranks, tmp_path):
     )
     two_ranks.run(end_diverged, tmp_path / "off", on_divergence="off")
     assert RunRecord(tmp_path / "off").status(0).state == "finished"
+
+
+def untested(run_dir, **settings):
+    with captured_log() as log, contextlib.suppress(ds_guard.DivergenceError):
+        end_diverged(run_dir, diagnose=False, **settings)
+    dist.barrier()
+    return log, is_doubted(Checkpoint(run_dir / "saved/global_step60"))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "state"), [("warn", "finished"), ("raise", "diverged"), ("rollback", "finished")]
+)
+def test_an_untested_verdict_is_acted_on_only_where_that_was_asked_for(two_ranks, tmp_path, wanted, state):
+    (log, is_in_doubt), _ = two_ranks.run(untested, tmp_path, on_divergence=wanted)
+    assert "may have diverged (untested)" in log[-1]
+    assert ("rolled back" in log[-1]) == (wanted == "rollback")
+    assert is_in_doubt == (wanted != "warn")
+    assert RunRecord(tmp_path).status(0).state == state

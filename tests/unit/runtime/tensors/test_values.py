@@ -67,7 +67,7 @@ def test_sanitize_masks_and_replaces_without_touching_its_input(bad, mask_shape,
 
 
 def test_bad_target_keeps_its_context_and_is_reported(caplog, monkeypatch):
-    from ds_guard.runtime.tensors import sanitizing
+    from ds_guard.runtime.observation import sanitizing
 
     monkeypatch.setattr(sanitizing, "_reports", sanitizing.RateLimit(1, 1))
     context, target = torch.ones(1, 3, 2), torch.zeros(5, 1, 3, 2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -44,6 +44,10 @@ class _Snapshot:
         self._owners = owners
         self._bytes_for_large = bytes_for_large
         self._copies: dict[tuple[int, str], _Copy] = {}
+
+    @property
+    def copies(self) -> Iterable[_Copy]:
+        return self._copies.values()
 
     @torch.no_grad()
     def take(self) -> None:
@@ -100,7 +104,8 @@ class BufferKeeper(Callback):
     """
 
     def __init__(self, model: Module, settings: GuardConfig) -> None:
-        self._owners = [module for module in model.modules() if buffer_table(module)]
+        self._names = {module: name for name, module in model.named_modules() if buffer_table(module)}
+        self._owners = list(self._names)
         self._settings = settings
         self._at_first_call = _Snapshot(self._owners, settings.max_held_bytes)
         self._at_last_update = _Snapshot(self._owners, 0)
@@ -133,6 +138,22 @@ class BufferKeeper(Callback):
 
     def after_weights_loaded(self) -> None:
         self._begin_anew()
+
+    def after_rollback(self, to_step: int) -> None:
+        self._begin_anew()
+
+    def before_and_now(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return each persistent floating-point buffer as the step began, and as it is."""
+        return {
+            f"{self._names[copy.module]}.{copy.name}".lstrip("."): (copy.values, now)
+            for copy in (self._at_first_call.copies if self._is_copied else ())
+            if (now := buffer_table(copy.module).get(copy.name)) is not None
+            and copy.values.is_floating_point()
+            and now.is_floating_point()
+            and copy.values.numel()
+            and now.numel()
+            and is_persistent(copy.module, copy.name)
+        }
 
     def _begin_anew(self) -> None:
         self._has_begun = self._is_copied = False

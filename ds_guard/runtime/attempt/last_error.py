@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 
 from ds_guard.events.redaction import redact_text
@@ -17,6 +18,8 @@ from ds_guard.liveness.plan import Plan, RankError, error_file
 
 running_lineages: set[str] = set()
 """The trainings that an exception would interrupt."""
+listeners: list[Callable[[BaseException], None]] = []
+"""They are told of an uncaught exception."""
 
 
 def record_uncaught_errors(plan: Plan) -> None:
@@ -25,6 +28,8 @@ def record_uncaught_errors(plan: Plan) -> None:
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         with contextlib.suppress(Exception):  # the error may be a full disk, or a lack of memory
             _record(plan, "".join(traceback.format_exception(kind, error, frames)))
+            for listener in listeners:
+                listener(error)
         print_error(kind, error, frames)
 
     sys.excepthook = hook

@@ -12,9 +12,9 @@ from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.events.variables import PLAN_VARIABLE, read_variable
 from ds_guard.events.writer import resolve_run_dir
 from ds_guard.liveness.plan import Plan, verdict_dir, with_overlay
+from ds_guard.runtime.attempt.last_error import record_uncaught_errors
+from ds_guard.runtime.attempt.remote_signals import listen_for_signals
 from ds_guard.runtime.failures import never_failing
-from ds_guard.runtime.supervision.last_error import record_uncaught_errors
-from ds_guard.runtime.supervision.remote_signals import listen_for_signals
 
 
 def current_plan() -> Plan | None:

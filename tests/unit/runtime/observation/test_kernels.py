@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_guard.runtime.tensors import kernels
+from ds_guard.runtime.observation import kernels
 
 KERNELS = [kernels.FusedKernel(), kernels.HostKernel()]
 LAYOUTS = [

@@ -1,0 +1,1 @@
+"""What this process is told of the attempt that it runs in, and what it tells the supervisor."""

@@ -1,0 +1,1 @@
+"""Follows the loaders: which examples each batch holds, and which are left out."""
