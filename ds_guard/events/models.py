@@ -16,6 +16,23 @@ FORMAT_VERSION = 1
 EVENTS_FILE = "events.jsonl"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.html"
+LearningTopic = Literal[
+    "same-data",
+    "replicas-differ",
+    "zero-learning-rate",
+    "outside-optimizer",
+    "no-gradient",
+    "weights-unchanged",
+    "no-supervised-tokens",
+    "bad-initial-weights",
+    "incomplete-resume",
+    "disk-space",
+    "bad-export",
+    "reward-collapse",
+    "short-completions",
+    "zero-advantages",
+]
+"""A finite run that does not learn as it was meant to."""
 Topic = Literal[
     "range",
     "metric",
@@ -26,9 +43,7 @@ Topic = Literal[
     "recovered",
     "harder-data",
     "high-loss",
-    "reward-collapse",
-    "short-completions",
-    "zero-advantages",
+    LearningTopic,
 ]
 _Bytes = Annotated[int, Field(ge=0, lt=2**64)]
 
