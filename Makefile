@@ -4,6 +4,7 @@ INSTALLED := .venv/.installed
 READY := .venv/.ready
 # The last release of each supported minor line before the one in requirements-dev.txt.
 RELEASES ?= 0.16.9 0.17.6 0.18.9 0.19.9
+FRAMEWORKS ?= swift llamafactory
 RELEASE_TESTS ?= core
 # Test processes; 0 runs the tests in pytest's own. Three keep two cores busy, since some tests wait.
 WORKERS ?= 3
@@ -14,7 +15,7 @@ TWO_RANKS = OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/torchr
 # Packages are installed without bytecode, so Python must be free to write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install setup demo test test-fast test-long test-chaos test-gpu lint test-releases benchmark
+.PHONY: install setup demo test test-fast test-long test-chaos test-gpu test-frameworks lint test-releases benchmark
 
 install: $(INSTALLED)
 
@@ -56,6 +57,10 @@ test-chaos: $(READY)
 
 test-gpu: $(READY)
 	DS_GUARD_TEST_DEVICE=cuda $(PYTEST) $(addprefix tests/integration/,runtime integrations checkpoints)
+
+test-frameworks: $(READY)
+	scripts/fetch_framework.sh $(FRAMEWORKS)
+	$(BIN)/pytest tests/integration/integrations/test_frameworks.py -k "$(subst $() , or ,$(FRAMEWORKS))"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import ds_guard
+from ds_guard import startup
 
 USAGE = "usage: python -m ds_guard.run [-m MODULE | SCRIPT] [ARGUMENT ...]"
 _RANK_FLAGS = ("--local_rank=", "--local-rank=")
@@ -32,6 +33,8 @@ def main(argv: Sequence[str]) -> int:
         ds_guard.install()
     except ModuleNotFoundError as error:
         return _refuse(str(error))
+    os.environ["PYTHONPATH"] = startup.search_path(os.environ, with_hook=True)  # for the ranks that it starts
+    os.environ[startup.WITHOUT_SUPERVISOR_VARIABLE] = "1"
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:

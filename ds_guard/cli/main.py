@@ -22,7 +22,7 @@ COMMANDS = {
     "check-checkpoint": "scan checkpoints for NaN and inf",
     "replay": "rerun a saved faulty micro-batch, layer by layer",
     "monitor": "follow a run directory or a training log",
-    "supervise": "run a training command and restart it when it fails",
+    "supervise": "guard a training command, and restart it when it fails",
     "report": "write a run's HTML report",
     "manifest": "write a run's JSON manifest",
 }
@@ -30,7 +30,11 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="ds-guard", description="Keep DeepSpeed runs from being wasted.")
+    parser = argparse.ArgumentParser(
+        prog="ds-guard",
+        description="Keep DeepSpeed runs from being wasted.",
+        epilog="To begin, put `ds-guard supervise --` before your training command.",
+    )
     parser.add_argument("--version", action="version", version=f"ds-guard {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

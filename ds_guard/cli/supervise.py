@@ -67,6 +67,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where a command without ds_guard saves; may be repeated",
     )
+    parser.add_argument(
+        "--no-guard",
+        action="store_true",
+        default=None,
+        help="do not switch the guard on in the command's engines",
+    )
     parser.add_argument("--print-systemd-unit", action="store_true", help="print a user unit and run nothing")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="torchrun, deepspeed, accelerate, python..."
@@ -132,6 +138,8 @@ def _own_path() -> str:
 def _flags(given: dict[str, Any]) -> list[str]:
     flags = [f"--checkpoint-dir={path}" for path in given.get("checkpoint_dirs", ())]
     for name, value in given.items():
-        if name != "checkpoint_dirs":
+        if name == "no_guard":
+            flags.append("--no-guard")
+        elif name != "checkpoint_dirs":
             flags.append(f"--{name.replace('_', '-')}={','.join(value) if name == 'recover' else value}")
     return flags

@@ -99,9 +99,10 @@ class DivergenceDetector:
             if rise.quiet_steps >= enough or not (self._level.is_established or rise.has_lasted):
                 self._end(rise)
 
-    def blame_weights(self) -> None:
-        if self.rise:
-            self.rise.is_tested = True
+    def blame_weights(self, healthy_until: int) -> None:
+        """Note that the weights are the cause, and the last step at which the test shows them sound."""
+        if rise := self.rise:
+            rise.is_tested, rise.healthy_until = True, min(rise.healthy_until, healthy_until)
 
     def blame_data(self) -> None:
         """End the rise, and take its high steps as the run's new level."""

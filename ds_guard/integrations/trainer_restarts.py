@@ -7,19 +7,16 @@ choice, so its public methods are wrapped. Transformers is never imported from h
 from __future__ import annotations
 
 import functools
-import importlib.abc
-import importlib.machinery
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ds_guard.checkpoints.layout import Checkpoint
 from ds_guard.checkpoints.lineage import real_path
 from ds_guard.checkpoints.verdicts import Verdicts
 from ds_guard.integrations.exact_resume import resuming_exactly
+from ds_guard.integrations.trainer_class import change_trainer_class
 from ds_guard.integrations.trainer_resume import (
     asked_checkpoint,
     own_checkpoint,
@@ -37,10 +34,10 @@ from ds_guard.runtime.reporting.recorder import current_recorder
 from ds_guard.runtime.saves.training import Training
 from ds_guard.runtime.supervision.heartbeat import current_heartbeat
 
-_MODULE = "transformers.trainer"
 _SLOW_METHODS: dict[str, Phase] = {"evaluate": "evaluation", "predict": "evaluation", "save_model": "saving"}
 _LOADING_METHODS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler")
 _patches: Patches | None = None
+_in_training: set[int] = set()
 
 
 def supervise_trainers() -> None:
@@ -50,17 +47,12 @@ def supervise_trainers() -> None:
         return
     _patches = patches = Patches()
 
-    def wrap(module: ModuleType) -> None:
-        with never_failing("supervising Trainer"):
-            patches.wrap(module.Trainer, "train", _around_train)
-            for name, phase in _SLOW_METHODS.items():
-                patches.wrap(module.Trainer, name, functools.partial(_announcing, phase))
+    def wrap(kind: Any) -> None:
+        patches.wrap(kind, "train", restarting_train)
+        for name, phase in _SLOW_METHODS.items():
+            patches.wrap(kind, name, functools.partial(_announcing, phase))
 
-    if _MODULE in sys.modules:
-        wrap(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, finder := _AfterImport(wrap))
-        patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+    change_trainer_class(patches, wrap)
 
 
 def release_trainers() -> None:
@@ -70,7 +62,18 @@ def release_trainers() -> None:
         _patches = None
 
 
-def _around_train(
+def restarting_train(train: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `train` from the training's own checkpoint. Of several such wrappers, the outermost does so."""
+    if id(self) in _in_training:
+        return train(self, *args, **kwargs)
+    _in_training.add(id(self))
+    try:
+        return _train(train, self, *args, **kwargs)
+    finally:
+        _in_training.remove(id(self))
+
+
+def _train(
     train: Callable[..., Any], /, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     training = Training(RankGroup(), lambda: trainer_traits(self), self.args.should_save)
@@ -146,25 +149,3 @@ def _announcing(phase: Phase, method: Callable[..., Any], /, *args: Any, **kwarg
     heartbeat = current_heartbeat()
     with heartbeat.during(phase) if heartbeat else nullcontext():
         return method(*args, **kwargs)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls `then` with Trainer's module if the script imports it later."""
-
-    def __init__(self, then: Callable[[ModuleType], None]) -> None:
-        self._then = then
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_then_wrap(module: ModuleType) -> None:
-            execute(module)
-            self._then(module)
-
-        spec.loader.exec_module = execute_then_wrap  # type: ignore[method-assign]
-        return spec

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
         self._given = with_settings(guard, settings)
         self.guard: Guard | None = None
         """The engine's guard, once training has begun under DeepSpeed."""
+        self._is_asked_for = True
         self._trainer: Any = None
         self._settings = self._given or GuardConfig()
         self._recorder: Recorder | None = None
@@ -74,6 +77,12 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             from ds_guard.integrations.install import attach
 
             engine = self._trainer.model_wrapped
+            if not (self._is_asked_for or guard_of(engine)):  # a line has said why it has none
+                self._patches.undo()
+                self._trainer.callback_handler.callbacks = [
+                    one for one in self._trainer.callback_handler.callbacks if one is not self
+                ]
+                return
             self.guard = guard_of(engine) or attach(engine, self._given)
             self._settings, self._recorder = self.guard.settings, self.guard.recorder
             self.guard.progress.total_steps = self._settings.total_steps or state.max_steps
@@ -140,8 +149,8 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._recorder.step = step
         return self._recorder
 
-    def _join_trainer(self) -> None:
-        trainer = calling("transformers.trainer", "Trainer")
+    def _join_trainer(self, trainer: Any = None) -> None:
+        trainer = trainer or calling("transformers.trainer", "Trainer")
         if trainer is None or trainer is self._trainer:
             return
         self._trainer, self.guard, self._save_check = trainer, None, None
@@ -160,7 +169,7 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
         if self._settings.on_divergence in ("raise", "rollback") and not may_be_restarted():
             args, kwargs = past_diverged_checkpoints(Path(self._trainer.args.output_dir), args, kwargs)
-        with initialize_replaced(self._given, join_frameworks):
+        with initialize_replaced(self._given, join_frameworks) if self._is_asked_for else nullcontext():
             return train(*args, **kwargs)
 
     def _around_training_step(self, step: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -222,3 +231,20 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
             self._trainer.model, self._settings, recorder, RankGroup()
         )
         return self._save_check
+
+
+def guarded_train(
+    settings: GuardConfig | None, train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `Trainer.train` with a `GuardCallback`, if it uses DeepSpeed. The script's own comes first."""
+    callback = next(
+        (one for one in trainer.callback_handler.callbacks if isinstance(one, GuardCallback)), None
+    )
+    if not trainer.is_deepspeed_enabled or (callback and callback._trainer is trainer):
+        return train(trainer, *args, **kwargs)
+    if callback is None:
+        callback = GuardCallback(settings)
+        callback._is_asked_for = False
+        trainer.add_callback(callback)
+    callback._join_trainer(trainer)
+    return callback._around_train(functools.partial(train, trainer), *args, **kwargs)

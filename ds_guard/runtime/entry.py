@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +14,12 @@ from typing import Any
 import deepspeed
 
 from ds_guard.config.guard_config import GuardConfig
+from ds_guard.escaping import printable
 from ds_guard.runtime import preflight
 from ds_guard.runtime.adapters.engine import can_train, config_of, is_engine
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.attempt.plan import current_plan, with_recovery_overlay
+from ds_guard.runtime.collectives import own_rank
 from ds_guard.runtime.guard import Guard, guard_of
 
 Settings = GuardConfig | Mapping[str, Any] | None
@@ -40,6 +44,9 @@ class _Replacement:
 
 
 _replacement: _Replacement | None = None
+_is_initializing = False
+_unasked: weakref.WeakSet[Guard] = weakref.WeakSet()
+logger = logging.getLogger("ds_guard")
 
 
 def initialize(*args: Any, guard: Settings = None, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
@@ -49,8 +56,42 @@ def initialize(*args: Any, guard: Settings = None, **kwargs: Any) -> tuple[Any, 
     config before DeepSpeed starts.
     """
     if _replacement is None:
-        return _initialize(deepspeed.initialize, args, kwargs, _as_settings(guard))
-    return _initialize(_replacement.original, args, kwargs, _as_settings(guard) or _replacement.settings)
+        return _initialize(deepspeed.initialize, args, kwargs, as_settings(guard))
+    return _initialize(_replacement.original, args, kwargs, as_settings(guard) or _replacement.settings)
+
+
+def initialize_unasked(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], join: Join
+) -> Any:
+    """Run `deepspeed.initialize`, and guard the engine if that can be done. DeepSpeed judges the config.
+
+    A config with a "ds_guard" block has asked for the guard, and is treated as by `initialize`.
+    """
+    if _is_initializing:  # the script has asked for a guard, with its own settings
+        return original(*args, **kwargs)
+    arguments, config = _arguments_for(original, args, kwargs)
+    if config and config.get("ds_guard") is not None:
+        result = _initialize(original, args, kwargs, None)
+    else:
+        preflight.check(arguments, None, may_refuse=False)
+        result = original(**arguments)
+        _guard_unasked(result[0])
+    if guard := guard_of(result[0]):
+        _unasked.add(guard)
+        guard.recorder.warn("the guard is on")
+        join(result[0])
+    return result
+
+
+def _guard_unasked(engine: Any) -> None:
+    try:
+        if can_train(engine) and guard_of(engine) is None:
+            engine.ds_guard = Guard(engine, GuardConfig())
+    except Exception as error:
+        if own_rank() == 0:
+            logger.warning(
+                "ds_guard: this engine runs unguarded: %s", printable(f"{type(error).__name__}: {error}")
+            )
 
 
 def attach_guard(engine: Any, guard: Settings, join: Join) -> Guard:
@@ -59,7 +100,10 @@ def attach_guard(engine: Any, guard: Settings, join: Join) -> Guard:
     existing = guard_of(engine)
     if existing is None and not can_train(engine):
         raise ValueError("this engine has no optimizer, so it has no steps to guard")
-    settings = preflight.resolve_settings(config_of(engine), _as_settings(guard))
+    settings = preflight.resolve_settings(config_of(engine), as_settings(guard))
+    if existing in _unasked and existing and guard is not None:  # the script's settings win
+        existing.detach()
+        existing = None
     if existing is None:
         engine.ds_guard = existing = Guard(engine, settings)
         join(engine)
@@ -70,7 +114,7 @@ def attach_guard(engine: Any, guard: Settings, join: Join) -> Guard:
 
 def replace_initialize(guard: Settings, join: Join | None) -> None:
     global _replacement
-    settings = _as_settings(guard)
+    settings = as_settings(guard)
     if _replacement is None:
         _replacement = _Replacement(deepspeed.initialize)
         _replacement.patches.wrap(deepspeed, "initialize", _replacement.around)
@@ -96,7 +140,7 @@ def initialize_replaced(guard: GuardConfig | None, join: Join | None = None) -> 
         replace_initialize(settings, earlier_join) if earlier else restore_initialize()
 
 
-def _as_settings(guard: Settings) -> GuardConfig | None:
+def as_settings(guard: Settings) -> GuardConfig | None:
     if guard is None or isinstance(guard, GuardConfig):
         return guard
     if isinstance(guard, Mapping):
@@ -104,12 +148,22 @@ def _as_settings(guard: Settings) -> GuardConfig | None:
     raise TypeError(f"guard must be a GuardConfig, not {type(guard).__name__}")
 
 
+def _arguments_for(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Return the arguments by name, with any recovery profile applied, and the config if it can be read."""
+    arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+    plan, config = current_plan(), preflight.load_config(arguments)
+    if plan and plan.overlay and config is not None:
+        arguments = with_recovery_overlay(arguments, config, plan)
+    return arguments, config
+
+
 def _initialize(
     original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], guard: GuardConfig | None
 ) -> tuple[Any, Any, Any, Any]:
-    arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
-    if (plan := current_plan()) and plan.overlay and (config := preflight.load_config(arguments)) is not None:
-        arguments = with_recovery_overlay(arguments, config, plan)
+    global _is_initializing
+    arguments, _ = _arguments_for(original, args, kwargs)
     settings = preflight.check(arguments, guard)
     for name in ("config", "config_params"):
         if isinstance(arguments.get(name), dict):
@@ -117,7 +171,11 @@ def _initialize(
             arguments[name] = preflight.copy_config(arguments[name])
         elif isinstance(arguments.get(name), os.PathLike):
             arguments[name] = os.fspath(arguments[name])
-    engine, optimizer, loader, scheduler = original(**arguments)
+    outer, _is_initializing = _is_initializing, True
+    try:
+        engine, optimizer, loader, scheduler = original(**arguments)
+    finally:
+        _is_initializing = outer
     if can_train(engine) and guard_of(engine) is None:
         engine.ds_guard = Guard(engine, settings or preflight.resolve_settings(config_of(engine), guard))
     return engine, optimizer, loader, scheduler

@@ -96,7 +96,7 @@ class Guard:
         """Return the remedies, in the order in which they are tried. Raises ConfigError on all ranks."""
         adapter, settings, policy, recorder = self._adapter, self.settings, self._policy, self.recorder
         probe = WeightsProbe(adapter, replay)
-        self._watch = watch = DivergenceWatch(settings, policy, probe, adapter.ranks, recorder)
+        self._watch = watch = DivergenceWatch(settings, policy, probe, adapter, recorder)
         rollback = (
             Rollback(adapter, settings, policy, watch) if settings.on_divergence == "rollback" else None
         )
@@ -174,6 +174,10 @@ class Guard:
     def is_attached(self) -> bool:
         """False once the engine has been destroyed."""
         return self._seam.is_open
+
+    def detach(self) -> None:
+        """Leave the engine as it was without the guard."""
+        self._seam.close()
 
     def gradient_stats(self) -> list[TensorReport]:
         """This rank's local gradients in the last healthy step, largest first, loss scale divided out."""

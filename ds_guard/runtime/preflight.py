@@ -62,10 +62,13 @@ def _settings_error(config: Mapping[str, Any]) -> ConfigError:
     return _config_error([r for r in collect_reports(run) if r.rule == "guard-settings"], run.document)
 
 
-def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfig | None:
+def check(
+    arguments: Mapping[str, Any], guard: GuardConfig | None, may_refuse: bool = True
+) -> GuardConfig | None:
     """Raises one ConfigError with every error, logs the warnings on rank 0, and returns the settings.
 
-    None where the config could not be read, so that the settings in it are still unknown.
+    None where the config could not be read, so that the settings in it are still unknown. Without
+    `may_refuse`, errors are only logged.
     """
     document = _document(arguments)
     if document is None or (document.unreadable and document.unreadable.over_limit):
@@ -85,9 +88,9 @@ def check(arguments: Mapping[str, Any], guard: GuardConfig | None) -> GuardConfi
         reports = []
     if _rank() == 0:
         for report in reports:
-            if report.severity == "warning":
+            if report.severity == "warning" or (report.severity == "error" and not may_refuse):
                 logger.warning("ds_guard: %s", place(report, document))
-    errors = [report for report in reports if report.severity == "error"]
+    errors = [report for report in reports if report.severity == "error" and may_refuse]
     if errors or resolved is None:
         refusal = _config_error(errors, document) if errors else _settings_error(config)
         _record_refusal(refusal, settings.run_dir or _run_dir_in(config))

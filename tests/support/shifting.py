@@ -13,7 +13,7 @@ from tests.support.twins import outcome
 
 README_SETTINGS = {"on_divergence": "rollback", "quarantine": True}
 RATE = 0.01
-_WORDS, _WIDTH, _ROWS = 32, 16, 16
+_WORDS, _WIDTH = 32, 16
 
 
 class Case(NamedTuple):
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     steps: int = 300
     precision: str = "fp32"
     accumulation: int = 1
+    rows: int = 16
 
     def __str__(self):
         return "-".join(map(str, self))
@@ -34,20 +35,20 @@ def _seeded(seed):
     return torch.Generator().manual_seed(seed)
 
 
-def _batch(task, seed, share):
+def _batch(task, seed, share, rows):
     """`share` of the rows are from a second source, which is noisier and contradicts the first."""
     generator = _seeded(2 * seed + dist.get_rank())
-    is_new = torch.rand(_ROWS, 1, generator=generator) < share
+    is_new = torch.rand(rows, 1, generator=generator) < share
     if task == "language":
         old, new = (torch.randperm(_WORDS, generator=_seeded(-rule)) for rule in (1, 2))
-        words = torch.randint(_WORDS, (_ROWS, 8), generator=generator)
+        words = torch.randint(_WORDS, (rows, 8), generator=generator)
         is_noise = torch.rand(words.shape, generator=generator) < torch.where(is_new, 0.4, 0.1)
         noise = torch.randint(_WORDS, words.shape, generator=generator)
         return words, torch.where(is_noise, noise, torch.where(is_new, new[words], old[words]))
-    x = torch.randn(_ROWS, _WIDTH, generator=generator)
+    x = torch.randn(rows, _WIDTH, generator=generator)
     old, new = (x @ torch.randn(_WIDTH, 4, generator=_seeded(-rule)) / 4 for rule in (1, 2))
     scores = torch.where(is_new, new, old) + torch.where(is_new, 0.6, 0.1) * torch.randn(
-        _ROWS, 4, generator=generator
+        rows, 4, generator=generator
     )
     return x, scores if task == "regression" else scores.argmax(1)
 
@@ -78,6 +79,7 @@ DATA = {
     "mixture": lambda since: 0.4 * (since >= 0),
     "ramp": lambda since: min(1, since / 60),
     "alternating": lambda since: since >= 0 and since % 20 < 8,
+    "slow ramp": lambda since: min(1, since / 140),
     "stretch": lambda since: 0 <= since < 40,
     "continued": lambda since: since >= 0,
 }
@@ -118,7 +120,7 @@ def train(case, folder, is_guarded=True, is_disturbed=True, **settings):
                 DATA[case.event](since) if case.event in DATA else case.event == "bad batch" and since == 0
             )
             for number in range(case.accumulation):
-                inputs, targets = _batch(case.task, step * case.accumulation + number, share)
+                inputs, targets = _batch(case.task, step * case.accumulation + number, share, case.rows)
                 inputs = inputs.to(
                     engine.device, next(engine.parameters()).dtype if inputs.is_floating_point() else None
                 )
@@ -145,5 +147,5 @@ def cases(events):
             case = case._replace(at=2000, steps=2200)
         if number % 5 == 2:
             case = case._replace(precision=("bf16", "fp16")[number % 2], accumulation=2)
-        found.append(case)
+        found.append(case._replace(rows=1) if number in (3, 18) else case)
     return found

@@ -85,8 +85,6 @@ def trainer(data_seed=0, dies_at=None, guard=None, **arguments):
     """Return a guarded Trainer that notes its data and its first step. It is killed once, at `dies_at`."""
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    from ds_guard.integrations.transformers import GuardCallback
-
     class Watcher(TrainerCallback):
         def on_train_begin(self, args, state, control, **_):
             note("begins", data_seed, state.global_step)
@@ -100,7 +98,11 @@ def trainer(data_seed=0, dies_at=None, guard=None, **arguments):
     usual |= {"report_to": [], "disable_tqdm": True, "optim": "adamw_torch", "lr_scheduler_type": "constant"}
     usual["deepspeed"] = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": ZERO}
     rows = [{"features": row} for row in features(data_seed, 64)]
-    callbacks = [Watcher(), GuardCallback(**guard or {})]
+    callbacks = [Watcher()]
+    if guard is not False:
+        from ds_guard.integrations.transformers import GuardCallback
+
+        callbacks.append(GuardCallback(**guard or {}))
     return Trainer(model(), TrainingArguments(**usual | arguments), train_dataset=rows, callbacks=callbacks)
 
 

@@ -79,6 +79,7 @@ class Attempt:
         self._looked_at = 0.0
         self._step_at_last_look = self._spawned_at_last_look = 0
         self._has_outlived_launcher = False
+        self._may_warn_of_hook = not options.no_guard
 
     @property
     def is_guarded(self) -> bool:
@@ -220,6 +221,15 @@ class Attempt:
         if not self.is_guarded:
             self._output.record(is_last)
             self._announce_first_step(is_last)
+            self._warn_of_lost_hook()
+
+    def _warn_of_lost_hook(self) -> None:
+        if self._may_warn_of_hook and self._ranks.has_lost_hook and self._log.progress.loss is not None:
+            self._may_warn_of_hook = False
+            say(
+                "this job runs unguarded: its command replaces PYTHONPATH",
+                'extend it, as in PYTHONPATH="$PYTHONPATH:."',
+            )
 
     def _announce_first_step(self, is_last: bool) -> None:
         progress = self._log.progress

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ds_guard import startup
 from ds_guard.events.variables import (
     ATTEMPT_VARIABLE,
     PACKED_SLURM_VARIABLE,
@@ -41,6 +42,8 @@ def command_environment(options: Options, attempt: int, plan: Plan) -> Iterator[
         **ours,
         PACKED_VARIABLE: pack(ours),
     }
+    if not options.no_guard or startup.has_hook(environment):
+        environment["PYTHONPATH"] = startup.search_path(environment, with_hook=not options.no_guard)
     # Not everywhere, because some scripts take any such name for a sign that they run under Slurm.
     if "SLURM_JOB_ID" in os.environ or shutil.which("srun") or Path(options.command[0]).name == "srun":
         environment[PACKED_SLURM_VARIABLE] = pack(ours)

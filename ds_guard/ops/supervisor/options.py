@@ -22,6 +22,7 @@ class Options:
     recover: tuple[str, ...] = ()
     checkpoint_dirs: tuple[Path, ...] = ()
     on_success: str | None = None
+    no_guard: bool = False
 
     @property
     def slow_phase_timeout(self) -> float:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ds_guard import startup
+
 # torchrun and DeepSpeed's launcher each set one. RANK proves nothing, as scripts set it for themselves.
 _LAUNCHER_VARIABLES = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
 # The first look can fall between a fork and its exec.
@@ -39,6 +41,8 @@ class LocalRanks:
         """Where the command's processes were started."""
         self.expected: set[int] = set()
         """The ranks that were seen, and those that their variables say were started beside them."""
+        self.has_lost_hook = False
+        """Whether a rank's PYTHONPATH lacks the folder that switches the guard on."""
         self._looks: Counter[psutil.Process] = Counter()
         # epoll lists descriptors in the order in which they became ready, however late it is asked.
         self._selector = selectors.DefaultSelector()
@@ -74,6 +78,7 @@ class LocalRanks:
             return
         if any(name in own and own[name] != inherited.get(name) for name in _LAUNCHER_VARIABLES):
             self.processes[process] = rank
+            self.has_lost_hook |= not startup.has_hook(own)
             self.expected |= {rank, *_ranks_of_the_node(own)}
             with contextlib.suppress(AttributeError, OSError):  # before Linux 5.3, the order stays unknown
                 self._selector.register(os.pidfd_open(process.pid), selectors.EVENT_READ, process)

@@ -39,6 +39,11 @@ def track_loader(loader: Any, is_trained_on: bool = False) -> Batches:
     else:
         batches = start_tracking(loader, dataset, len(dataset), samplers_of(loader))
     batches.is_trained_on |= is_trained_on
+    # Accelerate has a stateful loader make its iterator at once, and workers may persist.
+    inner = vars(loader).get("base_dataloader", loader)
+    if (iterator := vars(inner).get("_iterator")) is not None and _ATTRIBUTE not in vars(iterator):
+        in_flight = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+        _follow(iterator, inner, batches).pending.extend([None] * in_flight)
     return batches
 
 
@@ -56,11 +61,16 @@ def _begin(initialize: Callable[..., None], iterator: Any, loader: Any, /, *args
     with never_failing("following a loader"):
         batches = batches_of(loader.dataset, () if _is_stream(loader.dataset) else samplers_of(loader))
         if batches is not None:
-            # The iterator may outlive its loader, and must not keep it, as that may keep the iterator.
-            settings = copy.copy(loader)
-            vars(settings)["_iterator"] = None
-            batches.add_loaders(loader, settings)
-            vars(iterator)[_ATTRIBUTE] = Draws(batches, settings)
+            _follow(iterator, loader, batches)
+
+
+def _follow(iterator: Any, loader: Any, batches: Batches) -> Draws:
+    # The iterator may outlive its loader, and must not keep it, as that may keep the iterator.
+    settings = copy.copy(loader)
+    vars(settings)["_iterator"] = None
+    batches.add_loaders(loader, settings)
+    vars(iterator)[_ATTRIBUTE] = draws = Draws(batches, settings)
+    return draws
 
 
 def _reset(reset: Callable[..., None], iterator: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -226,10 +226,13 @@ class Seam:
 
         return around
 
-    def _around_destroy(self, destroy: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def close(self) -> None:
         self.is_open = False
         self.notify("close")
         self.patches.undo()
+
+    def _around_destroy(self, destroy: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self.close()
         return destroy(*args, **kwargs)
 
 

@@ -86,12 +86,14 @@ class Batches:
         self._loaders = [*map(weakref.ref, loaders), *(one for one in self._loaders if one() is not None)][:4]
 
     def add_anchors(self, anchors: Sequence[Any]) -> None:
+        tracked = _tracked  # a module's names are gone when the last anchors go at exit
+
         def drop(key: int, _reference: object) -> None:
             self._anchors.pop(key, None)
             if not self._anchors:
                 self.recent.clear()  # a batch may be a view of the dataset
                 self.healthy = None
-                _tracked[:] = [one for one in _tracked if one is not self]
+                tracked[:] = [one for one in tracked if one is not self]
 
         for anchor in anchors:
             if type(anchor) in (list, range, tuple):  # they take no weak reference, and hold only indices

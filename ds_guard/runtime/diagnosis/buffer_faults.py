@@ -11,7 +11,7 @@ from ds_guard.runtime.diagnosis.held import HeldCall, held_calls
 from ds_guard.runtime.diagnosis.live import LiveReplay
 from ds_guard.runtime.diagnosis.rerun import call_again
 from ds_guard.runtime.diagnosis.tensor_reports import MAX_REPORTING_RANKS, RankFaultReport, take_tensors
-from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer
+from ds_guard.runtime.diagnosis.tracer import Culprit, Tracer, damage_of
 from ds_guard.runtime.observation.buffers import BufferKeeper
 from ds_guard.runtime.observation.kernels import FusedKernel
 from ds_guard.runtime.reporting.recorder import MAX_LISTED_RANKS
@@ -82,7 +82,9 @@ class BufferCheck(Callback):
         found: dict[str, Culprit | None] = {}
         for name, (_, now) in self._buffers.before_and_now().items():
             if name in names and not is_finite(now):
-                culprit = tracer.blame(now)
-                is_mask = bool((now == 0).any() and ((now == 0) | now.isneginf()).all())
-                found[name] = culprit if culprit and not (culprit.is_written or is_mask) else None
+                # Batch norm and fused operations write without returning, so they leave no trail.
+                unseen = Culprit(
+                    0, "forward", name.rpartition(".")[0], damage_of(now).non_finite, f"{name} overflowed"
+                )
+                found[name] = None if tracer.was_written(now) else tracer.blame(now) or unseen
         return found

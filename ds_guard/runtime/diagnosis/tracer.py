@@ -75,7 +75,7 @@ class Culprit:
     is_by_product: bool = False
     """Made beside a finite result, or written as a constant: padding, as in efficient attention."""
     is_written: bool = False
-    """The value was a constant or a copy, and no arithmetic overflowed."""
+    """The value was a constant, a copy or the log of 0, and no arithmetic overflowed."""
     from_peer: bool = False
     entered_a_module: bool = False
     stored: str | None = None
@@ -151,6 +151,11 @@ class Tracer(autograd.TorchDispatchMode):
         with self.paused():
             culprit = self._taints.get(storage_of(tensor)) if damage_of(tensor) else None
         return None if culprit is None or culprit.deliberate else culprit
+
+    def was_written(self, tensor: Tensor) -> bool:
+        """Whether its non-finite values are known to have been put there on purpose."""
+        culprit = self._taints.get(storage_of(tensor))
+        return culprit is not None and (culprit.deliberate or culprit.is_written)
 
     def accuse(
         self, tensor: Tensor, phase: Phase, module: str | None, detail: str, rows: bool = True
@@ -242,7 +247,8 @@ class Tracer(autograd.TorchDispatchMode):
             elif all(self._taints.get(storage_of(tensor)) is not culprit for tensor, _ in damaged):
                 is_beside_result = bad_outputs[0][0] is not outputs[0]
                 culprit.is_by_product = is_beside_result or (math.inf in constants and damage is Damage.INF)
-                culprit.is_written |= not all(map(math.isfinite, constants))
+                is_log_of_zero = name.strip("_") == "log" and damage is Damage.NEGATIVE_INF
+                culprit.is_written |= is_log_of_zero or not all(map(math.isfinite, constants))
             self._taints[storage_of(output)] = culprit
         return result
 

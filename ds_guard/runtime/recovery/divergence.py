@@ -3,34 +3,65 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.curves.divergence import FROM_THE_DATA, STEPS_BEFORE_TEST, DivergenceDetector, Rise
+from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import Callback, Step
-from ds_guard.runtime.collectives import RankGroup
-from ds_guard.runtime.diagnosis.probe import WeightsProbe
+from ds_guard.runtime.diagnosis.probe import Answer, WeightsProbe
 from ds_guard.runtime.policy import Policy, StepVerdict
 from ds_guard.runtime.reporting.recorder import Recorder
 
-# Damage shows in full on old batches too. New data that contradict the old cost those far less.
+# Damage shows in full on old batches too. In a few steps, new data cost those far less.
 _SHARE_OF_THE_WEIGHTS = 0.4
+# Of the outputs' own size. It is all that there is to go by for most losses outside the model.
+_LARGE_CHANGE = 0.65
+_RAISED_RATE = 4
+
+
+class _Rates:
+    """Notes when the learning rate is far above any that the run has trained well at."""
+
+    def __init__(self, steps_to_prove: int) -> None:
+        self.raised_at: int | None = None
+        self._unproven: deque[tuple[int, float]] = deque()
+        self._steps_to_prove, self._highest = steps_to_prove, 0.0
+
+    def add(self, step: int, rate: float) -> None:
+        """Call it for each step that is part of no rise."""
+        self._unproven.append((step, rate))
+        if len(self._unproven) > self._steps_to_prove:
+            self._highest = max(self._highest, self._unproven.popleft()[1])
+        limit = _RAISED_RATE * self._highest or math.inf
+        self.raised_at = next((at for at, one in self._unproven if one > limit), None)
+
+    def forget_unproven(self) -> None:
+        self._unproven.clear()
+        self.raised_at = None
 
 
 class DivergenceWatch(Callback):
     """Every rank gives its detector the same numbers, so all test at the same step."""
 
     def __init__(
-        self, settings: GuardConfig, policy: Policy, probe: WeightsProbe, ranks: RankGroup, recorder: Recorder
+        self,
+        settings: GuardConfig,
+        policy: Policy,
+        probe: WeightsProbe,
+        adapter: EngineAdapter,
+        recorder: Recorder,
     ) -> None:
         self._wanted, self._patience = settings.on_divergence, settings.divergence_patience
         self._detector = DivergenceDetector(
             settings.divergence_rise, self._patience, settings.divergence_window
         )
-        self._policy, self._probe, self._ranks, self._recorder = policy, probe, ranks, recorder
+        self._policy, self._probe, self._adapter, self._recorder = policy, probe, adapter, recorder
+        self._rates = _Rates(self._patience)
         self._step = recorder.step
         self._loaded_at = -math.inf
         self._reported: Rise | None = None
@@ -59,8 +90,10 @@ class DivergenceWatch(Callback):
         detector = self._detector
         detector.add(step.number, loss, norm if math.isfinite(norm) else 0.0)
         if (rise := detector.rise) is None:
-            if detector.last_ordinary == step.number or step.number - self._probe.step >= self._patience:
+            # The latest batch leaves the weights no time to forget it. A raised rate may do harm slowly.
+            if self._rates.raised_at is None or self._probe.is_empty:
                 self._probe.hold(step)
+            self._rates.add(step.number, self._adapter.learning_rate() or 0.0)
         elif (rise.high_steps, rise.quiet_steps) == (STEPS_BEFORE_TEST, 0):
             self._test(rise)
         self._follow_data(loss)
@@ -82,11 +115,19 @@ class DivergenceWatch(Callback):
         high = [point.loss for point in rise.points if rise.band.is_high(point)]
         # The first may have been a bad batch, whose update did the damage.
         to_explain = min(high[-1], median(high)) - rise.band.loss
-        worsening = self._probe.measure()
-        is_newly_loaded = bool(self._ranks.ranks_where(rise.since <= self._loaded_at + STEPS_BEFORE_TEST))
-        if worsening is not None and worsening >= _SHARE_OF_THE_WEIGHTS * to_explain:
-            self._detector.blame_weights()
-        elif worsening is not None or is_newly_loaded:
+        answers = self._probe.measure()
+        own = [int(rise.since <= self._loaded_at + STEPS_BEFORE_TEST), self._rates.raised_at or 0]
+        is_newly_loaded, raised_at = map(
+            max, zip(*self._adapter.ranks.gather_numbers(own).values(), strict=True)
+        )
+        leniency = 0.25 if raised_at else 1.0
+        if answers and _show_damage(answers, to_explain, leniency):
+            # A batch that is answered as before may itself be from after the damage.
+            last_sound = next(
+                (one for one in answers if _show_damage([one], to_explain, leniency)), answers[-1]
+            )
+            self._detector.blame_weights(last_sound.step - 1)
+        elif answers or is_newly_loaded:
             self._detector.blame_data()
             self._from_the_data = self._from_the_data or rise
 
@@ -110,6 +151,7 @@ class DivergenceWatch(Callback):
 
     def after_rollback(self, to_step: int) -> None:
         self._detector.start_over_at(self._step)
+        self._rates.forget_unproven()
         self._loaded_at, self._reported = self._step, None
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,6 +161,12 @@ class DivergenceWatch(Callback):
         self._detector.load_state_dict(state.get("divergence", {}) if self._wanted != "off" else {})
         self._step = self._loaded_at = self._recorder.step
         self._reported = self._from_the_data = None
+
+
+def _show_damage(answers: list[Answer], to_explain: float, leniency: float) -> bool:
+    change, size = sum(one.squared_change for one in answers), sum(one.squared_size for one in answers)
+    is_worse = fmean(one.worsening for one in answers) >= leniency * _SHARE_OF_THE_WEIGHTS * to_explain
+    return is_worse or change > (leniency * _LARGE_CHANGE) ** 2 * size > 0
 
 
 def _verdict_on(rise: Rise) -> StepVerdict:

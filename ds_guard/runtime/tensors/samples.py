@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -35,19 +33,17 @@ def sample_rows(tensor: Tensor, outputs: int = 1) -> Tensor | None:
     return values.clone()
 
 
-def estimate_worsening(before: Tensor, now: Tensor, gradient: Tensor, share: float, loss: float) -> float:
-    """Return by how much a loss rises as its input goes from `before` to `now`, given its gradient before.
+def estimate_worsening(before: Tensor, now: Tensor, gradient: Tensor, share: float) -> float:
+    """Return by how much a cross-entropy rises as its logits go from `before` to `now`, given its gradient.
 
-    The three are samples that hold `share` of the values. The estimate is exact for cross-entropy and for
-    a mean squared error. Any other loss is taken to curve as the latter does.
+    The three are samples that hold `share` of the values. The result is 0 for a loss of any other kind.
     """
     width = before.shape[-1] if before.ndim > 1 else 1
     before, now, gradient = (one.float().reshape(-1, width) for one in (before, now, gradient))
+    if not _is_through_softmax(gradient):
+        return 0.0
     change = torch.where(now == before, 0.0, now - before)  # masked logits are -inf in both
     slope = float((gradient * change).sum()) / share
-    if not _is_through_softmax(gradient):
-        curvature = float(gradient.norm() * change.norm()) / share
-        return slope + curvature * curvature / (4 * abs(loss) or math.inf)
     log_before, log_now = before.log_softmax(-1), now.log_softmax(-1)
     chances = log_before.exp()
     divergence = torch.where(chances > 0, chances * (log_before - log_now), 0.0).sum(-1)
@@ -55,6 +51,14 @@ def estimate_worsening(before: Tensor, now: Tensor, gradient: Tensor, share: flo
     target = gradient.argmin(-1, keepdim=True)
     weights = gradient.abs().scatter(-1, target, 0).sum(-1) / chances.scatter(-1, target, 0).sum(-1)
     return slope + float((weights.nan_to_num(0, 0, 0) * divergence).sum()) / share
+
+
+def squared_change_and_size(before: Tensor, now: Tensor) -> tuple[float, float]:
+    """Return the squared distance of two samples, and the first's from 0. Each row's mean is left out."""
+    before, now = (one.float().masked_fill(before.isneginf(), 0) for one in (before, now))
+    if before.ndim > 1 and before.shape[-1] > 1:
+        before, now = (one - one.mean(-1, keepdim=True) for one in (before, now))
+    return float((now - before).square().sum()), float(before.square().sum())
 
 
 def _is_through_softmax(gradient: Tensor) -> bool:

@@ -150,7 +150,7 @@ def test_a_rise_that_is_the_datas_is_the_new_level():
 def test_at_the_end_five_steps_are_enough_if_the_weights_are_to_blame(steps, is_tested, counts):
     detector, _ = follow([falling(step) for step in range(200)] + [54] * steps)
     if is_tested:
-        detector.blame_weights()
+        detector.blame_weights(199)
     assert bool(detector.verdict_at_end) == counts
 
 

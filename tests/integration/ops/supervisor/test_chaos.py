@@ -100,7 +100,10 @@ def save_as_a_bystander(directories, precision, stage):
 
 
 def stamps(folders):
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    """DeepSpeed itself writes its conversion scripts anew at each save, beside the checkpoints."""
+    files = (
+        path for folder in folders for path in folder.rglob("*") if path.is_file() and path.suffix != ".py"
+    )
     return {path: (path.stat().st_mtime_ns, hashlib.sha256(path.read_bytes()).digest()) for path in files}
 
 

@@ -137,6 +137,7 @@ WRITES = {
     "overflow": lambda module, x: module.kept.add_(x.square().mean()),
     "negative overflow": lambda module, x: module.kept.sub_(x.square().mean()),
     "new tensor": lambda module, x: setattr(module, "kept", module.kept + x.square().mean()),
+    "fused": lambda module, x: torch._foreach_addcmul_([module.kept], [x[0, :4]], [x[0, :4]]),
     "mask": lambda module, x: module.kept.masked_fill_(torch.arange(4) > 1, -math.inf),
     "mask from a log": lambda module, x: module.kept.copy_((torch.arange(4) > 1).float().log()),
     "bound that is reset": lambda module, x: module.kept.copy_(torch.tensor(math.inf)),
@@ -158,15 +159,28 @@ def with_one_huge_batch(write, stage, deferred):
 
 
 @pytest.mark.parametrize(("stage", "deferred"), [(0, False), (3, True)])
-@pytest.mark.parametrize("write", list(WRITES)[:3])
+@pytest.mark.parametrize("write", list(WRITES)[:4])
 def test_a_buffer_that_overflows_is_a_bad_step_and_is_put_back(two_ranks, write, stage, deferred):
     (incident,), is_finite = same_on_all(two_ranks.run(with_one_huge_batch, write, stage, deferred))
     assert (incident.step, incident.kind, incident.action, incident.ranks) == (3, "buffer", "skipped", [1])
     assert (incident.tensors[0].name, incident.tensors[0].inf) == ("kept", 4)
-    assert incident.origin.detail.startswith("pow gave inf")
+    assert incident.origin.detail.startswith("kept overflowed" if write == "fused" else "pow gave inf")
     assert is_finite
 
 
-@pytest.mark.parametrize("write", list(WRITES)[3:])
+@pytest.mark.parametrize("write", list(WRITES)[4:])
 def test_inf_by_design_stays_untouched(two_ranks, write):
     assert two_ranks.run(with_one_huge_batch, write, 2, True)[1] == ([], False)
+
+
+def batch_norm_with_a_huge_input():
+    engine = make_engine(make_config(), lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 4)))
+    batch = make_batch(engine, 0)
+    batch[0, 0] = 1e20
+    engine.backward(mean_square(engine(batch)))
+    engine.step()
+    return [one.kind for one in engine.ds_guard.incidents], engine.module[0].running_var.tolist()
+
+
+def test_batch_norms_statistics_are_put_back(one_rank):
+    assert one_rank.run(batch_norm_with_a_huge_input) == [(["buffer"], [1.0] * WIDTH)]

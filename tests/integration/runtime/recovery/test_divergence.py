@@ -15,7 +15,7 @@ def test_a_change_of_data_ends_with_the_weights_of_an_unguarded_run(two_ranks, t
     plain = two_ranks.run(shifting.train, case, tmp_path / "plain", is_guarded=False, timeout=400)
     assert [one for one in guarded[0].incidents if one.kind != "overflow"] == []
     assert [one.outcome for one in guarded] == [one.outcome for one in plain]
-    if case.event in ("curriculum", "continued"):
+    if case.event in ("curriculum", "continued") and case.rows > 1:
         assert sum("the weights are not the cause" in line for line in guarded[0].log) == 1
 
 
@@ -26,4 +26,5 @@ def test_damage_is_noticed_within_50_steps_and_rolled_back(two_ranks, tmp_path, 
     (incident,) = [one for one in same_on_all([one.incidents for one in damaged]) if one.rolled_back_to]
     assert case.at < incident.step <= case.at + 50
     assert not incident.is_untested
+    assert incident.rolled_back_to <= incident.healthy_until < case.at + 10 * (case.event == "climbing rate")
     assert damaged[0].last_loss < 1.25 * sound[0].last_loss

@@ -155,6 +155,21 @@ def test_a_stand_in_comes_from_the_same_split(one_rank, sampler):
     assert one_rank.run(stand_ins_of_a_split, sampler) == [(set(range(4, SIZE)), [13])]
 
 
+def tracked_late(run_dir):
+    """Accelerate asks for the loader's state as it prepares it, and that makes the iterator."""
+    (run_dir / "quarantine.txt").write_text("13")
+    engine, loader = (
+        make_engine(make_config(), quarantine=True, run_dir=run_dir),
+        StatefulDataLoader(rows(), 4),
+    )
+    loader.state_dict()
+    return epoch(engine, ds_guard.track(loader))[3]
+
+
+def test_a_loader_whose_iterator_exists_already_is_followed(one_rank, tmp_path):
+    assert one_rank.run(tracked_late, tmp_path) == [[12, 14, 14, 15]]
+
+
 class OwnLoop(DataLoader):
     def __iter__(self):
         return (self.collate_fn([self.dataset[index] for index in batch]) for batch in self.batch_sampler)

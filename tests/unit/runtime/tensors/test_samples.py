@@ -14,7 +14,7 @@ def estimated_and_real(loss_of, shape, move):
     (loss := loss_of(before)).backward()
     now = before.detach() + move * torch.randn(shape)
     samples = [sample_rows(one) for one in (before, now, before.grad)]
-    estimate = estimate_worsening(*samples, samples[0].numel() / before.numel(), loss.item())
+    estimate = estimate_worsening(*samples, samples[0].numel() / before.numel())
     return estimate, (loss_of(now) - loss).item()
 
 
@@ -29,18 +29,15 @@ def squared_error(outputs):
 
 
 @pytest.mark.parametrize("move", [0.3, 3, 100])
-@pytest.mark.parametrize(
-    ("loss_of", "shape"),
-    [
-        (cross_entropy, (64, 2)),
-        (cross_entropy, (4, 32, 1000)),
-        (squared_error, (64,)),
-        (squared_error, (8, 4096)),
-    ],
-)
-def test_it_is_exact_where_all_rows_fit(loss_of, shape, move):
-    estimate, real = estimated_and_real(loss_of, shape, move)
+@pytest.mark.parametrize("shape", [(64, 2), (4, 32, 1000)])
+def test_it_is_exact_where_all_rows_fit(shape, move):
+    estimate, real = estimated_and_real(cross_entropy, shape, move)
     assert estimate == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(64,), (64, 2), (8, 4096)])
+def test_another_loss_is_not_taken_for_a_cross_entropy(shape):
+    assert estimated_and_real(squared_error, shape, 3)[0] == 0
 
 
 def test_a_few_rows_of_large_logits_are_enough():
