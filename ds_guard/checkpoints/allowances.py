@@ -13,6 +13,8 @@ GUARD_STATE_KEY = "ds_guard"
 GUARD_STATE_FILE = "ds_guard_state.json"
 """Holds the record in a Trainer checkpoint, which need not have a client state."""
 ALLOWANCES_KEY = "non_finite_at_start"
+EMPTY_KEY = "empty_by_design"
+"""Lists the model's tensors that have no values even when they are gathered."""
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -25,6 +27,11 @@ def read_allowances(guard_state: Any) -> dict[str, Allowed]:
     record = guard_state.get(ALLOWANCES_KEY) if isinstance(guard_state, Mapping) else None
     pairs = record.items() if isinstance(record, Mapping) else ()
     return {name: allowed for name, allowed in pairs if isinstance(name, str) and allowed in ("inf", "nan")}
+
+
+def read_empty(guard_state: Any) -> list[str]:
+    names = guard_state.get(EMPTY_KEY) if isinstance(guard_state, Mapping) else None
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def merged(*records: Mapping[str, Allowed]) -> dict[str, Allowed]:

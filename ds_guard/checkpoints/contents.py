@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ds_guard.checkpoints.allowances import GUARD_STATE_FILE
 from ds_guard.checkpoints.floats import FORMATS
 from ds_guard.checkpoints.intended import IntendedValues
 from ds_guard.checkpoints.layout import Checkpoint, read_json
-from ds_guard.checkpoints.naming import NamedTensor, Namer
+from ds_guard.checkpoints.naming import NamedTensor, Namer, named_weights
 from ds_guard.checkpoints.pickles import Storage
 from ds_guard.checkpoints.problems import Problem
 from ds_guard.checkpoints.readers import Readers
@@ -33,11 +34,18 @@ def content_problems(checkpoint: Checkpoint, progress: Progress) -> Iterator[Pro
 
     The workers end with the iterator: when it is used up, raises, is closed or is dropped.
     """
+    namer = Namer(checkpoint.description.data_parallel)
+    intended = IntendedValues(read_json(checkpoint.path / GUARD_STATE_FILE))
     with closing(Readers()) as readers:
-        scanner = _Scanner(checkpoint, readers, progress)
-        for path in checkpoint.files:
-            progress(path, 0)
-            yield from scanner.file_problems(path)
+        yield from _Scanner(checkpoint.path, namer, intended, readers, progress).problems(checkpoint.files)
+
+
+def weights_problems(
+    root: Path, files: Sequence[Path], intended: IntendedValues, progress: Progress
+) -> Iterator[Problem]:
+    """Yield the problems of files that each hold a state dict, whatever their names."""
+    with closing(Readers()) as readers:
+        yield from _Scanner(root, None, intended, readers, progress).problems(files)
 
 
 class _ProgressError(Exception):
@@ -48,17 +56,25 @@ class _ProgressError(Exception):
 
 
 class _Scanner:
-    """Scans one checkpoint's files. Its model files must come first, since they name the tensors."""
+    """Scans the files under `root`. Without a namer, each of them holds a plain state dict."""
 
-    def __init__(self, checkpoint: Checkpoint, readers: Readers, progress: Progress) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self, root: Path, namer: Namer | None, intended: IntendedValues, readers: Readers, progress: Progress
+    ) -> None:
+        self._root = root
         self._readers = readers
         self._progress = progress
-        self._namer = Namer(checkpoint.description.data_parallel)
-        self._intended = IntendedValues(read_json(checkpoint.path / GUARD_STATE_FILE))
+        self._namer = namer
+        self._intended = intended
 
-    def file_problems(self, path: Path) -> Iterator[Problem]:
-        name = self._checkpoint.name_of(path)
+    def problems(self, files: Sequence[Path]) -> Iterator[Problem]:
+        """Yield each file's problems. Model files must come first, since they name the tensors."""
+        for path in files:
+            self._progress(path, 0)
+            yield from self._file_problems(path)
+
+    def _file_problems(self, path: Path) -> Iterator[Problem]:
+        name = os.path.relpath(path, self._root)
         try:
             with open_shard(path) as shard:
                 yield from self._shard_problems(shard, name)
@@ -70,16 +86,15 @@ class _Scanner:
             yield Problem(kind="unreadable", file=name, message=error.strerror or str(error))
         except Exception as error:  # a damaged pickle can raise nearly anything
             # People keep files of their own beside the shards, in formats of their own.
-            if _FRAMEWORK_FILE.search(path.name):
+            if self._namer is None or _FRAMEWORK_FILE.search(path.name):
                 reason = str(error) if type(error) is ValueError else "its structure is damaged"
                 yield Problem(kind="corrupt", file=name, message=reason)
 
     def _shard_problems(self, shard: Shard, name: str) -> Iterator[Problem]:
         if dangerous := sorted(filter(_RUNS_CODE.fullmatch, shard.names)):
             yield Problem(kind="unsafe", file=name, message=f"loading it would call {', '.join(dangerous)}")
-        tensors = [
-            one for one in self._namer.tensors(shard.path.name, shard.root) if one.tensor.dtype in FORMATS
-        ]
+        found = self._namer.tensors(shard.path.name, shard.root) if self._namer else named_weights(shard.root)
+        tensors = [one for one in found if one.tensor.dtype in FORMATS]
         self._intended.learn(shard.path.name, shard.root)
         is_intact, non_finite = self._sweep(shard, tensors)
         if not is_intact:

@@ -16,7 +16,7 @@ from ds_guard.checkpoints.allowances import (
 from ds_guard.checkpoints.description import MODEL_STATES
 from ds_guard.checkpoints.naming import NamedTensor
 
-_MASK_NAME = re.compile(r"mask(ed_bias)?$")
+_MASK_OR_BOUND = re.compile(r"(mask(ed_bias)?|(min|max)_val|(in|out)put_(min|max))$")
 _QUANTIZATION_STATE = re.compile(r"(.+)\.(quant_map|quant_state\.bitsandbytes__\w+)")
 # The wrapper that a trainer saves through, or that it leaves out.
 _WRAPPERS = re.compile(r"(^|\.)_orig_mod(?=\.)|^module(?=\.)")
@@ -64,7 +64,7 @@ class IntendedValues:
         if name in self._packed or (is_frozen and _is_packed_shape(named.tensor.shape)):
             return "nan"
         # Attention masks and the bounds of quantization observers are infinite.
-        may_be_infinite = named.role == "buffer" or is_frozen or _MASK_NAME.search(name)
+        may_be_infinite = named.role == "buffer" or is_frozen or _MASK_OR_BOUND.search(name)
         return self._recorded.get(_bare(name), "inf" if may_be_infinite else None)
 
     def _add_record(self, guard_state: Any) -> None:

@@ -138,5 +138,10 @@ class Namer:
         return fragments if start == flat.numel else []
 
 
+def named_weights(state: Any) -> Iterator[NamedTensor]:
+    """Yield the tensors of a state dict."""
+    return (NamedTensor(_dotted(path), "weights", tensor) for path, tensor in find_tensors(state))
+
+
 def _dotted(path: KeyPath) -> str:
     return ".".join(str(key) if isinstance(key, str | int) else "?" for key in path)

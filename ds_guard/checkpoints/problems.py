@@ -12,6 +12,7 @@ class Problem(Record):
         "non-finite",
         "truncated",
         "missing",
+        "empty",
         "torn",
         "corrupt",
         "unreadable",
@@ -50,6 +51,10 @@ class Problem(Record):
             return "an engine that trains with this one has no usable checkpoint from the same moment"
         if self.tensor is None:
             return f"{self.file} is {self.kind}" + (f": {self.message}" if self.message else "")
+        if self.kind == "empty":
+            return f"{self.tensor} is empty in {self.file}"
+        if self.kind == "missing":
+            return f"{self.tensor} is missing from {self.file}"
         return (
             f"{self.tensor} ({self.role}) has {self.nan} nan, {self.inf} inf of {self.numel} in {self.file}"
         )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
+from pathlib import Path
 
 from ds_guard.checkpoints.contents import Progress, content_problems
 from ds_guard.checkpoints.experts import missing_expert_files
+from ds_guard.checkpoints.export_scan import ExportScan
+from ds_guard.checkpoints.exports import Export, exports_under
 from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
 from ds_guard.checkpoints.offload import offload_problems
 from ds_guard.checkpoints.problems import Problem
@@ -32,6 +35,24 @@ def scan(
     yield from doubts
 
 
+def scan_export(export: Export, root: Path, progress: Progress) -> Iterator[Problem]:
+    """Yield all problems of an export, with its files named relative to `root`."""
+    judge = ExportScan(export, root)
+    yield from judge.file_problems()
+    yield from judge.tensor_problems()
+    yield from judge.value_problems(progress)
+
+
+def scan_exports_of(checkpoint: Checkpoint, progress: Progress) -> Iterator[Problem]:
+    """Yield the problems of the exports inside a checkpoint. No value is read that `scan` reads."""
+    for export in exports_under(checkpoint.path):
+        judge = ExportScan(export, checkpoint.path)
+        yield from judge.file_problems()
+        yield from judge.tensor_problems()
+        if not set(export.files).issubset(checkpoint.files):
+            yield from judge.value_problems(progress)
+
+
 def _find_problems(checkpoint: Checkpoint, progress: Progress, reads_contents: bool) -> Iterator[Problem]:
     for name in dict.fromkeys([*checkpoint.missing_files(), *missing_expert_files(checkpoint)]):
         yield Problem(kind="missing", file=name)
@@ -41,6 +62,10 @@ def _find_problems(checkpoint: Checkpoint, progress: Progress, reads_contents: b
     if trainer_state.exists() and read_json(trainer_state) is None:
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
     yield from offload_problems(checkpoint)
+    if checkpoint.state_dir is None:  # a resume then takes the weights from the export
+        for export in exports_under(checkpoint.path):
+            problems = ExportScan(export, checkpoint.path).tensor_problems()
+            yield from (problem for problem in problems if problem.is_damage)
     if reads_contents and (tear := find_tear(checkpoint, lambda path: progress(path, 0))):
         yield tear
     # This doubt comes last, since the ranks together can settle it.

@@ -155,5 +155,9 @@ class Shard:
             storage = self.storages[name] = Storage(name, entry["dtype"], end - begin)
             self._extents[name] = _Extent(8 + length + begin, end - begin)
             dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], "")
-            tensors[name] = Tensor(storage, dtype, 0, (math.prod(entry["shape"]),), (1,))
+            shape = tuple(map(int, entry["shape"]))
+            if dtype and math.prod(shape) * FORMATS[dtype].width != end - begin:
+                raise ValueError(f"the shape of {name} does not match its size")
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            tensors[name] = Tensor(storage, dtype, 0, shape, strides)
         return tensors

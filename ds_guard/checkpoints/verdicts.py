@@ -17,7 +17,7 @@ from ds_guard.events.models import current_attempt
 from ds_guard.files import replace_file
 from ds_guard.terminal import ProgressLine
 
-_VERDICT_VERSION = 3
+_VERDICT_VERSION = 4
 # After one failure the cause may as well have been the file system, or a lack of memory.
 _FAILURES_TO_FALL_BACK = 2
 
