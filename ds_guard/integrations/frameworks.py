@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from ds_guard.integrations.callers import calling, calling_methods
+from ds_guard.integrations.exports import watch_exports, watch_trainer_exports
 from ds_guard.integrations.trainer_saves import record_saves
 from ds_guard.integrations.trl import join_trl
 from ds_guard.runtime.adapters.loaders import is_loader, track_loader
@@ -17,6 +18,7 @@ from ds_guard.runtime.guard import guard_of
 def join_frameworks(engine: Any) -> None:
     if (guard := guard_of(engine)) is None:
         return
+    watch_exports()
     with never_failing("joining the trainer"):
         methods = list(calling_methods("transformers.trainer", "Trainer"))
         trainer = methods[0]["self"] if methods else None
@@ -33,6 +35,7 @@ def join_frameworks(engine: Any) -> None:
             batches.is_shared |= any(loader is one for one in prepared)
             batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
         if trainer is not None:
+            watch_trainer_exports(trainer)
             is_watched = guard.settings.on_divergence != "off"
             healthy_until = (lambda: guard.healthy_until) if is_watched else None
             record_saves(trainer, guard.patches, lambda: guard.training, healthy_until)
