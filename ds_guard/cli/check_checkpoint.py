@@ -151,7 +151,5 @@ def _print_result(name: str, problems: list[Problem]) -> None:
     if len(problems) > MAX_PROBLEMS_SHOWN:
         print(f"  and {len(problems) - MAX_PROBLEMS_SHOWN} more; --format json lists them all")
     if any(problem.kind == "empty" for problem in problems):
-        print(
-            "  ZeRO-3 exports empty weights unless they are gathered first; the engine's checkpoint has them"
-        )
+        print("  under ZeRO-3, weights must be gathered before they are exported")
     sys.stdout.flush()

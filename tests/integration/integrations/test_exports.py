@@ -140,6 +140,63 @@ def test_sound_exports_draw_no_notice_and_scan_clean(play, tmp_path, stage, mode
     assert check(tmp_path / "out") == 0
 
 
+def save_many_kinds(folder):
+    """Each renames, ties or leaves out weights in its own way."""
+    import peft
+    import transformers as hf
+
+    trained(folder, 0)
+    if dist.get_rank() == 1:
+        return
+    small = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    models = [
+        hf.MixtralForCausalLM(hf.MixtralConfig(**small)),
+        hf.BertForMaskedLM(hf.BertConfig(**small)),
+        hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**small)),
+        hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)),
+        hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=32, d_model=16, d_ff=16, num_layers=1)),
+    ]
+    lora = {"r": 2, "target_modules": ["q_proj"]}
+    adapters = [
+        peft.LoraConfig(**lora, use_dora=True, modules_to_save=["lm_head"]),
+        peft.LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"]),
+        peft.AdaLoraConfig(target_modules=["q_proj"], total_step=10),
+        peft.VeraConfig(**lora),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ]
+    models += [peft.get_peft_model(tiny_llama(), config) for config in adapters]
+    models.append(with_lora())
+    models[-1].add_adapter("second", peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    models.append(tiny_llama())
+    models[-1].add_adapter(peft.LoraConfig(**lora))
+    for number, model in enumerate(models):
+        model.save_pretrained(folder / f"out/{number}")
+
+
+def test_other_architectures_and_adapters_pass(play, tmp_path, capsys):
+    assert play(save_many_kinds)[0] == []
+    assert check(tmp_path / "out") == 0
+    assert capsys.readouterr().out.count(": clean") == 12
+
+
+def save_quantized(folder):
+    import bitsandbytes as bnb
+
+    trained(folder, 0)
+    model = tiny_llama()
+    layer = bnb.nn.Linear4bit(256, 256, bias=False, quant_type="nf4", quant_storage=torch.bfloat16)
+    model.lm_head = layer.to("cpu")
+    assert model.lm_head.weight.isnan().any()
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder / "out")
+
+
+def test_packed_4_bit_weights_pass(play, tmp_path):
+    assert play(save_quantized)[0] == []
+    assert check(tmp_path / "out") == 0
+
+
 def save_damaged(folder, fault):
     engine = trained(folder, 0, with_lora if "adapter" in fault else tiny_llama)
     model, state = engine.module, engine.module.state_dict()
