@@ -8,7 +8,7 @@ from pathlib import Path
 from ds_guard.checkpoints.contents import Progress, content_problems
 from ds_guard.checkpoints.experts import missing_expert_files
 from ds_guard.checkpoints.export_scan import ExportScan
-from ds_guard.checkpoints.exports import Export, exports_under
+from ds_guard.checkpoints.exports import Export, exports_in, exports_under
 from ds_guard.checkpoints.layout import TRAINER_STATE, Checkpoint, read_json
 from ds_guard.checkpoints.offload import offload_problems
 from ds_guard.checkpoints.problems import Problem
@@ -63,7 +63,7 @@ def _find_problems(checkpoint: Checkpoint, progress: Progress, reads_contents: b
         yield Problem(kind="truncated", file=TRAINER_STATE, message="it is not complete JSON")
     yield from offload_problems(checkpoint)
     if checkpoint.state_dir is None:  # a resume then takes the weights from the export
-        for export in exports_under(checkpoint.path):
+        for export in exports_in(checkpoint.path):
             problems = ExportScan(export, checkpoint.path).tensor_problems()
             yield from (problem for problem in problems if problem.is_damage)
     if reads_contents and (tear := find_tear(checkpoint, lambda path: progress(path, 0))):

@@ -9,16 +9,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
-
-from ds_guard.checkpoints.exports import Export
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 _LORA_WEIGHT = re.compile(r"(.+\.lora_[AB])\.([^.]+)\.weight")
 
 
-def missing_from_model(model: Any, _export: Export, saved: Collection[str]) -> list[str]:
+def missing_from_model(model: Any, saved: Collection[str]) -> list[str]:
     """Return the trained weights that `from_pretrained` would not find. A tied one needs only one name."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     known = parameters.keys() | dict(model.named_buffers(remove_duplicate=False)).keys()
@@ -40,9 +37,14 @@ def missing_from_model(model: Any, _export: Export, saved: Collection[str]) -> l
     return [name for name in absent if not any(re.search(pattern, name) for pattern in left_out)]
 
 
-def missing_from_adapter(model: Any, folder: Path, export: Export, saved: Collection[str]) -> list[str]:
-    """Return the trained LoRA weights that an adapter lacks. PEFT saves each in a folder of its name."""
-    adapter = "default" if export.folder == folder.resolve() else export.folder.name
+def is_frozen_adapter(model: Any, adapter: str) -> bool:
+    """Whether another of the model's adapters is trained, and this one is not."""
+    parts = {part for name, one in model.named_parameters() if one.requires_grad for part in name.split(".")}
+    return adapter not in parts and not parts.isdisjoint(model.peft_config)
+
+
+def missing_from_adapter(model: Any, adapter: str, saved: Collection[str]) -> list[str]:
+    """Return the trained LoRA weights that an adapter lacks."""
     is_trained = {
         f"{match[1]}.weight": parameter.requires_grad
         for name, parameter in model.named_parameters()

@@ -15,8 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ds_guard.checkpoints.exports import Export
 from ds_guard.checkpoints.layout import TRAINER_FOLDER, read_latest
-from ds_guard.integrations.exported_weights import missing_from_adapter, missing_from_model
+from ds_guard.integrations.exported_weights import is_frozen_adapter, missing_from_adapter, missing_from_model
 from ds_guard.integrations.late_imports import LateImports
 from ds_guard.runtime.adapters.engine import is_engine
 from ds_guard.runtime.adapters.patching import Patches
@@ -79,15 +80,31 @@ def _around_save_pretrained(is_adapter: bool, save: Method, /, *args: Any, **kwa
         if not given.get("is_main_process", True):
             return None
         if not is_adapter:
-            return ExportCall(folder, model, find_missing=functools.partial(missing_from_model, model))
-        find_missing = functools.partial(missing_from_adapter, model, folder)
-        return ExportCall(folder, model, find_missing=find_missing, subfolders=tuple(model.peft_config))
+            return ExportCall(folder, model, find_missing=lambda _, saved: missing_from_model(model, saved))
+        return _adapter_call(model, folder)
 
     with exporting(describe):
         with never_failing(_ACTIVITY):
             if given.get("is_main_process", True) and "self" in given:
                 _note_weights(given["self"], given.get("state_dict"))
         return save(*args, **kwargs)
+
+
+def _adapter_call(model: Any, folder: Path) -> ExportCall:
+    def name_of(export: Export) -> str:
+        return "default" if export.folder == folder.resolve() else export.folder.name
+
+    def why_no_result(export: Export) -> str | None:
+        # PEFT saves all adapters, also a frozen reference that the script had no reason to gather.
+        return "this adapter was not trained" if is_frozen_adapter(model, name_of(export)) else None
+
+    return ExportCall(
+        folder,
+        model,
+        find_missing=lambda export, saved: missing_from_adapter(model, name_of(export), saved),
+        subfolders=tuple(model.peft_config),
+        why_no_result=why_no_result,
+    )
 
 
 def _note_weights(model: Any, state_dict: Any) -> None:
@@ -112,16 +129,17 @@ def _trainer_call(
     folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
     guard = guard_of(trainer.model_wrapped)
 
-    def is_spare_copy() -> bool:
+    def why_no_result(_export: Export) -> str | None:
         is_checkpoint = _internal_call and TRAINER_FOLDER.fullmatch(folder.name)
         has_state = not trainer.args.save_only_model or read_latest(folder) is not None
-        return bool(is_checkpoint and trainer.is_deepspeed_enabled and has_state)
+        is_spare = is_checkpoint and trainer.is_deepspeed_enabled and has_state
+        return "the engine's state beside it holds the weights" if is_spare else None
 
     return ExportCall(
         folder,
         trainer.model,
         was_checked=lambda: guard is not None and guard.save_check.has_passed_this_step,
-        is_spare_copy=is_spare_copy,
+        why_no_result=why_no_result,
     )
 
 

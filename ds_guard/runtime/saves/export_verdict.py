@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -41,17 +42,37 @@ FindMissing = Callable[[Export, Collection[str]], Iterable[str]]
 """Given an export and the names of its tensors, returns the trained weights that it should also hold."""
 
 
+_allowed_at_start: WeakKeyDictionary[Module, dict[str, Allowed]] = WeakKeyDictionary()
+
+
+def remember_allowed(model: Module, allowed: Mapping[str, Allowed]) -> None:
+    """Note what a model held before training.
+
+    It is kept by submodule, so it holds for a merged or unwrapped model too, and outlasts the engine.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False)) if allowed else {}
+    for name, value in allowed.items():
+        owner, _, attribute = name.rpartition(".")
+        if owner in modules:
+            _allowed_at_start.setdefault(modules[owner], {})[attribute] = value
+
+
 @dataclass
 class ModelFacts:
     """What a model says of its tensors, by name. It keeps none of them alive."""
 
     sizes: dict[str, int]
     allowed: dict[str, Allowed]
+    """By the kind of tensor."""
+    allowed_at_start: dict[str, Allowed]
     is_partitioned: bool
 
     @classmethod
     def of(cls, model: Module) -> ModelFacts:
-        facts = cls({}, {}, False)
+        facts = cls(sizes={}, allowed={}, allowed_at_start={}, is_partitioned=False)
+        for owner, module in model.named_modules(remove_duplicate=False):
+            for attribute, value in _allowed_at_start.get(module, {}).items():
+                facts.allowed_at_start[f"{owner}.{attribute}".lstrip(".")] = value
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if torch.nn.parameter.is_lazy(parameter):
                 continue

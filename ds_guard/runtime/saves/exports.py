@@ -7,7 +7,7 @@ import functools
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from torch.nn import Module
 
 from ds_guard.checkpoints.allowances import ALLOWANCES_KEY, EMPTY_KEY, GUARD_STATE_FILE, Allowed, merged
-from ds_guard.checkpoints.export_scan import ExportScan
+from ds_guard.checkpoints.export_scan import ExportScan, has_parameter_name
 from ds_guard.checkpoints.exports import Export, group_shards, weight_files
 from ds_guard.files import replace_file
 from ds_guard.runtime.failures import never_failing
@@ -49,8 +49,8 @@ class ExportCall:
     find_missing: FindMissing | None = None
     subfolders: tuple[str, ...] = ()
     """Those that it writes to as well."""
-    is_spare_copy: Callable[[], bool] = lambda: False
-    """Whether the weights are also saved beside it, in the engine's checkpoint."""
+    why_no_result: Callable[[Export], str | None] = lambda _export: None
+    """Says why one of its exports is not the run's result, if it is not. A bad one then gets a warning."""
 
     def stamps(self) -> _Stamps:
         if self.file_name:
@@ -71,12 +71,6 @@ class _Running(threading.local):
 
 _running = _Running()
 _bad_exports = BadExports()
-_allowed_at_start: dict[str, Allowed] = {}
-
-
-def remember_allowed(allowed: Mapping[str, Allowed]) -> None:
-    """Note what a model held before training. An export may come after its engine is gone."""
-    _allowed_at_start.update(merged(_allowed_at_start, allowed))
 
 
 @contextlib.contextmanager
@@ -123,7 +117,7 @@ def _check(export: Export, call: ExportCall, same_place: list[ExportCall]) -> No
     if not scan.is_readable:  # another rank is writing the same files, and will check them
         return
     source = _running.sources.get(call.folder)
-    intended = allowed_among(scan.tensors, _allowed_at_start)
+    intended = allowed_among(scan.tensors, facts.allowed_at_start)
     allowed = merged(facts.allowed, intended)
 
     def is_known_finite() -> bool:
@@ -135,13 +129,14 @@ def _check(export: Export, call: ExportCall, same_place: list[ExportCall]) -> No
         if not (export.is_sharded and export.path.exists()):
             _bad_exports.withdraw(export.path)
         empty = [name for name in scan.tensors if facts.sizes.get(name) == 0]
-        if intended or empty:  # the files do not tell the scanner that these are so by design
+        # The record is left only where the scanner would fail the export without it.
+        if "nan" in intended.values() or any(map(has_parameter_name, [*intended, *empty])):
             record = {"version": _RECORD_VERSION, ALLOWANCES_KEY: intended, EMPTY_KEY: empty}
             replace_file(export.folder / GUARD_STATE_FILE, json.dumps(record))
         return
     message = describe(export.path, problems, facts.is_partitioned)
-    if any(one.is_spare_copy() for one in same_place):
-        logger.warning("ds_guard: %s\n  The engine's state beside it holds the weights.", message)
+    if reason := next(filter(None, (one.why_no_result(export) for one in same_place)), None):
+        logger.warning("ds_guard: %s\n  This does not fail the run: %s.", message, reason)
     else:
         absent = [one.tensor for one in problems if one.kind == "missing" and one.tensor]
         is_still_bad = functools.partial(_is_still_bad, export, stamps, facts.sizes, allowed, absent)

@@ -21,8 +21,8 @@ from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.recorder import Recorder
 from ds_guard.runtime.reporting.wording import name_ranks
 from ds_guard.runtime.saves.damage import Baseline, find_damage
-from ds_guard.runtime.saves.export_verdict import ModelFacts
-from ds_guard.runtime.saves.exports import ExportCall, exporting, remember_allowed
+from ds_guard.runtime.saves.export_verdict import ModelFacts, remember_allowed
+from ds_guard.runtime.saves.exports import ExportCall, exporting
 
 
 def tag_of(call: CheckpointCall, engine: Any) -> str:
@@ -79,13 +79,13 @@ class SaveCheck(Callback):
         if not self._has_baseline:
             self._has_baseline = True
             self._baseline.scan_model()
-            remember_allowed(self._baseline.allowed)
+            remember_allowed(self._model, self._baseline.allowed)
 
     def note_first_step(self, optimizer: Any) -> None:
         if not self._has_stepped:
             self._has_stepped = True
             self._baseline.scan_what_the_first_step_made(optimizer)
-            remember_allowed(self._baseline.allowed)
+            remember_allowed(self._model, self._baseline.allowed)
 
     def before_forward(self, call: ForwardCall) -> None:
         self.take_baseline()
@@ -112,7 +112,7 @@ class SaveCheck(Callback):
         damage = self._find_damage(optimizer, together) if self._settings.check_checkpoints else None
         self.has_passed = self._settings.check_checkpoints and damage is None
         self._checked_at = self._recorder.step
-        remember_allowed(self._baseline.allowed)
+        remember_allowed(self._model, self._baseline.allowed)
         if damage is None:
             return
         recorder, step = self._recorder, self._recorder.step
@@ -148,4 +148,4 @@ class SaveCheck(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._baseline.allowed = merged(self._baseline.allowed, read_allowances(state))
-        remember_allowed(self._baseline.allowed)
+        remember_allowed(self._model, self._baseline.allowed)

@@ -265,6 +265,10 @@ def train_and_export(folder, gathers, is_adapter=False, drops_weights=False):
     zero |= {GATHER: gathers, "stage3_param_persistence_threshold": 0}
     if is_adapter:
         trainer.model = trainer.model_wrapped = with_lora(trainer.model)
+        # Transformers 4 builds a schedule that fails on an empty parameter group.
+        trainer.get_decay_parameter_names = lambda model: [
+            name for name, _ in model.named_parameters() if "lora_A" in name
+        ]
     if drops_weights:
         save = trainer._save
         trainer._save = lambda output_dir, state_dict: save(output_dir, trainer.model.state_dict())
@@ -279,6 +283,28 @@ def test_trainers_own_exports_pass(play, tmp_path, gathers, is_adapter):
     assert "the export" not in log
     assert any((tmp_path / "final").glob("*.safetensors")) == gathers
     assert check(tmp_path / "out") == check(tmp_path / "final") == 0
+
+
+def with_frozen_reference():
+    model = with_lora()
+    model.add_adapter("ref", model.peft_config["default"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= ".ref." not in name
+    return model
+
+
+def gather_what_is_trained(folder):
+    from deepspeed import zero
+
+    model = trained(folder, 3, with_frozen_reference).module
+    with zero.GatheredParameters([one for one in model.parameters() if one.requires_grad]):
+        model.save_pretrained(folder / "out", is_main_process=dist.get_rank() == 0)
+
+
+def test_a_frozen_adapter_that_is_left_empty_fails_no_run(play):
+    notices, log = play(gather_what_is_trained)
+    assert notices == []
+    assert "this adapter was not trained" in log
 
 
 def save_only_an_unusual_model(folder):
