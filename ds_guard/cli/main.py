@@ -19,7 +19,7 @@ COMMANDS = {
     "fit": "estimate whether a job fits in memory",
     "rule": "explain a lint rule",
     "schema": "print a JSON Schema for editor completion",
-    "check-checkpoint": "scan checkpoints for NaN and inf",
+    "check-checkpoint": "scan checkpoints and exported models for damage",
     "replay": "rerun a saved faulty micro-batch, layer by layer",
     "monitor": "follow a run directory or a training log",
     "supervise": "guard a training command, and restart it when it fails",

@@ -14,6 +14,8 @@ from ds_guard.runtime.adapters.loaders import is_loader, track_loader
 from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.guard import guard_of
 
+_FRAMEWORKS = ("llamafactory", "swift", "axolotl")
+
 
 def join_frameworks(engine: Any) -> None:
     if (guard := guard_of(engine)) is None:
@@ -37,9 +39,14 @@ def join_frameworks(engine: Any) -> None:
         if trainer is not None:
             watch_trainer_exports(trainer)
             is_watched = guard.settings.on_divergence != "off"
-            healthy_until = (lambda: guard.healthy_until) if is_watched else None
-            record_saves(trainer, guard.patches, lambda: guard.training, healthy_until)
+            record_saves(trainer, guard.patches, lambda: guard.training, guard if is_watched else None)
             join_trl(trainer, guard, tracked)
+            # These shuffle and filter the user's files before Trainer sees them, and keep no trace of it.
+            is_prepared = any(name in sys.modules for name in _FRAMEWORKS)
+            is_reordered = getattr(trainer.train_dataset, "_indices", None) is not None
+            for batches in tracked:
+                if is_prepared or (is_reordered and batches.original_index is None):
+                    batches.original_index = lambda _index, _tokens: None
 
 
 def _accelerator_of(engine: Any) -> Any:

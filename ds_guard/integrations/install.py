@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ds_guard.integrations.exports import stop_watching_exports, watch_exports
 from ds_guard.integrations.frameworks import join_frameworks
 from ds_guard.integrations.trainer_class import change_trainer_class
 from ds_guard.integrations.trainer_restarts import release_trainers, supervise_trainers
@@ -29,6 +30,7 @@ def install(guard: Settings = None) -> None:
     replace_initialize(guard, join_frameworks)
     remember_packing()
     supervise_trainers()
+    watch_exports()
 
     def train(original: Callable[..., Any], /, self: Any, *args: Any, **kwargs: Any) -> Any:
         from ds_guard.integrations.transformers import guarded_train
@@ -43,5 +45,6 @@ def uninstall() -> None:
     """Undo `install`, and any change to Trainer's class. Engines that have a guard keep it."""
     restore_initialize()
     _patches.undo()
+    stop_watching_exports()
     release_trainers()
     forget_packing()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import shutil
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 from ds_guard.checkpoints.layout import TRAINER_FOLDER, TRAINER_STATE, Checkpoint, modified_at
 from ds_guard.checkpoints.lineage import is_doubted, real_path
 from ds_guard.runtime.adapters.patching import Patches, replaced
+from ds_guard.runtime.guard import Guard
 from ds_guard.runtime.saves.training import Training
 
 # A damaging update can take a few steps to show in the loss.
@@ -22,12 +22,12 @@ def record_saves(
     trainer: Any,
     patches: Patches,
     training_of: Callable[[], Training],
-    healthy_until: Callable[[], int | None] | None = None,
+    guard: Guard | None = None,
 ) -> None:
     """Wrap the trainer's saves. Doing so twice does no harm.
 
-    `healthy_until` gives the last healthy step while the loss is high. With it, the only earlier checkpoint
-    stays until the steps after a save have shown its weights to be sound.
+    With a `guard` that follows the loss, the only earlier checkpoint stays
+    until the steps after a save have shown its weights to be sound.
     """
     owed: list[tuple[Path, int]] = []
     """The directory and step of a save after which a checkpoint too many was kept."""
@@ -35,8 +35,8 @@ def record_saves(
     def around_save(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         training, step = training_of(), trainer.state.global_step
         folder = checkpoint_folder(trainer, *args, **kwargs)
-        limit, until = trainer.args.save_total_limit or 0, healthy_until() if healthy_until else None
-        if healthy_until and until is None and limit == 1:
+        limit, until = trainer.args.save_total_limit or 0, guard.healthy_until if guard else None
+        if guard and until is None and limit == 1:
             until = step - 1
         with training.saving(folder, step):
             present = _checkpoints(folder.parent) if limit > 0 and trainer.args.should_save else []
@@ -53,20 +53,21 @@ def record_saves(
         others = [one for one in _checkpoints(directory) if not training_of().is_needed_later(one, step)]
         _rotate(others, trainer.args.save_total_limit, until, trainer.state.best_model_checkpoint)
 
-    def catch_up(steps: int, notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            owed
-            and healthy_until
-            and trainer.state.global_step >= owed[0][1] + steps
-            and healthy_until() is None
-        ):
+    def after_step(notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_due = owed and trainer.state.global_step >= owed[0][1] + _STEPS_TO_PROVE
+        if is_due and guard and guard.healthy_until is None:
+            rotate(*owed.pop(), math.inf)
+        return notify(*args, **kwargs)
+
+    def at_end(notify: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if owed and guard and not guard.has_high_loss:
             rotate(*owed.pop(), math.inf)
         return notify(*args, **kwargs)
 
     patches.wrap(trainer, "_save_checkpoint", around_save)
-    if healthy_until:
-        patches.wrap(trainer.callback_handler, "on_step_end", functools.partial(catch_up, _STEPS_TO_PROVE))
-        patches.wrap(trainer.callback_handler, "on_train_end", functools.partial(catch_up, 0))
+    if guard:
+        patches.wrap(trainer.callback_handler, "on_step_end", after_step)
+        patches.wrap(trainer.callback_handler, "on_train_end", at_end)
 
 
 def checkpoint_folder(trainer: Any, model: Any = None, trial: Any = None, **_keywords: Any) -> Path:

@@ -171,6 +171,11 @@ class Guard:
         return self._watch.healthy_until
 
     @property
+    def has_high_loss(self) -> bool:
+        """Whether the loss has been high for some steps, and the data are not known to be the cause."""
+        return self._watch.has_tested_rise
+
+    @property
     def is_attached(self) -> bool:
         """False once the engine has been destroyed."""
         return self._seam.is_open

@@ -95,6 +95,8 @@ class InputHolder(Callback):
         self._holdings: weakref.WeakSet[_Holding] = weakref.WeakSet()
         self._running: _Holding | None = None
         self._latest: _Holding | None = None
+        self._ignores_own_loss = False
+        """The model gives a loss, and the loop trains on another, as DPO does."""
         self._calls_seen = 0
         self._draws_on_host = False
 
@@ -146,12 +148,11 @@ class InputHolder(Callback):
         if holding.call is not None:
             if not self._draws_on_host and "python" in holding.call.randomness:
                 self._draws_on_host = host_randomness_moved(holding.call.randomness)
+            has_outside_loss = loss_path is None or self._ignores_own_loss
             paths = call.outputs if loss_path is None else [loss_path]
             holding.call.output_ranges = {path: extremes(call.outputs[path]) for path in paths}
-            for path, output in call.outputs.items() if self._takes_samples and loss_path is None else ():
-                if (sample := sample_rows(output, len(call.outputs))) is not None and _size(
-                    sample
-                ) <= self._room():
+            for path, output in call.outputs.items() if self._takes_samples and has_outside_loss else ():
+                if (sample := sample_rows(output)) is not None and _size(sample) <= self._room():
                     holding.call.output_samples[path] = sample
 
         def note_gradient(backward: BackwardPass, path: str, gradient: Tensor) -> None:
@@ -159,10 +160,8 @@ class InputHolder(Callback):
             # Once the model's own loss has its gradient, that of the logits follows from it.
             if held is None or (gradient.ndim and loss_path in held.gradients):
                 return
-            if (
-                path in held.output_samples
-                and (sample := sample_rows(gradient, len(held.output_ranges))) is not None
-            ):
+            self._ignores_own_loss = loss_path not in (None, path)
+            if path in held.output_samples and (sample := sample_rows(gradient)) is not None:
                 held.gradient_samples[path] = sample
             if gradient.ndim == 0 or _size(gradient) <= self._room():
                 # A copy, because a CUDA graph or a fused loss writes into the same memory again.

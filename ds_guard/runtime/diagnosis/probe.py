@@ -98,13 +98,14 @@ class WeightsProbe(Callback):
         loss, parts, own_losses = float(held.loss), list[tuple[float, float, float]](), []
         for call in calls:
             outputs = call_again(self._adapter.engine.module, call, self._adapter.device)
-            if (path := own_loss_path(outputs)) is not None and path in call.output_ranges:
+            path = own_loss_path(outputs)
+            if path is not None and (path in call.gradient_samples or not call.gradient_samples):
                 own_losses.append((float(call.output_ranges[path][0]), float(outputs[path].detach())))
                 continue
             for path, output in outermost(
                 {one: outputs[one] for one in call.gradient_samples if one in outputs}
             ).items():
-                before, now = call.output_samples[path], sample_rows(output, len(call.output_ranges))
+                before, now = call.output_samples[path], sample_rows(output)
                 if now is not None and now.shape == before.shape:
                     gradient, share = (
                         call.gradient_samples[path].float() / held.scale,

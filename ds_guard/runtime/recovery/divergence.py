@@ -74,6 +74,12 @@ class DivergenceWatch(Callback):
         return self._detector.rise.healthy_until if self._detector.rise else None
 
     @property
+    def has_tested_rise(self) -> bool:
+        """Whether the loss is high, and not merely for a step or two."""
+        rise = self._detector.rise
+        return rise is not None and rise.high_steps >= STEPS_BEFORE_TEST
+
+    @property
     def high_since(self) -> int | None:
         return self._detector.rise.since if self._detector.rise else None
 

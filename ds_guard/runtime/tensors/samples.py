@@ -5,24 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_VALUES = 2**18
+_VALUES, _WIDEST_ROW = 2**16, 2**19
 _FEWEST_ROWS = 16
 
 
-def sample_rows(tensor: Tensor, outputs: int = 1) -> Tensor | None:
-    """Return a copy of evenly spaced rows. Tensors of one shape give the same rows.
-
-    `outputs` is the number of tensors that share the room.
-    """
+def sample_rows(tensor: Tensor) -> Tensor | None:
+    """Return a copy of evenly spaced rows. Tensors of one shape give the same rows."""
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_floating_point():
         return None
     values = tensor.detach()
-    if values.numel() > _VALUES // outputs:
-        rows, steps = max(_FEWEST_ROWS, _VALUES // outputs // values.shape[-1]), []
+    if values.numel() > _VALUES:
+        rows, steps = max(_FEWEST_ROWS, _VALUES // values.shape[-1]), []
         for size in values.shape[:-1]:
             steps.append(-(-size // rows))
             rows = max(1, rows // -(-size // steps[-1]))
-        steps.append(-(-values.shape[-1] // _VALUES))
+        steps.append(-(-values.shape[-1] // _WIDEST_ROW))
         # From the end, because a row of tokens begins with a prompt that has no loss.
         values = values[
             tuple(

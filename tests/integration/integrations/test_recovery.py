@@ -371,6 +371,35 @@ def test_grpo_blames_the_reference_model_or_generation(ranks, tmp_path, fault, p
     assert fault == "sampling" or {one.index for one in incident.examples} == {POISONED}
 
 
+def dpo_at_a_high_rate(directory):
+    import trl
+    from datasets import Dataset
+    from transformers import TrainerCallback
+
+    class Damage(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            for group in optimizer.param_groups if 50 <= state.global_step < 60 else ():
+                group["lr"] = 0.3
+
+    rows = texts()
+    pairs = [
+        {"prompt": one[:4], "chosen": one[4:], "rejected": other[4:]}
+        for one, other in zip(rows, rows[::-1], strict=True)
+    ]
+    training = arguments(trl.DPOConfig, directory, max_steps=100, learning_rate=1e-3)
+    shared = {"processing_class": letter_tokenizer(), "callbacks": [Damage(), *callbacks()]}
+    return incidents_of(
+        trl.DPOTrainer(
+            letter_model(), letter_model(), training, train_dataset=Dataset.from_list(pairs), **shared
+        )
+    )
+
+
+def test_dpo_is_tested_by_what_it_trains_on_and_not_by_the_models_own_loss(ranks, tmp_path):
+    (incident, *_), _ = ranks.run(dpo_at_a_high_rate, tmp_path)
+    assert (incident.kind, incident.is_untested) == ("divergence", False)
+
+
 def failing_grpo(directory, failure):
     import trl
     from datasets import Dataset

@@ -29,7 +29,7 @@ def squared_error(outputs):
 
 
 @pytest.mark.parametrize("move", [0.3, 3, 100])
-@pytest.mark.parametrize("shape", [(64, 2), (4, 32, 1000)])
+@pytest.mark.parametrize("shape", [(64, 2), (4, 16, 1000)])
 def test_it_is_exact_where_all_rows_fit(shape, move):
     estimate, real = estimated_and_real(cross_entropy, shape, move)
     assert estimate == pytest.approx(real, rel=0.01)
