@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ds_guard.events.incident import NoOrigin, blames_the_data
-from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent, StartEvent, StopEvent
+from ds_guard.events.models import (
+    EvaluationEvent,
+    IncidentEvent,
+    MemoryUse,
+    NoticeEvent,
+    ProgressEvent,
+    StartEvent,
+    StopEvent,
+)
 
 _DEFAULT_LIMIT = 10
 
@@ -54,9 +62,16 @@ class EngineSummary:
     """The first failure that it has not trained on from."""
     step: int = 0
     furthest_step: int = 0
-    total_steps: int | None = None
+    planned_steps: int | None = None
     loss: float | None = None
     loss_scale: float | None = None
+    learning_rate: float | None = None
+    step_seconds: float | None = None
+    evaluation: EvaluationEvent | None = None
+    """The latest one. With several evaluation sets, it is of the first."""
+    learning_notices: dict[str, NoticeEvent] = field(default_factory=dict)
+    """The first of each topic. They lapse when the training starts over, and not when it resumes."""
+    checked: set[str] = field(default_factory=set)
     memory: MemoryUse | None = None
     """The highest peak of any attempt. A script may reset the counters in between."""
     consecutive: int = 0
@@ -72,6 +87,13 @@ class EngineSummary:
     has_finished: bool = False
     is_current: bool = True
     """False once it has ended and another engine has been started."""
+    _earlier_topics: set[str] = field(default_factory=set)
+    """Of the notices from before the latest start, until its first step shows whether it resumed."""
+
+    @property
+    def total_steps(self) -> int | None:
+        """The run's length. It may come from a schedule, so it is unknown once the run has passed it."""
+        return self.planned_steps if self.planned_steps and self.step <= self.planned_steps else None
 
     @property
     def max_consecutive(self) -> int:
@@ -82,17 +104,26 @@ class EngineSummary:
     def only_warns(self) -> bool:
         return self.start is not None and self.start.guard.get("on_nonfinite") == "warn"
 
-    def add_start(self, event: StartEvent) -> None:
+    def add_start(self, event: StartEvent, is_next_stage: bool = False) -> None:
         self.skips.start_over(from_zero=self.start is None and not event.step)
         if self.has_finished:  # the directory is being used for another run
             self.furthest_step = 0
         self.start, self.stop, self.consecutive = event, None, 0
-        self.total_steps = event.total_steps or self.total_steps
+        self.planned_steps = event.total_steps or self.planned_steps
+        self._earlier_topics = set() if is_next_stage else set(self.learning_notices)
         self.divergence = None if event.guard.get("on_divergence") == "off" else self.divergence
         self.move_to(event.step)
 
     def add_progress(self, event: ProgressEvent) -> None:
-        self.total_steps = event.total_steps or self.total_steps
+        self.planned_steps = event.total_steps or self.planned_steps
+        self.learning_rate = self.learning_rate if event.learning_rate is None else event.learning_rate
+        self.step_seconds = event.step_seconds or self.step_seconds
+        if event.step == 1:
+            self.checked = set()
+            for topic in self._earlier_topics:
+                del self.learning_notices[topic]
+        self._earlier_topics = set()
+        self.checked.update(event.checked or ())
         self.loss = self.loss if event.loss is None else event.loss
         self.loss_scale, self.consecutive = event.loss_scale, event.consecutive
         self.last_streak = event.consecutive
@@ -103,6 +134,16 @@ class EngineSummary:
         if self.divergence and self.divergence.is_from_ending:
             self.divergence = None
         self.train_from(event.step)
+
+    def add_evaluation(self, event: EvaluationEvent) -> None:
+        last = self.evaluation
+        if last is None or last.name == event.name or last.step != event.step:
+            self.evaluation = event
+
+    def add_learning_notice(self, event: NoticeEvent) -> None:
+        if event.topic in self._earlier_topics or event.topic not in self.learning_notices:
+            self._earlier_topics.discard(event.topic)
+            self.learning_notices[event.topic] = event
 
     def add_incident(self, event: IncidentEvent) -> None:
         incident = event.incident

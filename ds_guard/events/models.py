@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -33,6 +33,7 @@ LearningTopic = Literal[
     "zero-advantages",
 ]
 """A finite run that does not learn as it was meant to."""
+LEARNING_TOPICS = frozenset(get_args(LearningTopic))
 Topic = Literal[
     "range",
     "metric",
@@ -98,6 +99,16 @@ class ProgressEvent(BaseEvent):
     layers: dict[str, float] | None = None
     """The writing rank's gradient absmax by layer. Only some events carry it."""
     memory: MemoryUse | None = None
+    step_seconds: float | None = None
+    """The median time from one step to the next, over the last few."""
+    checked: list[str] | None = None
+    """The learning topics that have been checked so far. An event carries it when it has grown."""
+
+
+class EvaluationEvent(BaseEvent):
+    type: Literal["evaluation"] = "evaluation"
+    name: str = "eval_loss"
+    loss: float
 
 
 class IncidentEvent(BaseEvent):
@@ -165,6 +176,8 @@ class StopEvent(BaseEvent):
     reason: Literal["finished", "nonfinite", "diverged", "config", "error", "signal", "gave-up"]
     message: str = ""
     source: Literal["guard", "supervisor"] = "guard"
+    checked: list[str] = []
+    """As in a progress event."""
 
 
 class RestartEvent(BaseEvent):
@@ -188,6 +201,7 @@ class RestartEvent(BaseEvent):
 Event = Annotated[
     StartEvent
     | ProgressEvent
+    | EvaluationEvent
     | IncidentEvent
     | NoticeEvent
     | CheckpointEvent

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from ds_guard.events.ends import Ends
 from ds_guard.events.engine_summary import EngineSummary
 from ds_guard.events.models import (
+    LEARNING_TOPICS,
     CheckpointEvent,
+    EvaluationEvent,
     Event,
     IncidentEvent,
     NoticeEvent,
@@ -104,6 +106,17 @@ class RunSummary:
         return next(filter(None, (engine.divergence for engine in self.engines.values())), None)
 
     @property
+    def learning_notices(self) -> list[NoticeEvent]:
+        """Those that still stand, oldest first: at most one for each topic and engine."""
+        notices = (one for engine in self.engines.values() for one in engine.learning_notices.values())
+        return sorted(notices, key=lambda one: one.time)
+
+    @property
+    def checked(self) -> set[str]:
+        """The learning topics that any engine was checked for."""
+        return {topic for engine in self.engines.values() for topic in engine.checked}
+
+    @property
     def guard_stop(self) -> StopEvent | None:
         """Return how the ranks ended. A failure outranks an orderly exit, and the guard's own its echoes."""
         failures = (engine.stop for engine in self.engines.values() if engine.stop)
@@ -125,6 +138,8 @@ class RunSummary:
             self._add_start(event)
         elif isinstance(event, NoticeEvent):
             self._add_notice(event)
+        elif isinstance(event, EvaluationEvent):
+            self._engine(event).add_evaluation(event)
         elif isinstance(event, CheckpointEvent):
             self._add_checkpoint(event)
         elif isinstance(event, RestartEvent):
@@ -189,6 +204,7 @@ class RunSummary:
         if event.engine in self._started and not (event.is_supervised and self._engine(event).has_finished):
             earlier = self.starts.last
             self._add_restart(Relaunch(earlier.attempt if earlier else 0, self.main.step))
+        is_next_stage = event.is_supervised and event.engine in self._started and not self.supervisor_stop
         self._started.add(event.engine)
         self.starts.add(event)
         # The script has outlived its earlier engines, as one with several stages does.
@@ -197,7 +213,7 @@ class RunSummary:
                 engine.is_current = False
                 engine.stop = engine.stop if _is_guards_own(engine.stop) else None
         self.supervisor_stop = self._finish = self.hang = None
-        self._engine(event).add_start(event)
+        self._engine(event).add_start(event, is_next_stage)
 
     def _add_restart(self, restart: RestartEvent | Relaunch) -> None:
         self.restarts.add(restart)
@@ -221,7 +237,9 @@ class RunSummary:
         self.notices.add(event)
         topic: str = event.topic
         self.topics[topic] += 1
-        if topic == "hang":
+        if topic in LEARNING_TOPICS:
+            self._engine(event).add_learning_notice(event)
+        elif topic == "hang":
             # The rank that recorded the finish may have had fewer batches than those that wait for it.
             self.hang, self._finish = event, None
         elif topic == "slow-rank":
@@ -251,6 +269,7 @@ class RunSummary:
             self.supervisor_stop = event
             return
         engine = self._engine(event)
+        engine.checked.update(event.checked)
         engine.move_to(event.step or engine.step)
         if event.reason == "finished":
             self._finish, engine.has_finished = event, True

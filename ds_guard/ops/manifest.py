@@ -20,6 +20,7 @@ from ds_guard.ops.hashes import list_files
 from ds_guard.ops.paths import checkpoint_path, shown_path
 
 FORMAT_VERSION = 1
+_NOTICE_FIELDS = {"attempt", "engine", "step", "topic", "ranks", "message"}
 
 
 def write_manifest(run_dir: Path, output: Path | None = None, hashes: bool = True) -> Path:
@@ -53,6 +54,8 @@ def render_manifest(run_dir: Path, hashes: bool = True) -> str:
         "incidents": [_incident(event) for event in incidents],
         "incidents_omitted": summary.faults.omitted + summary.overflows.omitted,
         "notice_counts": summary.topics,
+        "notices": [one.model_dump(include=_NOTICE_FIELDS) for one in summary.learning_notices],
+        "checked": sorted(summary.checked),
         "restart_count": summary.restarts.count,
         "restarts": [_restart(restart, run_dir) for restart in summary.restarts],
         "profiles": summary.profiles,

@@ -14,6 +14,9 @@ from ds_guard.runtime.adapters.engine import EngineAdapter, config_of
 from ds_guard.runtime.adapters.seam import Seam
 from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.callbacks import Callback, Step
+from ds_guard.runtime.checks.base import Looks
+from ds_guard.runtime.checks.disk_space import DiskSpace
+from ds_guard.runtime.checks.listing import step_checks
 from ds_guard.runtime.collectives import group_members, own_rank
 from ds_guard.runtime.data import samplers
 from ds_guard.runtime.diagnosis.buffer_faults import BufferCheck
@@ -130,6 +133,8 @@ class Guard:
         )
         self._investigator = Investigator(adapter, settings, gradients.names, origins, examples)
         self.outside_values = OutsideValues()
+        looks = Looks(adapter)
+        self.disk_space = DiskSpace(adapter, recorder, looks, lambda: self.progress.total_steps)
         holds_inputs = (settings.diagnose or settings.save_replays) and not adapter.is_pipeline
         callbacks = [
             *supervision_callbacks(adapter, self._training, recorder.run_dir),
@@ -149,6 +154,8 @@ class Guard:
             ReducedGradientReader(adapter, kernel, gradients.parameters),
             BufferCheck(adapter, buffers, replay, kernel),
             tracer,
+            *step_checks(adapter, recorder, looks),
+            self.disk_space,
             self.progress,
             MonitorCharts(adapter, policy) if own_rank() == 0 and adapter.has_monitor else None,
             RangeWarning(adapter, threshold, recorder, gradients.names, activations) if threshold else None,
@@ -185,6 +192,7 @@ class Guard:
         Local, unless given a process group. A metric counts toward `max_consecutive`, or raises, only when
         no rank has a finite value for it. Absent and None entries are no error.
         """
+        self.progress.record_evaluation(metrics)
         fault = self._metrics.check(metrics, group)
         if fault is None:
             return {}

@@ -36,6 +36,9 @@ class Reading:
     """Non-zero on a pipeline stage that was handed its fault by another."""
     spoilt_buffers: float | Tensor = 0.0
     """How many persistent ones were finite as the step began, and are not now."""
+    has_zero_rate: float = 0.0
+    """Whether every parameter group's learning rate is 0."""
+    has_labels: float = 0.0
 
 
 _COLUMNS = [field.name for field in fields(Reading)]
@@ -122,6 +125,18 @@ class StepStatus:
     @property
     def largest_finite_absmax(self) -> float:
         return max([0.0, *filter(math.isfinite, self.absmax.values())])
+
+    @property
+    def every_rate_is_zero(self) -> bool:
+        return all(self._column["has_zero_rate"])
+
+    @property
+    def label_ranks(self) -> list[int]:
+        """Those whose batches had labels or a loss mask."""
+        return self._non_zero("has_labels")
+
+    def loss_of(self, rank: int) -> float | None:
+        return self._losses.get(rank)
 
     def mean_loss(self, finite_only: bool = True) -> float | None:
         """None when the guard saw no loss. Non-finite only if every rank's is, unless asked otherwise."""

@@ -33,6 +33,7 @@ class RunRecord:
         summary, main = self._summary, self._summary.main
         outcome = outcome_of(summary)
         pace = self._paces[main.index]
+        messages = dict.fromkeys([outcome.explanation, *(one.message for one in summary.learning_notices)])
         status = Status(
             total_steps=main.total_steps,
             steps_per_second=pace.steps_per_second,
@@ -41,7 +42,7 @@ class RunRecord:
             nonfinite_events=summary.nonfinite_steps + summary.nonfinite_metrics,
             consecutive_nonfinite=summary.consecutive_nonfinite,
             restarts=summary.restarts.count,
-            message=redact_text(outcome.explanation) or None,
+            message=redact_text("\n".join(filter(None, messages))) or None,
         )
         if main.furthest_step:
             status.step, status.skipped_steps = main.step, summary.skipped_steps

@@ -1,4 +1,4 @@
-"""Loss, gradient norm and loss scale by step, as SVG, with incidents and restarts marked."""
+"""Losses, rate, gradient norm, loss scale and pace by step, as SVG, with incidents and restarts marked."""
 
 from __future__ import annotations
 
@@ -11,8 +11,24 @@ from ds_guard.ops.report.axes import LEFT, RIGHT, WIDTH, StepAxis, ValueAxis
 from ds_guard.ops.report.markup import Markup, count, join, number, tag
 from ds_guard.ops.report.series import Bucket, Curve, EngineSeries, Marks
 
-_TITLES = {"loss": "Loss", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
-_HEIGHTS = {"loss": 180, "grad_norm": 135, "loss_scale": 110}
+_TITLES = {
+    "loss": "Loss",
+    "eval_loss": "Evaluation loss",
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "loss_scale": "Loss scale",
+    "step_seconds": "Seconds a step",
+}
+_HEIGHTS = {
+    "loss": 180,
+    "eval_loss": 135,
+    "learning_rate": 110,
+    "grad_norm": 135,
+    "loss_scale": 110,
+    "step_seconds": 110,
+}
+_OPTIONAL = ("eval_loss", "learning_rate", "step_seconds")
+"""Left out without a word where none was recorded."""
 _TOP = 14
 _LOG_RATIO = 50
 _MOST_DOTS = 40
@@ -55,12 +71,18 @@ def line_chart(metric: str, timeline: Timeline) -> Markup:
     curve, title = timeline.series.curves[metric], _TITLES[metric]
     buckets = [bucket for stretch in (*curve.lost, curve.buckets) for bucket in stretch]
     finite = [bucket for bucket in buckets if bucket.count]
+    if not buckets and metric in _OPTIONAL:
+        return Markup()
     if not finite:
         return tag("p", f"{title}: {'never finite' if buckets else 'not recorded'}.", class_="absent")
     bottom = _HEIGHTS[metric] - 22
     low, high, base = _range(metric, finite)
     values = ValueAxis(low, high, _TOP, bottom, base)
-    remarks = [f"from {number(min(b.low for b in finite))} to {number(high)}"]
+    kept = [bucket for bucket in curve.buckets if bucket.count] or finite
+    remarks = [
+        f"from {number(kept[0].mean)} to {number(kept[-1].mean)}",
+        f"lowest {number(min(bucket.low for bucket in finite))}, highest {number(high)}",
+    ]
     remarks += ["log scale"] if base else []
     remarks += ["mean, range and spikes"] if any(bucket.count > 1 for bucket in finite) else []
     return figure(
@@ -82,6 +104,8 @@ def _range(metric: str, buckets: list[Bucket]) -> tuple[float, float, int | None
         return low, high, None
     if metric == "loss_scale":
         return positive, high, 2
+    if metric == "learning_rate":  # a schedule is known by its shape, and may end at 0
+        return low, high, None
     return (positive, high, 10) if high > positive * _LOG_RATIO else (low, high, None)
 
 

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from ds_guard._version import __version__
-from ds_guard.events.models import IncidentEvent, MemoryUse, ProgressEvent
+from ds_guard.events.models import EvaluationEvent, IncidentEvent, MemoryUse, ProgressEvent
 from ds_guard.events.reader import read_events
 from ds_guard.events.summary import RunSummary
 from ds_guard.memory.sizes import gib
@@ -46,6 +46,7 @@ def render_report(run_dir: Path) -> str:
         sections.incidents(summary),
         sections.restarts(summary, run_dir),
         sections.notices(summary),
+        sections.checks(summary),
         sections.checkpoints(summary, run_dir),
         sections.set_up(summary),
         tag("footer", f"Written by ds_guard {__version__} from the run's events."),
@@ -58,7 +59,7 @@ def _collect(run_dir: Path) -> tuple[RunSummary, dict[int, EngineSeries]]:
     series: dict[int, EngineSeries] = {}
     for event in read_events(run_dir):
         summary.add(event)
-        if not isinstance(event, ProgressEvent | IncidentEvent):
+        if not isinstance(event, ProgressEvent | IncidentEvent | EvaluationEvent):
             continue
         if event.engine not in series:
             if len(series) >= MAX_ENGINES:
@@ -68,6 +69,8 @@ def _collect(run_dir: Path) -> tuple[RunSummary, dict[int, EngineSeries]]:
             series[event.engine] = EngineSeries()
         if isinstance(event, ProgressEvent):
             series[event.engine].add_progress(event)
+        elif isinstance(event, EvaluationEvent):
+            series[event.engine].add_evaluation(event)
         else:
             series[event.engine].add_incident(event)
     return summary, series
@@ -78,6 +81,9 @@ def _header(name: str, verdict: ReportVerdict, summary: RunSummary) -> Markup:
     figures = [
         ("Step", f"{main.step:,}" + (f" / {main.total_steps:,}" if main.total_steps else "")),
         ("Last loss", number(main.loss)),
+        ("Evaluation loss", number(main.evaluation.loss) if main.evaluation else None),
+        ("Learning rate", number(main.learning_rate)),
+        ("Time a step", f"{number(main.step_seconds)} s" if main.step_seconds else None),
         ("Skipped steps", f"{summary.skipped_steps:,}" if summary.skipped_steps else None),
         ("Incidents", f"{summary.faults.count:,}"),
         ("fp16 overflows", f"{summary.overflows.count:,}" if summary.overflows.count else None),

@@ -21,6 +21,19 @@ _MOST_NUMBERS = 16
 _OPEN_INCIDENTS = 3
 _INCIDENT_BYTES = 2_000_000
 _CAUSES = {"nonfinite": "NaN or inf", "diverged": "divergence", "crash": "crash", "stall": "stall"}
+_CHECKS = {
+    "same-data": "Data-parallel ranks train on different batches",
+    "replicas-differ": "Replicas hold the same weights",
+    "zero-learning-rate": "The learning rate is above 0",
+    "outside-optimizer": "An optimizer holds each parameter that gets gradients",
+    "no-gradient": "Gradients reach each parameter in the optimizer",
+    "weights-unchanged": "Updates change the weights",
+    "no-supervised-tokens": "Some labels are not masked",
+    "bad-initial-weights": "The weights began without NaN",
+    "incomplete-resume": "The optimizer, schedule and data resumed with the step",
+    "disk-space": "The checkpoints to come will fit",
+    "bad-export": "Exported models are whole and finite",
+}
 
 
 def incident_id(event: IncidentEvent) -> str:
@@ -149,6 +162,21 @@ def _restart(restart: RestartEvent | Relaunch, run_dir: Path) -> tuple[object, .
 def notices(summary: RunSummary) -> Markup | None:
     rows = ((f"{e.step:,}", e.topic, _listing(e.ranks), _message(e.message)) for e in summary.notices)
     return _listed("Notices", summary.notices, ("Step", "Topic", "Ranks", "Message"), rows)
+
+
+def checks(summary: RunSummary) -> Markup | None:
+    """List what was checked, and name what was not. A record without any check gets no list."""
+    noticed = {one.topic: f"notice at step {one.step:,}" for one in reversed(summary.learning_notices)}
+    results = dict.fromkeys(summary.checked, "nothing found") | {
+        str(topic): text for topic, text in noticed.items()
+    }
+    rows = [(claim, topic, results[topic]) for topic, claim in _CHECKS.items() if topic in results]
+    if not rows:
+        return None
+    others = ", ".join(topic for topic in _CHECKS if topic not in results)
+    remark = f"Not checked, because the run was too short or gave no occasion: {others}."
+    listed = table(("Check", "Topic", "Result"), rows)
+    return _section("What was checked", listed, tag("p", remark, class_="absent") if others else None)
 
 
 def checkpoints(summary: RunSummary, run_dir: Path) -> Markup | None:

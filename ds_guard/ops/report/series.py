@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from ds_guard.events.models import IncidentEvent, ProgressEvent
+from ds_guard.events.models import EvaluationEvent, IncidentEvent, ProgressEvent
 from ds_guard.events.summary import is_routine
 
 MAX_POINTS = 600
@@ -15,7 +15,7 @@ MAX_COLUMNS = 120
 MAX_LAYERS = 4096
 MAX_MARKS = 200
 _SPIKE_RANGES = 2
-METRICS = ("loss", "grad_norm", "loss_scale")
+METRICS = ("loss", "eval_loss", "learning_rate", "grad_norm", "loss_scale", "step_seconds")
 
 
 @dataclass(slots=True)
@@ -155,15 +155,26 @@ class EngineSeries:
         self.overflows = Marks()
         self.first_step = math.inf
         self.last_step = 0
+        self.evaluation_name: str | None = None
+        """Of several evaluation sets, the first is drawn."""
         self._latest = (0, 0)
 
     def add_progress(self, event: ProgressEvent) -> None:
         self._move_to(event)
         for metric, curve in self.curves.items():
-            if (value := getattr(event, metric)) is not None:
+            if (value := getattr(event, metric, None)) is not None:
                 curve.add(event.step, value)
         if event.layers:
             self.grid.add(event.step, event.layers)
+
+    def add_evaluation(self, event: EvaluationEvent) -> None:
+        self.evaluation_name = self.evaluation_name or event.name
+        if event.name == self.evaluation_name:
+            curve = self.curves["eval_loss"]
+            if curve.buckets and event.step < curve.buckets[-1].last:
+                curve.roll_back(event.step)
+            curve.add(event.step, event.loss)
+            self._cover(event.step)
 
     def add_incident(self, event: IncidentEvent) -> None:
         self._cover(event.incident.step)

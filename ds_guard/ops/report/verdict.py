@@ -25,9 +25,24 @@ def judge(summary: RunSummary, run_dir: Path) -> ReportVerdict:
         return ReportVerdict("open", "Nothing recorded yet", ["The run's record holds no readable event."])
     outcome = outcome_of(summary)
     if outcome.reason == "finished":
-        return _finished(summary)
+        return _with_notices(_finished(summary), summary, outcome)
     verdict = _stopped(summary, outcome, outcome.stop) if outcome.stop else _unfinished(summary, outcome)
-    return verdict._replace(details=verdict.details + _harm(summary) + _way_on(summary, run_dir))
+    verdict = verdict._replace(details=verdict.details + _harm(summary) + _way_on(summary, run_dir))
+    return _with_notices(verdict, summary, outcome)
+
+
+def _with_notices(verdict: ReportVerdict, summary: RunSummary, outcome: RunOutcome) -> ReportVerdict:
+    """Put the first notice on learning in the headline, and all of them with their advice below it."""
+    messages = [one.message for one in summary.learning_notices if one.message not in outcome.explanation]
+    if not messages:
+        return verdict
+    cause, rest = _cause_and_rest(messages[0])
+    is_only_trouble = outcome.trouble is None and verdict.tone != "bad"
+    more = f" (and {count(len(messages) - 1, 'more notice')})" if len(messages) > 1 else ""
+    headline = f"{verdict.headline}{', but' if is_only_trouble else '; also,'} {cause}{more}"
+    told = [rest] if is_only_trouble and not more else [clip(message, 2000) for message in messages[:16]]
+    explanation = "\n".join(filter(None, [verdict.explanation, *told]))
+    return ReportVerdict("bad" if verdict.tone == "bad" else "mixed", headline, verdict.details, explanation)
 
 
 def _cause_and_rest(message: str) -> tuple[str, str]:
@@ -100,8 +115,10 @@ def _finished(summary: RunSummary) -> ReportVerdict:
     if trouble := summary.zero_loss:
         cause, rest = _cause_and_rest(trouble.message)
         return ReportVerdict("bad", f"{headline}, but {cause}", details, rest)
-    if survived or ended_early or summary.topics["metric"]:
+    if survived or ended_early or summary.topics["metric"] or summary.learning_notices:
         return ReportVerdict("mixed", headline, details)
+    if summary.notices.count:
+        return ReportVerdict("mixed", f"{headline}, with {count(summary.notices.count, 'notice')}", details)
     if main.start is None:
         return ReportVerdict(
             "good", headline, ["The command exited with success. No guard watched its gradients."]

@@ -40,6 +40,11 @@ def diagnose(summary: RunSummary, attempt: int) -> Diagnosis:
     if not incidents:
         return _UNKNOWN
     last = incidents[-1]
+    masked = (
+        one for one in summary.notices if one.topic == "no-supervised-tokens" and one.attempt == attempt
+    )
+    if any(one.step > last.step - max(1, last.consecutive) for one in masked):
+        return Diagnosis("no token is supervised")
     explained = (
         one for one in reversed(incidents) if one.origin and one.step >= last.step - last.consecutive
     )

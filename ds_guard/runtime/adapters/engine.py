@@ -176,5 +176,17 @@ class EngineAdapter:
         return int(planned) if isinstance(planned, int | float) else None
 
     def learning_rate(self) -> float | None:
-        groups = self.engine.optimizer.param_groups
-        return float(groups[0]["lr"]) if groups and isinstance(groups[0].get("lr"), int | float) else None
+        """The highest of any group. None if one has no rate, or keeps it where reading would be a sync."""
+        rates = [group.get("lr") for group in self.engine.optimizer.param_groups]
+        return float(max(rates)) if rates and all(isinstance(one, int | float) for one in rates) else None
+
+    def schedule_position(self) -> int | None:
+        """How often the engine's scheduler has been stepped, if it counts as DeepSpeed's or torch's do."""
+        counts = (
+            getattr(self.engine.lr_scheduler, name, None) for name in ("last_batch_iteration", "last_epoch")
+        )
+        return next((count for count in counts if isinstance(count, int)), None)
+
+    @property
+    def keeps_state_on_nvme(self) -> bool:
+        return bool(getattr(self.engine.optimizer, "swap_optimizer", False))

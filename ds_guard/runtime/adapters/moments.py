@@ -29,6 +29,12 @@ def count_updates(engine: Any) -> int | None:
     return max((int(holder["step"]) for holder in holders if "step" in holder), default=None)
 
 
+def has_state(engine: Any) -> bool:
+    """Whether the optimizer has accumulated anything, or made room for it."""
+    states = (state for one in inner_optimizers(engine) for state in one.state.values())
+    return any(isinstance(state, dict) and any(one is not None for one in state.values()) for state in states)
+
+
 def reset_moments(engine: Any) -> bool:
     """Whether there were any. It zeroes them in place, since DeepSpeed holds views of them."""
     found = False

@@ -36,6 +36,10 @@ class PlainAdapter:
             self.optimizer.overflow = False
             patches.on_undo(lambda: vars(self.optimizer).pop("overflow", None))
 
+    def held_parameters(self) -> list[Parameter]:
+        """Those that the optimizer updates, as the model knows them."""
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
     def updated_parameters(self) -> list[Parameter]:
         """Those whose gradient reaches the update: the optimizer's, and through clipping the model's."""
         groups, clips = self.optimizer.param_groups, self._engine.gradient_clipping() > 0
@@ -112,8 +116,11 @@ class PlainAdapter:
 class HalfAdapter(PlainAdapter):
     """`FP16_Optimizer` and `FP16_UnfusedOptimizer`: fp16 or bf16 under ZeRO-0."""
 
-    def updated_parameters(self) -> list[Parameter]:
+    def held_parameters(self) -> list[Parameter]:
         return [p for group in self.optimizer.fp16_groups for p in group]
+
+    def updated_parameters(self) -> list[Parameter]:
+        return self.held_parameters()
 
     def master_weights(self) -> list[Tensor]:
         unfused = [weights for group in getattr(self.optimizer, "fp32_groups", []) for weights in group]
@@ -127,6 +134,9 @@ class HalfAdapter(PlainAdapter):
 
 class BFloatAdapter(PlainAdapter):
     """`BF16_Optimizer`, which accumulates in buffers of its own."""
+
+    def held_parameters(self) -> list[Parameter]:
+        return [p for group in self.optimizer.bf16_groups for p in group]
 
     def named_reduced(self) -> list[tuple[Parameter, Tensor]]:
         groups = zip(self.optimizer.bf16_groups, self.optimizer.fp32_groups_gradients, strict=True)
@@ -211,6 +221,9 @@ class ZeroAdapter(_ZeroAdapter):
             numbers[id(p)]: place for place, p in enumerate(self._model_parameters) if id(p) in numbers
         }
 
+    def held_parameters(self) -> list[Parameter]:
+        return [p for group in self.optimizer.bit16_groups for p in group]
+
     def shows_reduction(self, accumulation_steps: int) -> bool:
         optimizer = self.optimizer
         # With offload, the stream that reduces a bucket would not wait for a kernel that reads it.
@@ -277,6 +290,9 @@ class Zero3Adapter(_ZeroAdapter):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._places = {id(p): place for place, p in enumerate(self._model_parameters)}
+
+    def held_parameters(self) -> list[Parameter]:
+        return [p for group in self.optimizer.fp16_groups for p in group]
 
     def shows_reduction(self, accumulation_steps: int) -> bool:
         is_in_model = all(id(p) in self._places for group in self.optimizer.fp16_groups for p in group)

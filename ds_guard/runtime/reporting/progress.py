@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import functools
 import re
+import statistics
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ds_guard.config.guard_config import GuardConfig
-from ds_guard.events.models import ProgressEvent
+from ds_guard.events.models import EvaluationEvent, ProgressEvent
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.attempt.plan import learning_rate_factor
 from ds_guard.runtime.callbacks import Callback, Step
+from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.policy import Policy
 from ds_guard.runtime.reporting.memory import memory_use
+from ds_guard.runtime.reporting.metric_values import read_metrics
 from ds_guard.runtime.reporting.recorder import Recorder
 
 _MAX_LAYERS = 128
+_TIMED_STEPS = 9
+_EVALUATION_LOSS = re.compile(r"(eval|val|validation)[_/](.+_)?loss")
 _NUMBERED_LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
 
 
@@ -47,11 +54,30 @@ class ProgressReporter(Callback):
         self._learning_rate_factor = learning_rate_factor()
         self._steps_seen = 0
         self._next_layers = 0
+        self._last_step_at: float | None = None
+        self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._checks_written = 0
         self.total_steps = settings.total_steps or adapter.planned_steps()
+
+    def record_evaluation(self, metrics: Mapping[str, Any] | None) -> None:
+        """Record the evaluation loss among these metrics, if any. Of several, the shortest name wins."""
+        if not self._recorder.writes_events:
+            return
+        with never_failing("recording the evaluation loss"):
+            losses = read_metrics(
+                {k: v for k, v in (metrics or {}).items() if _EVALUATION_LOSS.fullmatch(str(k))}
+            )
+            if losses:
+                name = min(losses, key=len)
+                self._recorder.write(EvaluationEvent(step=self._recorder.step, name=name, loss=losses[name]))
 
     def after_update(self, step: Step) -> None:
         if not self._recorder.writes_events:
             return
+        now, before = time.monotonic(), self._last_step_at
+        self._last_step_at = now
+        if before is not None:
+            self._durations.append(now - before)
         rate, status = self._adapter.learning_rate(), step.status
         # Most are never written, so the event itself is not built yet.
         make_event = functools.partial(
@@ -70,15 +96,24 @@ class ProgressReporter(Callback):
         self._steps_seen += 1
         due = step.number % self._settings.progress_every == 0 or step.number == self.total_steps
         if not (due or self._steps_seen == 1):
-            self._recorder.unwritten_progress = lambda: make_event(memory=memory_use(self._adapter.device))
+            self._recorder.unwritten_progress = lambda: self._completed(make_event())
             return
-        event = make_event(memory=memory_use(self._adapter.device))
+        event = self._completed(make_event())
         if self._steps_seen >= self._next_layers:
             event.layers = self._absmax_by_layer(step)
             # Ever sparser, so that a million steps add a few thousand of these at most.
             self._next_layers = self._steps_seen + self._steps_seen // 500
         self._recorder.unwritten_progress = None
         self._recorder.write(event)
+
+    def _completed(self, event: ProgressEvent) -> ProgressEvent:
+        """Add what is worked out only for an event that is written."""
+        event.memory = memory_use(self._adapter.device)
+        # The median leaves out the pauses for evaluations and saves.
+        event.step_seconds = round(statistics.median_low(self._durations), 6) if self._durations else None
+        if len(checked := self._recorder.checked) > self._checks_written:
+            event.checked, self._checks_written = sorted(checked), len(checked)
+        return event
 
     def _absmax_by_layer(self, step: Step) -> dict[str, float]:
         absmax, layers = step.gradients.absmax, {}

@@ -15,7 +15,16 @@ from typing import Any, Literal
 
 from ds_guard._version import __version__
 from ds_guard.events.incident import Incident
-from ds_guard.events.models import BaseEvent, IncidentEvent, NoticeEvent, StartEvent, StopEvent, Topic
+from ds_guard.events.models import (
+    LEARNING_TOPICS,
+    BaseEvent,
+    IncidentEvent,
+    LearningTopic,
+    NoticeEvent,
+    StartEvent,
+    StopEvent,
+    Topic,
+)
 from ds_guard.events.redaction import redact_text
 from ds_guard.events.writer import EventWriter, resolve_run_dir
 from ds_guard.runtime.attempt.plan import current_plan
@@ -39,6 +48,10 @@ class Recorder(Callback):
         self.step = step
         """The last finished optimizer step."""
         self.lineage: str | None = None
+        self.checked: set[LearningTopic] = set()
+        """The checks that have had enough to go on, whatever they found."""
+        self.told: set[Topic] = set()
+        """The learning topics that this rank has given a notice of."""
         self._writers = event_writers(run_dir)
         self._rank = own_rank()
         self._leads = self._rank == leader
@@ -115,19 +128,29 @@ class Recorder(Callback):
         ranks: Sequence[int] = (),
         consecutive: int = 0,
         clock: int | None = None,
+        step: int | None = None,
     ) -> None:
-        """`clock` stands in for the step in rate limiting, where no guard counts steps."""
+        """Record and log a notice. One of a learning topic is given only once.
+
+        `clock` stands in for the step in rate limiting, where no guard counts steps. `step` is for a notice
+        on a step that has not finished.
+        """
+        if topic in self.told:
+            return
+        if topic in LEARNING_TOPICS:
+            self.told.add(topic)
+        step = self.step if step is None else step
         with never_failing("reporting"):
             event = NoticeEvent(
-                step=self.step,
+                step=step,
                 topic=topic,
                 message=message,
                 ranks=list(ranks[:MAX_LISTED_RANKS]),
                 consecutive=consecutive,
             )
             self.write(event, from_any_rank=True)
-            if self._rate_limits[topic].take(self.step if clock is None else clock):
-                logger.warning("ds_guard: %s%s", f"step {self.step}: " if self.step else "", message)
+            if self._rate_limits[topic].take(step if clock is None else clock):
+                logger.warning("ds_guard: %s%s", f"step {step}: " if step else "", message)
 
     def leaders_notice(self, topic: Topic, message: str) -> None:
         """Give a notice that all ranks have come to, once."""
@@ -146,7 +169,7 @@ class Recorder(Callback):
             if reason == "finished" and (event := self.before_finish()):
                 self.write(event)
                 self.warn(full_report(event.incident, None))
-        self.write(StopEvent(step=self.step, reason=reason, message=message))
+        self.write(StopEvent(step=self.step, reason=reason, message=message, checked=sorted(self.checked)))
         self._open, self._has_failed = False, reason != "finished"
 
     def before_update(self, step: Step) -> None:

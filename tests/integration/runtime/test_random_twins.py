@@ -29,6 +29,8 @@ from tests.support.training import (
 from tests.support.twins import Block, nan_batch, outcome, poisoned_batch
 
 STEPS = 5
+LONG_STEPS = 31
+"""Past the steps at which the checks of learning are decided."""
 
 
 class Tied(Block):
@@ -117,6 +119,7 @@ class Draw:
     bad_step: int
     bad_micro_batch: int
     deferred: bool
+    steps: int
 
 
 def draw(seed):
@@ -141,6 +144,7 @@ def draw(seed):
         bad_step=chance.randint(1, STEPS - 1),
         bad_micro_batch=chance.randint(1, accumulation),
         deferred=chance.random() < 0.75,
+        steps=STEPS if seed % 4 else LONG_STEPS,
     )
 
 
@@ -153,7 +157,7 @@ def run(case, guarded):
     phase = "backward" if case.fault == "backward" else "forward"
     engine = make_engine(config, lambda: case.model(phase), guarded, case.deferred)
     is_left_out = not guarded and case.stage == 0 and case.precision in ("fp32", "autocast-bf16")
-    for step in range(1, STEPS + 1):
+    for step in range(1, case.steps + 1):
         for number in range(1, case.accumulation + 1):
             is_bad = case.fault is not None and (step, number) == (case.bad_step, case.bad_micro_batch)
             seed = 10 * step + number
@@ -180,6 +184,7 @@ def compare(seed):
     with captured_log() as log:
         guarded = run(case, True)
     assert not [line for line in log if "the run goes on" in line]
+    assert not guarded.ds_guard.recorder.told, case
     assert outcome(guarded) == outcome(run(case, False)), case
     return [(one.step, one.ranks, one.kind, one.origin) for one in guarded.ds_guard.incidents]
 

@@ -64,6 +64,7 @@ def skip_one_step(config, micro_batch, deferred=None, direct=False, ranks=(1,)):
     assert is_finite(training_state(engine))
     if comparable:
         assert_same_state(training_state(engine), training_state(reference))
+    assert not engine.ds_guard.recorder.told
     (incident,) = engine.ds_guard.incidents[earlier[0] :]
     return incident, scale
 

@@ -1,0 +1,104 @@
+"""`weights-unchanged`: updates are applied, and the model's weights stay as they are."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+from ds_guard.runtime.adapters.engine import EngineAdapter
+from ds_guard.runtime.callbacks import Step
+from ds_guard.runtime.checks.base import Check, Looks, name_parameters
+from ds_guard.runtime.checks.checksums import checksums, is_readable, lane_sums, read_sums
+from ds_guard.runtime.reporting.recorder import Recorder
+
+_FEWEST_UPDATES = 5
+_CHUNK = 2**24
+# A rate below this many times a type's precision may be lost in rounding.
+_SMALL_RATE = 100
+
+
+class _Stuck(Enum):
+    """Where the updates are lost."""
+
+    IN_OPTIMIZER = (
+        "the steps are too small for the weights' precision, or something puts the old weights back",
+        "raise the learning rate; for half precision, use the DeepSpeed config, which keeps fp32 copies",
+    )
+    BEFORE_MODEL = (
+        "the optimizer's master weights move, and the model no longer reads what it writes",
+        "do not cast, move, reload or assign to the weights after deepspeed.initialize",
+    )
+
+
+class _Masters(NamedTuple):
+    """Checksums of the fp32 master weights."""
+
+    exact: dict[int, int]
+    rounded: dict[tuple[int, int], int]
+    """As the model would hold them."""
+
+
+class WeightsUnchanged(Check):
+    """Takes three looks. The master weights are read only after two have found the model's weights equal."""
+
+    topic = "weights-unchanged"
+
+    def __init__(self, adapter: EngineAdapter, recorder: Recorder, looks: Looks) -> None:
+        super().__init__(adapter, recorder, looks)
+        self._weights: dict[str, int] = {}
+        self._masters: _Masters | None = None
+        self._rate = 0.0
+        self._updates = 0
+
+    def after_update(self, step: Step) -> None:
+        status = step.status
+        self._updates += step.applied and not status.every_rate_is_zero and status.largest_finite_absmax > 0
+
+    def after_rollback(self, to_step: int) -> None:
+        self._weights = {}
+
+    def examine(self, step: Step) -> None:
+        if not self._looks.is_due or self._has_told or not self._adapter.shows_reduced_gradient:
+            return
+        stuck = self._locally(self._look, None)
+        ranks = self._adapter.ranks
+        if len(ranks.ranks_where(stuck is not None)) == ranks.size and stuck:
+            finding = f"updates are applied, and no weight changes: {name_parameters(list(self._weights))}"
+            self._tell(step.number, finding, *stuck.value)
+
+    def _look(self) -> _Stuck | None:
+        held, parameters = set(map(id, self._adapter.optimizer.held_parameters())), self._looks.parameters()
+        weights = {name: one for name, one in self._looks.weights().items() if id(parameters[name]) in held}
+        earlier, earlier_masters, earlier_rate = self._weights, self._masters, self._rate
+        updates, self._updates = self._updates, 0
+        self._weights, self._masters, self._rate = weights, None, self._adapter.learning_rate() or 0.0
+        if earlier and weights != earlier:
+            self._note_checked()
+        if not weights or weights != earlier:
+            return None
+        self._masters = masters = self._read_masters()
+        if masters is None or earlier_masters is None or updates < _FEWEST_UPDATES:
+            return None
+        if masters.rounded != earlier_masters.rounded:
+            return _Stuck.BEFORE_MODEL
+        if masters.exact != earlier_masters.exact:  # they keep steps that are too small for the model
+            self._note_checked()
+            return None
+        types = [torch.float32] if masters.exact else [parameters[name].dtype for name in weights]
+        precision = max(torch.finfo(one).eps for one in types if one.is_floating_point)
+        is_warming_up = earlier_rate < self._rate < _SMALL_RATE * precision
+        return None if is_warming_up else _Stuck.IN_OPTIMIZER
+
+    def _read_masters(self) -> _Masters | None:
+        """Return None if some are not in memory."""
+        masters, dtype = self._adapter.optimizer.master_weights(), self._adapter.model_dtype
+        if not all(one is not None and is_readable(one) for one in masters):
+            return None
+        rounded = {
+            (number, place): lane_sums(chunk.to(dtype or chunk.dtype))
+            for number, one in enumerate(masters)
+            for place, chunk in enumerate(one.detach().reshape(-1).split(_CHUNK))
+        }
+        return _Masters(checksums(dict(enumerate(masters))), read_sums(rounded))
