@@ -14,7 +14,9 @@ from ds_guard.runtime.guard import Guard
 
 
 def report_from_trainer(trainer: Any, guard: Guard) -> None:
-    """Wrap the trainer's logs and saves, for as long as the guard is attached."""
+    """Wrap the trainer's logs and saves while the guard is attached. Doing so twice does no harm."""
+    if guard.disk_space.is_left_to_trainer:
+        return
 
     def on_log(
         notify: Callable[..., Any], /, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any

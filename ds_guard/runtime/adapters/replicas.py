@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.adapters.optimizers import is_partitioned
-from ds_guard.runtime.collectives import group_members, own_rank
+from ds_guard.runtime.collectives import group_members
 
 ReplicaSet = tuple[str, int]
 """Names the ranks that hold copies of a parameter: its group of experts, or "", and the first of them."""
@@ -18,8 +18,10 @@ ReplicaSet = tuple[str, int]
 
 def data_peers(engine: Any) -> tuple[int, int]:
     """Return a value that just those ranks share that should each train on other batches."""
+    from deepspeed.utils import groups
+
     splits_sequences = vars(engine).get("sequence_parallel_size", 1) > 1
-    place = group_members(engine.seq_parallel_group).index(own_rank()) if splits_sequences else 0
+    place = int(groups._get_sequence_parallel_rank()) if splits_sequences else 0
     return min(group_members(engine.seq_data_parallel_group)), place
 
 

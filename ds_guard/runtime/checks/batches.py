@@ -10,11 +10,18 @@ from torch import Tensor
 from ds_guard.runtime.callbacks import Callback, ForwardCall
 from ds_guard.runtime.checks.base import Looks
 from ds_guard.runtime.checks.checksums import digest, is_readable, lane_sums, read_sums
+from ds_guard.runtime.data.batches import Batches, all_tracked
 from ds_guard.runtime.tensors.trees import named_tensors
 
 FIRST_STEPS = 10
 _MOST_CALLS = 64
 _MOST_TENSORS = 16
+
+
+def training_loader() -> Batches | None:
+    """Return the tracked training loader that was drawn from last. An earlier stage's may still be there."""
+    loaders = (one for one in all_tracked() if one.is_trained_on and one.recent)
+    return max(loaders, key=lambda one: one.recent[-1].serial, default=None)
 
 
 class BatchChecksums(Callback):

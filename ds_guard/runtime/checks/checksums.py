@@ -41,7 +41,7 @@ def read_sums(sums: Mapping[Key, Tensor]) -> dict[Key, int]:
     groups: dict[tuple[torch.device, torch.dtype], list[Key]] = defaultdict(list)
     for key, vector in sums.items():
         groups[vector.device, vector.dtype].append(key)
-    found = {}
+    found: dict[Key, int] = {}
     for keys in groups.values():
         vectors = torch.cat([sums[key] for key in keys]).cpu().split([len(sums[key]) for key in keys])
         found |= {key: digest(vector.tolist()) for key, vector in zip(keys, vectors, strict=True)}

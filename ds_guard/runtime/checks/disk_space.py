@@ -49,7 +49,7 @@ class DiskSpace(Check):
         if (room := disk.free // max(size, 1)) < to_come:
             self._tell(
                 self._adapter.engine.global_steps,
-                f"the checkpoints to come will not fit: about {to_come:,} more, with room for {room:,}",
+                f"the disk has room for {room:,} of the checkpoints to come, and about {to_come:,} need it",
                 f"{printable(str(folder))} takes {_amount(size)}, and {_amount(disk.free)} are free",
                 "free some space, save less often, or delete old checkpoints as you go (save_total_limit)",
             )

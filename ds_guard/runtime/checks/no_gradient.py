@@ -16,6 +16,7 @@ from ds_guard.runtime.checks.base import Check, Looks, name_parameters
 from ds_guard.runtime.reporting.recorder import Recorder
 
 _HOOKED_AT, _DECIDED_AT = 10, 30
+_EXPLAIN_ZEROS = ("no-supervised-tokens", "zero-advantages")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
@@ -72,7 +73,7 @@ class NoGradient(Check):
         left = [(index, *self._named[index]) for index in sorted(self._without)]
         left = [(index, name, one) for index, name, one in left if one.requires_grad and id(one) in held]
         for index, _, parameter in left:
-            self._handles.append(parameter.register_hook(self._gradient_hook(index)))  # type: ignore[no-untyped-call]
+            self._handles.append(parameter.register_hook(self._gradient_hook(index)))
         self._watched = [index for index, _, one in left if not is_expert(one)]
         modules = dict(self._adapter.engine.module.named_modules())
         for path in {path for _, name, _ in left for path in _choices_above(name, modules)}:
@@ -110,7 +111,7 @@ class NoGradient(Check):
                 "they are unused, or detach(), no_grad or reentrant checkpointing cuts them off",
                 "connect them to the loss, or freeze them with requires_grad_(False)",
             )
-        elif self._zero_steps == self._measured_steps and "no-supervised-tokens" not in self._recorder.told:
+        elif self._zero_steps == self._measured_steps and self._recorder.told.isdisjoint(_EXPLAIN_ZEROS):
             self._tell(
                 step.number,
                 f"every gradient has been exactly 0 for {_DECIDED_AT} steps, on every rank",

@@ -10,8 +10,7 @@ from ds_guard.runtime.adapters.moments import count_updates, has_state
 from ds_guard.runtime.attempt.plan import current_plan
 from ds_guard.runtime.callbacks import Step
 from ds_guard.runtime.checks.base import Check, Looks
-from ds_guard.runtime.checks.batches import FIRST_STEPS, BatchChecksums
-from ds_guard.runtime.data.batches import all_tracked
+from ds_guard.runtime.checks.batches import FIRST_STEPS, BatchChecksums, training_loader
 from ds_guard.runtime.reporting.recorder import Recorder
 
 _COMPARED_STEPS = 3
@@ -104,13 +103,12 @@ class IncompleteResume(Check):
         return bool(later) and first[0] not in later
 
     def _is_in_first_epoch(self) -> bool:
-        """Whether the tracked loaders are known to hold more than had been drawn at the resume."""
-        adapter, loaders = self._adapter, [one for one in all_tracked() if one.is_trained_on and one.recent]
-        draws = (self._resumed_at + 1) * adapter.accumulation_steps * adapter.engine.dp_world_size
-        rows = (max(len(batch.indices or ()) for batch in one.recent) for one in loaders)
-        return bool(loaders) and all(
-            0 < draws * size < (one.size or 0) for one, size in zip(loaders, rows, strict=True)
-        )
+        """Whether the loader is known to hold more than had been drawn at the resume."""
+        if (loader := training_loader()) is None:
+            return False
+        adapter, rows = self._adapter, max(len(batch.indices or ()) for batch in loader.recent)
+        draws = (self._resumed_at + 1) * adapter.accumulation_steps * int(adapter.engine.dp_world_size)
+        return 0 < draws * rows < (loader.size or 0)
 
     def _own_first_batches(self) -> list[int]:
         steps = (self._batches.of_step(number) for number in range(1, _COMPARED_STEPS + 1))

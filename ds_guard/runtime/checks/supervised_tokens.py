@@ -12,8 +12,8 @@ from torch import Tensor
 from ds_guard.runtime.adapters.engine import EngineAdapter
 from ds_guard.runtime.callbacks import ForwardCall, Step
 from ds_guard.runtime.checks.base import Check, Looks
+from ds_guard.runtime.checks.batches import training_loader
 from ds_guard.runtime.checks.checksums import is_readable
-from ds_guard.runtime.data.batches import all_tracked
 from ds_guard.runtime.observation.inputs import IGNORED_LABEL
 from ds_guard.runtime.reporting.recorder import Recorder
 
@@ -45,11 +45,9 @@ class SupervisedTokens(Check):
             self._given += _labels_in(value if type(value) is dict else {name: value})
 
     def before_update(self, step: Step) -> None:
-        if not self._given:  # a trainer that computes the loss itself keeps the labels from the model
-            loaders = (one for one in all_tracked() if one.is_trained_on)
-            self._drawn = [
-                one for loader in loaders for batch in loader.recent for one in _labels_in(batch.tensors)
-            ]
+        # A trainer that computes the loss itself keeps the labels from the model.
+        if not (self._given or self._has_told) and (loader := training_loader()):
+            self._drawn = [one for batch in loader.recent for one in _labels_in(batch.tensors)]
         step.reading.has_labels = float(bool(self._given or self._drawn))
 
     def examine(self, step: Step) -> None:

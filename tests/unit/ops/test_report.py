@@ -121,7 +121,7 @@ def test_a_thinned_line_reaches_a_spikes_peak(tmp_path, spike):
         for _, a in page.elements
         if a.get("class") in ("band", "line")
     )
-    assert any(text.startswith("from 2 to 30") for text in page.texts)
+    assert any("lowest 2, highest 30" in text for text in page.texts)
     assert len(line) <= MAX_POINTS
     peak, next_highest = sorted(line)[:2]
     assert peak == min(band) < next_highest - 100

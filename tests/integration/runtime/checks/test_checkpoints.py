@@ -108,7 +108,7 @@ def test_checkpoints_that_will_not_fit(two_ranks, tmp_path):
     # A checkpoint takes more than a byte for each step.
     total = shutil.disk_usage(tmp_path).total
     two_ranks.run(save_twice, tmp_path, total, None)
-    assert f"about {(total - 3) // 3:,} more" in only_notice(tmp_path, "disk-space", 3).message
+    assert f"about {(total - 3) // 3:,} need it" in only_notice(tmp_path, "disk-space", 3).message
 
 
 @pytest.mark.parametrize(("total_steps", "tag"), [(30, None), (None, None), (10**15, "last")])
