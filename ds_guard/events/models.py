@@ -44,6 +44,7 @@ Topic = Literal[
     "recovered",
     "harder-data",
     "high-loss",
+    "export-replaced",
     LearningTopic,
 ]
 _Bytes = Annotated[int, Field(ge=0, lt=2**64)]
@@ -141,6 +142,8 @@ class NoticeEvent(BaseEvent):
     message: str
     ranks: list[int] = []
     consecutive: int = 0
+    path: str | None = None
+    """Of the export that it is about."""
 
 
 class CheckpointEvent(BaseEvent):

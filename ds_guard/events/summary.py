@@ -67,6 +67,8 @@ class RunSummary:
         """The latest restart, until the run takes a step again."""
         self.zero_loss: NoticeEvent | None = None
         self.slow_rank: NoticeEvent | None = None
+        self.bad_exports: dict[str | None, NoticeEvent] = {}
+        """By path, those of this attempt that have not been replaced."""
         self.attempt = 0
         self.first_time: float | None = None
         self.last_time: float | None = None
@@ -109,7 +111,7 @@ class RunSummary:
     def learning_notices(self) -> list[NoticeEvent]:
         """Those that still stand, oldest first: at most one for each topic and engine."""
         notices = (one for engine in self.engines.values() for one in engine.learning_notices.values())
-        return sorted(notices, key=lambda one: one.time)
+        return sorted([*notices, *list(self.bad_exports.values())[:1]], key=lambda one: one.time)
 
     @property
     def checked(self) -> set[str]:
@@ -157,7 +159,7 @@ class RunSummary:
     def begin_attempt(self) -> None:
         """Forget how the old processes ended, since new ones take over."""
         self.supervisor_stop = self._finish = self.hang = self.zero_loss = self.slow_rank = None
-        self._metric_streak = 0
+        self._metric_streak, self.bad_exports = 0, {}
         for engine in self.engines.values():
             engine.stop, engine.consecutive, engine.is_current = None, 0, False
             engine.skips.start_over(from_zero=engine.start is None)
@@ -237,7 +239,11 @@ class RunSummary:
         self.notices.add(event)
         topic: str = event.topic
         self.topics[topic] += 1
-        if topic in LEARNING_TOPICS:
+        if topic == "bad-export":
+            self.bad_exports[event.path] = event
+        elif topic == "export-replaced":
+            self.bad_exports.pop(event.path, None)
+        elif topic in LEARNING_TOPICS:
             self._engine(event).add_learning_notice(event)
         elif topic == "hang":
             # The rank that recorded the finish may have had fewer batches than those that wait for it.

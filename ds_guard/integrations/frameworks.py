@@ -8,6 +8,7 @@ from typing import Any
 
 from ds_guard.integrations.callers import calling, calling_methods
 from ds_guard.integrations.exports import watch_exports, watch_trainer_exports
+from ds_guard.integrations.trainer_reports import report_from_trainer
 from ds_guard.integrations.trainer_saves import record_saves
 from ds_guard.integrations.trl import join_trl
 from ds_guard.runtime.adapters.loaders import is_loader, track_loader
@@ -38,6 +39,7 @@ def join_frameworks(engine: Any) -> None:
             batches.tokenizer = getattr(processor, "tokenizer", processor) or batches.tokenizer
         if trainer is not None:
             watch_trainer_exports(trainer)
+            report_from_trainer(trainer, guard)
             is_watched = guard.settings.on_divergence != "off"
             record_saves(trainer, guard.patches, lambda: guard.training, guard if is_watched else None)
             join_trl(trainer, guard, tracked)

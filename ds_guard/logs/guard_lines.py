@@ -10,7 +10,7 @@ from ds_guard.logs.lines import Heard
 GUARD_PREFIX = "ds_guard:"
 
 _MAX_DIAGNOSIS_CHARACTERS = 500
-_SKIP = re.compile(r"ds_guard: step \d{1,12} skipped")
+_SKIP = re.compile(r"ds_guard: (?:engine \d+: )?step \d{1,12} skipped")
 _RESTART = re.compile(r"ds_guard: restart \d+ of ")
 _DIAGNOSIS = re.compile(r"ds_guard: (?:(attempt \d+ failed \(\w+\): )|(?=ranks? \d|the ranks ))(.+)")
 _REPORT_ROW = re.compile(r"  \S+  ")

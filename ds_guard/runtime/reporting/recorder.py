@@ -8,8 +8,10 @@ import logging
 import subprocess
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,7 +61,9 @@ class Recorder(Callback):
         self._open = False
         self.unwritten_progress: Callable[[], BaseEvent] | None = None
         self.before_finish: Callable[[], IncidentEvent | None] = lambda: None
-        self._has_failed = False
+        self._has_failed = self._has_stepped = False
+        self.has_company = False
+        """Whether another engine's steps alternate with its own, so that its reports must name it."""
 
     @property
     def writes_events(self) -> bool:
@@ -72,7 +76,7 @@ class Recorder(Callback):
 
     def warn(self, message: str) -> None:
         if self._leads:
-            logger.warning("ds_guard: %s", message)
+            _log(message)
 
     def make_current(self) -> None:
         global _current
@@ -119,6 +123,7 @@ class Recorder(Callback):
             if rate_limit.take(incident.step) or stop or incident.healthy_until is not None:
                 routine = incident.kind == "overflow"
                 text = brief_report(incident) if routine else full_report(incident, limit, stop)
+                text = f"engine {self.engine_index}: {text}" if self.has_company else text
                 self.warn(text + (f"\n  ({unlogged} more like this were not logged)" if unlogged else ""))
 
     def notice(
@@ -129,15 +134,16 @@ class Recorder(Callback):
         consecutive: int = 0,
         clock: int | None = None,
         step: int | None = None,
+        path: Path | None = None,
     ) -> None:
-        """Record and log a notice. One of a learning topic is given only once.
+        """Record and log a notice. One of a learning topic is given only once, or once for each `path`.
 
         `clock` stands in for the step in rate limiting, where no guard counts steps. `step` is for a notice
         on a step that has not finished.
         """
         if topic in self.told:
             return
-        if topic in LEARNING_TOPICS:
+        if topic in LEARNING_TOPICS and path is None:
             self.told.add(topic)
         step = self.step if step is None else step
         with never_failing("reporting"):
@@ -147,10 +153,11 @@ class Recorder(Callback):
                 message=message,
                 ranks=list(ranks[:MAX_LISTED_RANKS]),
                 consecutive=consecutive,
+                path=str(path) if path else None,
             )
             self.write(event, from_any_rank=True)
             if self._rate_limits[topic].take(step if clock is None else clock):
-                logger.warning("ds_guard: %s%s", f"step {step}: " if step else "", message)
+                _log((f"step {step}: " if step else "") + message)
 
     def leaders_notice(self, topic: Topic, message: str) -> None:
         """Give a notice that all ranks have come to, once."""
@@ -174,7 +181,12 @@ class Recorder(Callback):
 
     def before_update(self, step: Step) -> None:
         """If the user caught an error and trains on, the run will need another ending."""
+        global _stepped_last
         self._open, self._has_failed = self._leads, False
+        other = _stepped_last and _stepped_last()
+        if other and other is not self and self._has_stepped:
+            self.has_company = other.has_company = True
+        _stepped_last, self._has_stepped = weakref.ref(self), True
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -197,6 +209,14 @@ class Recorder(Callback):
 
 
 _current: Recorder | None = None
+_stepped_last: weakref.ref[Recorder] | None = None
+
+
+def _log(text: str) -> None:
+    """Log a line, and not into the middle of a progress bar."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    with bars.external_write_mode(sys.stderr, nolock=True) if bars else nullcontext():
+        logger.warning("ds_guard: %s", text)
 
 
 def current_recorder() -> Recorder:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import fcntl
 import hashlib
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,6 @@ from ds_guard.runtime.failures import never_failing
 from ds_guard.runtime.reporting.recorder import current_recorder
 
 _LOCK_FOLDER = "bad_exports"
-logger = logging.getLogger("ds_guard")
 
 
 class BadExports:
@@ -38,7 +36,7 @@ class BadExports:
         if path not in self._standing:
             if not self._claim(path):
                 return
-            current_recorder().notice("bad-export", message, [own_rank()])
+            current_recorder().notice("bad-export", message, [own_rank()], path=path)
         self._standing[path] = is_still_bad
         # A script may replace the file by means that are not watched. The last handler runs first.
         atexit.unregister(self.review)
@@ -55,7 +53,7 @@ class BadExports:
         """Say that the export at `path` is no longer bad, if any rank has said that it was."""
         if self._is_on_record(path):
             message = printable(f"the bad export {path} has been replaced or removed")
-            logger.warning("ds_guard: %s", message)
+            current_recorder().notice("export-replaced", message, path=path)
             if lock := _lock_file(path):
                 lock.unlink(missing_ok=True)
         self._forget(path)

@@ -84,6 +84,29 @@ finally:
     assert notes(tmp_path)[:3] == [["begins", 0, 0], ["saved", ["checkpoint-4"]], ["begins", 0, 4]]
 
 
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_empty_export_is_no_success_unless_it_is_replaced(tmp_path, is_replaced):
+    text = f"""
+import deepspeed
+from benchmarks.small_trainers import letter_model
+module, zero = letter_model(), ZERO | {{"stage": 3, "stage3_param_persistence_threshold": 0}}
+optimizer = {{"type": "Adam", "params": {{"torch_adam": True}}}}
+config = {{"train_batch_size": 1, "zero_optimization": zero, "optimizer": optimizer}}
+initialize(model=module, model_parameters=module.parameters(), config=config)
+module.save_pretrained("export")
+with deepspeed.zero.GatheredParameters(list(module.parameters())):
+    {is_replaced} and module.save_pretrained("export")
+"""
+    job = run(tmp_path, text, "--on-success", "touch published", expected=int(not is_replaced))
+    assert (tmp_path / "published").exists() == is_replaced
+    assert not job.events("restart")
+
+
+def test_a_report_does_not_run_into_a_progress_bar(tmp_path):
+    text = "from tqdm import tqdm\none = plain()\nfor _ in tqdm(range(1)): step(one, float('nan'))"
+    assert "\nds_guard: step 1 skipped" in run(tmp_path, text).output
+
+
 def test_only_the_engines_that_train_get_a_guard(tmp_path):
     text = """
 actor, critic = plain(), plain()
