@@ -50,7 +50,7 @@ def _hidden_failure(summary: RunSummary) -> StopEvent | None:
     if summary.divergence:
         return StopEvent(reason="diverged", message=summary.divergence.message, source="supervisor")
     for notice in summary.bad_exports.values():
-        return StopEvent(reason="error", message=notice.message, step=notice.step)
+        return StopEvent(reason="gave-up", message=notice.message, step=notice.step)
     for engine in summary.engines.values():
         if engine.is_current and engine.last_streak > 1 and not engine.is_streak_from_data:
             message = (

@@ -1,4 +1,4 @@
-"""A regression on a real loader that resumes from `latest`, with a bad shard or a wrecking update."""
+"""A regression on a real loader that resumes from `latest`, with a bad shard or a damaging update."""
 
 import argparse
 import itertools
@@ -24,7 +24,7 @@ class Model(torch.nn.Linear):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--bad-shard", type=int, nargs="?", const=40, help="its last step")
-    parser.add_argument("--wreck", type=int, help="the step of the update, in the first attempt alone")
+    parser.add_argument("--damage", type=int, help="the step of the update, in the first attempt alone")
     parser.add_argument("--kill", type=int, help="likewise")
     parser.add_argument("--guard", type=json.loads, default={})
     arguments = parser.parse_args()
@@ -52,7 +52,7 @@ def main():
         step = engine.global_steps + 1
         if is_first and step == arguments.kill:
             os.kill(os.getpid(), signal.SIGKILL)
-        engine.optimizer.param_groups[0]["lr"] = 100.0 if is_first and step == arguments.wreck else 0.05
+        engine.optimizer.param_groups[0]["lr"] = 100.0 if is_first and step == arguments.damage else 0.05
         engine.backward((engine(inputs) - wanted).square().mean())
         engine.step()
         if step % 10 == 0:

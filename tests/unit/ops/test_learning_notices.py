@@ -21,7 +21,7 @@ def status_of(run_dir):
         return source.status(0)
 
 
-@pytest.mark.parametrize("topic", sorted(LEARNING_TOPICS))
+@pytest.mark.parametrize("topic", sorted(LEARNING_TOPICS - {"bad-export"}))
 def test_a_notice_shows_everywhere_and_fails_nothing(tmp_path, topic):
     given = notice(topic, ranks=[0, 1])
     page = Page(tmp_path, start(), *steps(1, 10), given, *steps(11, 20), FINISHED)
@@ -34,6 +34,12 @@ def test_a_notice_shows_everywhere_and_fails_nothing(tmp_path, topic):
     assert manifest["notices"] == [
         {"attempt": 0, "engine": 0, "step": 10, "topic": topic, "ranks": [0, 1], "message": given.message}
     ]
+
+
+def test_a_bad_export_fails_the_run(tmp_path):
+    page = Page(tmp_path, start(), *steps(1, 20), notice("bad-export"), FINISHED)
+    assert page.headline == "Stopped at step 20: bad-export was seen"
+    assert status_of(tmp_path).state == "stopped"
 
 
 def test_a_notice_follows_the_cause_of_a_failure(tmp_path):

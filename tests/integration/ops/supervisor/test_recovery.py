@@ -32,7 +32,7 @@ def test_a_whole_bad_shard_is_got_past(tmp_path, allowed, used):
 
 
 def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_path):
-    _, starts, manifest = run(tmp_path, ["--wreck", 65, "--kill", 95], "--recover", "quarantine", expected=1)
+    _, starts, manifest = run(tmp_path, ["--damage", 65, "--kill", 95], "--recover", "quarantine", expected=1)
     assert (starts, manifest["outcome"]) == ([0, 90], "diverged")
     assert not list(tmp_path.glob("checkpoints/unusable*"))
     assert "global_step60" in (tmp_path / "run/report.html").read_text().partition("</header>")[0]
@@ -46,14 +46,14 @@ def test_a_warning_keeps_the_newest_checkpoint_and_the_run_is_no_success(tmp_pat
     ],
 )
 def test_divergence_goes_back_to_the_last_good_checkpoint(tmp_path, guard, flags, profiles):
-    job, starts, manifest = run(tmp_path, ["--wreck", 65, "--guard", json.dumps(guard)], *flags)
+    job, starts, manifest = run(tmp_path, ["--damage", 65, "--guard", json.dumps(guard)], *flags)
     assert "is missing" not in job.output
     assert (starts, manifest["profiles"], manifest["outcome"]) == ([0, 60], profiles, "finished")
     assert (tmp_path / "checkpoints/unusable-1-global_step70").is_dir()
 
 
 def test_divergence_in_the_last_steps_is_no_success_and_a_rerun_may_fix_it(tmp_path):
-    assert run(tmp_path, ["--wreck", 113], expected=1)[2]["outcome"] == "diverged"
+    assert run(tmp_path, ["--damage", 113], expected=1)[2]["outcome"] == "diverged"
     (tmp_path / "run").rename(tmp_path / "first")
     job, starts, manifest = run(tmp_path, [], "--recover", "all", expected=1)
     assert (starts, manifest["profiles"]) == (
@@ -62,7 +62,7 @@ def test_divergence_in_the_last_steps_is_no_success_and_a_rerun_may_fix_it(tmp_p
     ) and "began from another run's checkpoint" in job.output
     shutil.rmtree(tmp_path / "run")
     (tmp_path / "first").rename(tmp_path / "run")
-    job, starts, manifest = run(tmp_path, ["--wreck", 113], "--recover", "all")
+    job, starts, manifest = run(tmp_path, ["--damage", 113], "--recover", "all")
     assert (starts[2:], manifest["profiles"]) == ([110], ["lower-lr"]) and "is missing" not in job.output
 
 
@@ -73,4 +73,4 @@ def test_a_run_that_skipped_most_of_its_steps_is_no_success(tmp_path):
 
 def test_a_restart_passes_over_what_was_saved_before_a_rollback(tmp_path):
     guard = json.dumps({"on_divergence": "rollback"})
-    assert run(tmp_path, ["--wreck", 65, "--kill", 79, "--guard", guard])[1] == [0, 60]
+    assert run(tmp_path, ["--damage", 65, "--kill", 89, "--guard", guard])[1] == [0, 60]

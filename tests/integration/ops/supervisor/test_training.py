@@ -89,7 +89,7 @@ def test_trainer_resumes_unasked_past_a_torn_checkpoint_and_may_evaluate_slowly(
 
 def test_a_trainer_without_ds_guard_resumes_past_a_torn_checkpoint(tmp_path):
     command = [*torchrun(1), *TRAINER, "--unguarded", "--resume", *faults("tear@12")]
-    job = supervise(tmp_path, command).finish(timeout=TIMEOUT)
+    job = supervise(tmp_path, command, "--no-guard").finish(timeout=TIMEOUT)
     assert starts(tmp_path) == [0, 5]
     assert (tmp_path / "checkpoints" / "unusable-1-checkpoint-10" / "trainer_state.json").exists()
     assert (job.events("progress")[-1].step, job.events("progress")[-1].total_steps) == (20, 20)

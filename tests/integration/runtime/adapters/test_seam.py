@@ -108,6 +108,7 @@ def install_under_an_elastic_agent():
     def patched():
         return deepspeed.initialize, dict(vars(Trainer)), list(sys.meta_path)
 
+    ds_guard.uninstall()  # what earlier tests in this process have left
     before = patched()
     with mock.patch.dict(os.environ, TORCHELASTIC_MAX_RESTARTS="1"):
         ds_guard.install()

@@ -158,7 +158,7 @@ def copies_alive_after_a_step():
     loss = mean_square(engine(poisoned_batch(engine, 0, False).as_subclass(Noting)))
     engine.backward(loss)
     engine.step()
-    train(engine, 1)  # the last healthy micro-batch is held for the test of divergence
+    train(engine, 8)  # the last few micro-batches are held for the test of divergence
     gc.collect()
     return [copy() is not None for copy in copies[:1]], loss.grad_fn is not None
 
