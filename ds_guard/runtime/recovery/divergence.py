@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -60,7 +61,10 @@ class DivergenceWatch(Callback):
         self._detector = DivergenceDetector(
             settings.divergence_rise, self._patience, settings.divergence_window
         )
-        self._policy, self._probe, self._adapter, self._recorder = policy, probe, adapter, recorder
+        self._policy, self._recorder = policy, recorder
+        # The verdict at the end may be asked for when the engine has long been freed.
+        self._probe: WeightsProbe = weakref.proxy(probe)
+        self._adapter: EngineAdapter = weakref.proxy(adapter)
         self._rates = _Rates(self._patience)
         self._step = recorder.step
         self._loaded_at = -math.inf

@@ -45,7 +45,8 @@ class Quarantine(Callback):
         self, adapter: EngineAdapter, settings: GuardConfig, policy: Policy, recorder: Recorder
     ) -> None:
         """All ranks must call it."""
-        self._model, self._ranks, self._limit = adapter.engine.module, adapter.ranks, settings.max_quarantined
+        self._model = weakref.ref(adapter.engine.module)  # the loaders may hold on to this for longer
+        self._ranks, self._limit = adapter.ranks, settings.max_quarantined
         self._policy, self._recorder = policy, recorder
         self._run_dir, self._leads = recorder.run_dir, own_rank() == self._ranks.leader
         self._trains_on_after_a_fault = settings.on_nonfinite != "raise" and not adapter.unsafe_to_skip
@@ -222,7 +223,8 @@ class Quarantine(Callback):
 
     def _left_out_of(self, loader: Batches) -> list[Set[int]]:
         """Evaluation keeps its examples. Until a loader has been trained on, the model's mode must tell."""
-        if not (loader.is_trained_on or (self._model.training and torch.is_grad_enabled())):
+        model = self._model()
+        if model is None or not (loader.is_trained_on or (model.training and torch.is_grad_enabled())):
             return []
         if loader not in self._left_out:
             self._left_out[loader] = [self._recognised(loader, owner) for owner in (None, own_rank())]

@@ -6,6 +6,7 @@ import functools
 import re
 import statistics
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,7 +45,9 @@ class ProgressReporter(Callback):
         recorder: Recorder,
         names: Sequence[str],
     ) -> None:
-        self._adapter = adapter
+        # The recorder holds on to this until the process ends, and the engine must be free to go before.
+        self._adapter: EngineAdapter = weakref.proxy(adapter)
+        self._device = adapter.device
         self._settings = settings
         self._policy = policy
         self._recorder = recorder
@@ -108,7 +111,7 @@ class ProgressReporter(Callback):
 
     def _completed(self, event: ProgressEvent) -> ProgressEvent:
         """Add what is worked out only for an event that is written."""
-        event.memory = memory_use(self._adapter.device)
+        event.memory = memory_use(self._device)
         # The median leaves out the pauses for evaluations and saves.
         event.step_seconds = round(statistics.median_low(self._durations), 6) if self._durations else None
         if len(checked := self._recorder.checked) > self._checks_written:

@@ -167,6 +167,22 @@ def test_a_loop_that_keeps_its_losses_keeps_no_inputs(one_rank):
     assert one_rank.run(copies_alive_after_a_step) == [([False], True)]
 
 
+def model_is_freed(run_dir, stage, is_destroyed):
+    settings = {"on_divergence": "rollback", "quarantine": True, "run_dir": run_dir}
+    engine = train(make_engine(make_config(stage=stage), Block, **settings), 3, (2,))
+    weights = weakref.ref(engine.module.first.weight)
+    if is_destroyed:
+        engine.destroy()
+    del engine
+    gc.collect()
+    return weights() is None
+
+
+@pytest.mark.parametrize(("stage", "is_destroyed"), [(0, False), (0, True), (2, True), (3, True)])
+def test_the_guard_keeps_no_finished_engine_alive(one_rank, tmp_path, stage, is_destroyed):
+    assert one_rank.run(model_is_freed, tmp_path, stage, is_destroyed) == [True]
+
+
 class Lazy(Fields):
     def __getitem__(self, key):
         assert key != "sample", "the guard computed an output that nobody asked for"
