@@ -18,7 +18,7 @@ from typing import Any
 from ds_guard.checkpoints.exports import Export
 from ds_guard.checkpoints.layout import TRAINER_FOLDER, read_latest
 from ds_guard.integrations.exported_weights import is_frozen_adapter, missing_from_adapter, missing_from_model
-from ds_guard.integrations.late_imports import LateImports
+from ds_guard.integrations.late_imports import call_on_import
 from ds_guard.runtime.adapters.engine import is_engine
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
@@ -37,8 +37,7 @@ def watch_exports() -> None:
     global _patches
     if _patches is None:
         _patches = Patches()
-        sys.meta_path.insert(0, finder := LateImports(_METHODS, _wrap_module))
-        _patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+        call_on_import(_patches, _METHODS, _wrap_module)
     for name in _METHODS:
         if (module := sys.modules.get(name)) is not None:
             _wrap_module(module)

@@ -9,6 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from ds_guard.runtime.adapters.patching import Patches
+
+
+def call_on_import(patches: Patches, names: Collection[str], then: Callable[[ModuleType], None]) -> None:
+    """Call `then` with each of these modules that is imported before the patches are undone."""
+    sys.meta_path.insert(0, finder := LateImports(names, then))
+    patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+
 
 class LateImports(importlib.abc.MetaPathFinder):
     """Belongs at the front of `sys.meta_path`. It leaves the finding to the other finders there."""

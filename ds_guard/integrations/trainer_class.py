@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ds_guard.integrations.late_imports import LateImports
+from ds_guard.integrations.late_imports import call_on_import
 from ds_guard.runtime.adapters.patching import Patches
 from ds_guard.runtime.failures import never_failing
 
@@ -24,5 +24,4 @@ def change_trainer_class(patches: Patches, change: Callable[[Any], None]) -> Non
     if _MODULE in sys.modules:
         then(sys.modules[_MODULE])
     else:
-        sys.meta_path.insert(0, finder := LateImports([_MODULE], then))
-        patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+        call_on_import(patches, [_MODULE], then)

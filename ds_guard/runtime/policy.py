@@ -55,6 +55,10 @@ class StepVerdict:
     quarantined: frozenset[int] = frozenset()
     """The places, among the examples that were found, of those that are left out from now on."""
 
+    def excused(self) -> StepVerdict:
+        """Return the verdict on the same step, if it neither counts as bad nor stops the run."""
+        return replace(self, counted=False, stop=None, is_at_limit=False)
+
 
 HEALTHY = StepVerdict()
 

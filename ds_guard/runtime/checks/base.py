@@ -44,6 +44,10 @@ class Looks(Callback):
         """Return those that the model has now. A script may have replaced some since `initialize`."""
         return dict(self._adapter.engine.module.named_parameters())
 
+    def held(self) -> set[int]:
+        """Return the ids of the parameters that the engine's optimizer holds."""
+        return set(map(id, self._adapter.optimizer.held_parameters()))
+
     def weights(self) -> dict[str, int]:
         """Return a checksum of this rank's part of each parameter that can be read, taken once a step."""
         if self._weights is None:

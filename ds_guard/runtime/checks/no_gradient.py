@@ -69,7 +69,7 @@ class NoGradient(Check):
     def _hook_the_rest(self) -> None:
         if not self._adapter.shows_reduced_gradient or self._adapter.is_compiled_from_outside:
             return
-        held = set(map(id, self._adapter.optimizer.held_parameters()))
+        held = self._looks.held()
         left = [(index, *self._named[index]) for index in sorted(self._without)]
         left = [(index, name, one) for index, name, one in left if one.requires_grad and id(one) in held]
         for index, _, parameter in left:

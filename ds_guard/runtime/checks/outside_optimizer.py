@@ -36,7 +36,7 @@ class OutsideOptimizer(Check):
             )
 
     def _suspects(self) -> list[str]:
-        held = set(map(id, self._adapter.optimizer.held_parameters()))
+        held = self._looks.held()
         outside = {
             name: one
             for name, one in self._looks.parameters().items()

@@ -69,7 +69,7 @@ class WeightsUnchanged(Check):
             self._tell(step.number, finding, *stuck.value)
 
     def _look(self) -> _Stuck | None:
-        held, parameters = set(map(id, self._adapter.optimizer.held_parameters())), self._looks.parameters()
+        held, parameters = self._looks.held(), self._looks.parameters()
         weights = {name: one for name, one in self._looks.weights().items() if id(parameters[name]) in held}
         earlier, earlier_masters, earlier_rate = self._weights, self._masters, self._rate
         updates, self._updates = self._updates, 0

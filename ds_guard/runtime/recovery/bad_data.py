@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ds_guard.config.guard_config import GuardConfig
 from ds_guard.events.incident import Findings, blames_the_data
 from ds_guard.runtime.attempt.plan import current_plan
@@ -35,7 +33,7 @@ class BadDataAllowance(Callback):
         else:
             return verdict
         self._policy.forget_streak()
-        return replace(verdict, counted=False, stop=None, is_at_limit=False)
+        return verdict.excused()
 
     def after_update(self, step: Step) -> None:
         """Each healthy step earns one back."""

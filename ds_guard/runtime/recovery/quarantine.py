@@ -107,7 +107,7 @@ class Quarantine(Callback):
         verdict = replace(verdict, quarantined=frozenset(listed))
         if is_news and len(listed) == len(findings.examples) and (verdict.is_at_limit or not verdict.stop):
             self._policy.excuse(verdict)
-            return replace(verdict, counted=False, stop=None, is_at_limit=False)
+            return verdict.excused()
         return verdict
 
     def _entry_for(self, example: Example) -> Entry:
@@ -172,12 +172,14 @@ class Quarantine(Callback):
                 f"{len(released):,} examples leave the quarantine: they failed on the damaged weights"
             )
 
+    def _by_content(self) -> list[tuple[_Owner, Entry]]:
+        return [(owner, entry) for owner, listed in self._lists.items() for entry in listed.by_content]
+
     def state_dict(self) -> dict[str, Any]:
-        entries = ((owner, entry) for owner, listed in self._lists.items() for entry in listed.by_content)
         return {
             "quarantined": [
                 [owner, entry.index, entry.content]
-                for owner, entry in entries
+                for owner, entry in self._by_content()
                 if (owner, entry) not in self._not_met_yet
             ]
         }
@@ -188,8 +190,7 @@ class Quarantine(Callback):
         self._not_met_yet.clear()
         if "quarantined" in state and self._trains_on_after_a_fault:
             known = {(owner, Entry(*entry)) for owner, *entry in state["quarantined"]}
-            entries = ((owner, entry) for owner, listed in self._lists.items() for entry in listed.by_content)
-            self._not_met_yet = set(entries) - known
+            self._not_met_yet = set(self._by_content()) - known
 
     def before_forward(self, call: ForwardCall) -> None:
         # A newer guard has set it aside, in case that this engine was done with.
