@@ -38,7 +38,8 @@ def release_conflict(situation: Situation) -> Findings:
     versions = situation.python.versions if situation.python else {}
     releases = {name: Versions.exactly(text) for name, text in versions.items() if release_number(text)}
     if situation.job.has_config and "deepspeed" in releases:
-        options = replace(situation.job.options, requirements=tuple(releases.items()))
+        # The job's own release is the one with a schema, which for an older installation is a stand-in.
+        options = replace(situation.job.options, deepspeed_version=None, requirements=tuple(releases.items()))
         found = lint_launch(situation.launch, options)
         yield from (finding for finding in found if finding.rule in ("release-conflict", "upstream-bug"))
         return

@@ -456,3 +456,19 @@ def test_a_release_that_deepspeed_cannot_be_imported_with(project):
     job = subprocess.run(command, shell=True, cwd=project, env=variables, capture_output=True, text=True)
     assert_fails(Trial(findings, job.returncode, job.stderr), "error[release-conflict]", "from 'pydantic'")
     assert doctor("--command", f"python {PLAIN}", directory=project, variables=variables) == []
+
+
+def conflicts_of_a_resume(project, release, **variables):
+    """Return the messages for a job that resumes on this DeepSpeed, of which only the metadata is there."""
+    (metadata := project / f"{release}/deepspeed-{release}.dist-info").mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text(f"Name: deepspeed\nVersion: {release}\n")
+    configure(project, zero_optimization={"stage": 2})
+    command = f"PYTHONPATH={release} python {ON_CPU} --resume_from_checkpoint out/checkpoint-1"
+    arguments = ("--select", "release-conflict", "--command", command)
+    findings = doctor(*arguments, directory=project, variables=job_variables(project, **variables))
+    return "\n".join(finding["message"] for finding in findings)
+
+
+def test_a_release_older_than_the_schemas_is_judged_and_named_as_itself(project):
+    assert "with DeepSpeed 0.14.4 and torch" in conflicts_of_a_resume(project, "0.14.4")
+    assert "DeepSpeed cannot be imported" in conflicts_of_a_resume(project, "0.14.2")
