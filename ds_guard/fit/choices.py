@@ -126,7 +126,7 @@ class Choice(NamedTuple):
             "micro_batch": f"a micro-batch of {self.micro_batch} with {steps} accumulation steps",
             "checkpointing": "gradient checkpointing",
             "is_eager": "sdpa attention",
-            "keeps_logits": "Liger's kernels and fused loss (pip install liger-kernel)",
+            "keeps_logits": "Liger's fused loss (pip install liger-kernel)",
             "has_large_buckets": "a smaller reduce_bucket_size",
             "offloads_optimizer": "optimizer offload" if self.offloads_optimizer else "no optimizer offload",
             "offloads_parameters": "parameter offload"

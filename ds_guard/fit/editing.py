@@ -17,6 +17,8 @@ Edited = tuple[Document, str] | None
 
 
 def set_key(document: Document, path: KeyPath, value: Any) -> Edited:
+    if isinstance(value, list) and (appended := _with_last_item(document, path, value)):
+        return appended
     if edited := apply_fix(document, Fix((SetValue(path, value),))):
         return document, edited.text
     # A config inside a script or a recipe has places in that file, and cannot be parsed again on its own.
@@ -54,6 +56,19 @@ def add_argument(launch: Launch, name: str, value: Any) -> Edited:
             gap = " " if indent.strip() else f" \\\n{indent}"
             return _spliced(document, Span(start, start), f"--{name} {_as_word(value)}{gap}")
     return None
+
+
+def _with_last_item(document: Document, path: KeyPath, items: list[Any]) -> Edited:
+    """Add a line to a YAML list that has one for each item but the last. Its comments stay."""
+    before = document.entries.get((*path, len(items) - 2))
+    if before is None or (*path, len(items) - 1) in document.entries:
+        return None
+    line = document.line_span(document.position(before.value.start)[0])
+    dash = document.text[line.start : before.value.start]
+    if dash.strip() != "-":
+        return None
+    newline = "\r\n" if "\r\n" in document.text else "\n"
+    return _spliced(document, Span(line.end, line.end), f"{newline}{dash}{items[-1]}")
 
 
 def _as_word(value: Any) -> str:

@@ -11,7 +11,7 @@ from ds_guard.config.values import ABSENT
 from ds_guard.errors import UsageError
 from ds_guard.fit import editing
 from ds_guard.fit.choices import Choice
-from ds_guard.fit.frameworks.reading import fused_loss_setting
+from ds_guard.fit.frameworks.reading import fused_loss_settings
 from ds_guard.fit.question import Flags, ask
 from ds_guard.fit.source import Reading, Source
 from ds_guard.fit.workload import Workload
@@ -81,9 +81,9 @@ class Patcher:
         settings = self._settings(choice)
         fuses_loss = choice.keeps_logits != Choice.of(self._workload).keeps_logits
         if fuses_loss:
-            if not (setting := fused_loss_setting(self._reading.job)):
+            if not (fusing := fused_loss_settings(self._reading.job)):
                 return None
-            settings[setting[0]] = setting[1]
+            settings |= fusing
         try:
             reading, before, after, left = self._edited(settings)
             # A flag of this command stays where its setting was not written into the files.

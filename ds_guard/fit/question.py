@@ -26,6 +26,7 @@ from ds_guard.memory.sizes import GIB, GPUS, MIB, gpu_name
 
 MAX_RANKS = 4096
 MAX_TOKENS = 2**26
+MAX_LORA_RANK = 2**16
 USUAL_NODE = 8
 _FOUR_BIT_ADAM = "adamw_torch_4bit"
 _OPTIMIZERS: dict[str, Optimizer] = {
@@ -190,6 +191,8 @@ def _check(workload: Workload, flags: Flags) -> None:
         raise UsageError(
             f"a micro-batch must hold from 1 to {MAX_TOKENS:,} tokens, which is ds_guard's limit"
         )
+    if workload.lora and workload.lora.rank > MAX_LORA_RANK:
+        raise UsageError(f"the LoRA rank is above {MAX_LORA_RANK:,}, which is ds_guard's limit")
     if split := workload.sequence_parallel:
         if workload.world_size % split.ranks or split.ranks > MAX_RANKS:
             raise UsageError(

@@ -93,8 +93,7 @@ SPELLINGS = {
     "dpo_use_liger_kernel": ("dpo_use_liger_loss",),
     "context_parallel_size": ("sequence_parallel_degree",),
 }
-FUSED_LOSS = None
-"""It takes a plugin as well as a key."""
+FUSED_LOSS = "liger_fused_linear_cross_entropy"
 _PLUGINS = {
     "KernelsPlugin": "fused kernels for experts",
     "SpectrumPlugin": "the layers that Spectrum freezes",
@@ -102,7 +101,7 @@ _PLUGINS = {
 
 
 def describe(options: Options) -> Training:
-    plugins = {name.rpartition(".")[2] for name in options.names("plugins")}
+    plugins = _plugins(options)
     step, has_adapter = _step(options, plugins), bool(options.text("adapter"))
     kernels = {kernel for name, kernel in _LIGER.items() if "LigerPlugin" in plugins and options.switch(name)}
     if has_adapter and _fuses_lora_mlp(options):
@@ -146,6 +145,19 @@ def describe(options: Options) -> Training:
     )
 
 
+def needed_for_fused_loss(options: Options) -> dict[str, object]:
+    """Return the keys to set beside `FUSED_LOSS`. It needs Liger's plugin, and axolotl refuses two losses."""
+    keys: dict[str, object] = {}
+    if "LigerPlugin" not in _plugins(options):
+        keys["plugins"] = [*options.names("plugins"), "axolotl.integrations.liger.LigerPlugin"]
+    others = ("liger_cross_entropy", "cut_cross_entropy", "chunked_cross_entropy")
+    return keys | {name: False for name in others if options.is_given(name) and options.switch(name)}
+
+
+def _plugins(options: Options) -> set[str]:
+    return {name.rpartition(".")[2] for name in options.names("plugins")}
+
+
 def _step(options: Options, plugins: set[str]) -> Step:
     kind = options.text("rl")
     if options.switch("reward_model"):
@@ -167,7 +179,7 @@ def _step(options: Options, plugins: set[str]) -> Step:
         return Step("kto" if kind == "kto" else "dpo", loss, reference, holds_logits=has_reference)
     if "CutCrossEntropyPlugin" in plugins and options.switch("cut_cross_entropy"):
         return Step(loss="cut")
-    is_fused = "LigerPlugin" in plugins and options.switch("liger_fused_linear_cross_entropy")
+    is_fused = "LigerPlugin" in plugins and options.switch(FUSED_LOSS)
     return Step(loss="liger" if is_fused else "logits")
 
 

@@ -53,15 +53,17 @@ def describe(job: Job, task: Task | None = None) -> Training:
     return training
 
 
-def fused_loss_setting(job: Job) -> tuple[str, object] | None:
-    """Return the argument that turns on Liger's loss, and its value. None where there is no such argument."""
-    name = _FRAMEWORKS.get(job.launch.framework or "", script).FUSED_LOSS
+def fused_loss_settings(job: Job) -> dict[str, object]:
+    """Return the arguments that turn on Liger's loss, with their values. Empty where there are none."""
     training = describe(job)
-    can_fuse = (training.step.task, training.step.loss) == (
-        "sft",
-        "logits",
-    ) and not training.sequence_parallel
-    return (name, True) if name and job.is_trainer and can_fuse else None
+    step = training.step
+    if not job.is_trainer or (step.task, step.loss) != ("sft", "logits") or training.sequence_parallel:
+        return {}
+    framework = _FRAMEWORKS.get(job.launch.framework or "", script)
+    settings: dict[str, object] = {framework.FUSED_LOSS: True}
+    if framework is axolotl:
+        return axolotl.needed_for_fused_loss(Options(job, axolotl.DEFAULTS, axolotl.SPELLINGS)) | settings
+    return settings
 
 
 def _script_options(job: Job, defaults: dict[str, Any], spellings: Mapping[str, tuple[str, ...]]) -> Options:

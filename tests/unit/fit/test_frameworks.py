@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_guard.errors import UsageError
+from ds_guard.fit.choices import Choice
 from ds_guard.fit.frameworks import axolotl, llamafactory, script, swift
-from ds_guard.fit.frameworks.reading import fused_loss_setting
+from ds_guard.fit.frameworks.reading import fused_loss_settings
+from ds_guard.fit.patches import Patcher
 from ds_guard.fit.preparation import Frozen, Loading
 from ds_guard.fit.question import Flags, ask
 from ds_guard.fit.source import Source
@@ -358,11 +361,48 @@ def test_a_value_that_cannot_be_known_is_not_the_default():
 
 def test_the_fused_loss_is_offered_only_where_it_helps():
     def setting(text):
-        return fused_loss_setting(Source(None, text).read().job)
+        return fused_loss_settings(Source(None, text).read().job)
 
-    assert setting(SWIFT.format("sft", "")) == ("use_liger_kernel", True)
-    assert setting(SWIFT.format("rlhf", "")) is None
-    assert setting(TRL.format("sft", "")) is None
+    assert setting(SWIFT.format("sft", "")) == {"use_liger_kernel": True}
+    assert setting(SWIFT.format("rlhf", "")) == {}
+    assert setting(TRL.format("sft", "")) == {}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "written",
+    [
+        "",
+        "plugins:\n",
+        "plugins: [own.Plugin]\n",
+        "plugins:\n- own.Plugin  # ours",
+        "plugins:\n  - own.First  # ours\n  # - own.Other\n  - 'own.Plugin'\nseed: 1\n",
+        "plugins:\n  - axolotl.integrations.liger.LigerPlugin\nliger_cross_entropy: true\n",
+    ],
+)
+def test_axolotl_gets_the_fused_loss_with_its_plugin(written, newline):
+    text = yaml.safe_dump(AXOLOTL | {"deepspeed": "ds.json"}) + written
+    Path("recipe.yaml").write_text(text, newline=newline)
+    source = Source("recipe.yaml")
+    job = ask(source.read(), Flags()).workload
+    patch = Patcher(source, source.read(), Flags(), job).patch_for(
+        Choice.of(job)._replace(keeps_logits=False)
+    )
+    subprocess.run(["git", "apply"], input=patch.diff.encode(), check=True)
+
+    edited = Path("recipe.yaml").read_text()
+    keys, own = yaml.safe_load(edited), re.findall(r"(?<!# - )own\.\w+", written)
+    assert keys["plugins"] == [*own, "axolotl.integrations.liger.LigerPlugin"]
+    assert keys["liger_fused_linear_cross_entropy"] is True
+    assert not keys.get("liger_cross_entropy")
+    assert edited.count("#") == text.count("#")
+
+
+@pytest.mark.parametrize("rank", [2**16 + 1, 10**30])
+def test_a_lora_rank_past_the_limit_is_refused(rank):
+    assert recipe(FACTORY, lora_rank=2**16).workload.lora.rank == 2**16
+    with pytest.raises(UsageError, match="the LoRA rank is above 65,536"):
+        recipe(FACTORY, lora_rank=rank)
 
 
 VALUES = st.sampled_from(
@@ -400,7 +440,7 @@ def test_swift_splits_rows_and_then_makes_all_logits():
     assert asked.workload.step.loss == "logits"
     assert asked.workload.accumulation == 4
     assert open_flags(asked) == set()
-    assert fused_loss_setting(Source(None, text).read().job) is None
+    assert fused_loss_settings(Source(None, text).read().job) == {}
     assert command(SWIFT.format("rlhf", f"{SPLIT} 2")).workload.sequence_parallel == SequenceParallel(2)
     assert command(SWIFT.format("sft", f"{SPLIT} 1")).workload.sequence_parallel is None
 
