@@ -10,20 +10,16 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import re
-import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from benchmarks.measured_memory import Measured, measure, measure_each, random_workload
+from benchmarks import peak_records
+from benchmarks.measured_memory import measure, measure_each, random_workload, share_of_gpu
 from benchmarks.memory_setups import REAL_SIZES, Setup, random_setup, random_split_setup
-from ds_guard.errors import UsageError
+from benchmarks.peak_records import Record
 from ds_guard.fit.estimator import Estimator
-
-GIB = 2**30
 
 
 def main() -> None:
@@ -43,7 +39,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if arguments.read:
-            lines = map(json.loads, arguments.read.read_text().splitlines())
+            lines = peak_records.read(arguments.read)
             _compare([line for line in lines if re.search(arguments.only, line["setup"]["name"])], folder)
             return
         small = [
@@ -57,51 +53,24 @@ def main() -> None:
         records = _records(setups, folder, arguments.gpu_memory)
         if arguments.write:
             for record in records:
-                with arguments.write.open("a") as file:
-                    print(json.dumps(record), file=file)
-                print(
-                    record["setup"]["name"],
-                    record.get("error", "measured").strip().splitlines()[-1],
-                    flush=True,
-                )
+                peak_records.append(arguments.write, record["setup"]["name"], record)
             return
         if arguments.device == "cpu" and not (arguments.only or arguments.framework or arguments.split_rows):
             _compare_plain_loops(seeds, folder)
-        _compare(list(records), folder)
+        _compare(records, folder)
 
 
-def _records(setups: Sequence[Setup], folder: Path, gpu_memory: int) -> Iterator[dict[str, Any]]:
-    shares = [(setup.gib + 1) / gpu_memory if setup.gib else 1.0 for setup in setups]  # 1 GiB for CUDA
+def _records(setups: Sequence[Setup], folder: Path, gpu_memory: int) -> Iterator[Record]:
+    shares = [share_of_gpu(setup.gib, gpu_memory) for setup in setups]
     for index, result in measure_each([setup.workload(folder) for setup in setups], shares):
-        outcome = {"error": result} if isinstance(result, str) else {"measured": result._asdict()}
-        yield {"setup": dataclasses.asdict(setups[index])} | outcome
+        yield {"setup": dataclasses.asdict(setups[index])} | peak_records.outcome(result)
 
 
-def _compare(records: list[dict[str, Any]], folder: Path) -> None:
-    errors: dict[str, list[float]] = {}
-    with Estimator() as estimator:
-        for record in records:
-            setup = Setup(**record["setup"])
-            if "error" in record:
-                print(f"{setup.name:28}not measured: {record['error'].strip().splitlines()[-1]}")
-                continue
-            real, (ours,) = Measured(**record["measured"]), estimator.try_each([setup.workload(folder)])
-            if isinstance(ours, UsageError):
-                print(f"{setup.name:28}no estimate: {ours}")
-                continue
-            pairs = {"allocated": (ours.peak.size, real.peak)}
-            pairs["between steps"] = (ours.between_steps, real.between_steps)
-            if not setup.framework:  # which maps its weights from a file, unseen by the profiler
-                pairs["start-up"] = (ours.phases["start-up"].size, real.sections["start-up"]["allocated"])
-            if setup.device == "cuda":
-                pairs["reserved"] = (ours.reserved, real.sections["training"]["reserved"])
-            for name, (estimated, size) in pairs.items():
-                errors.setdefault(name, []).append(estimated / size - 1)
-            columns = (
-                f"{name} {size / GIB:6.3f} GiB {errors[name][-1]:+6.1%}" for name, (_, size) in pairs.items()
-            )
-            print(f"{setup.name:28}{', '.join(columns)}", flush=True)
-    _print_errors(errors)
+def _compare(records: Iterable[Record], folder: Path) -> None:
+    setups = [(Setup(**record["setup"]), record) for record in records]
+    # A framework maps its weights from a file, unseen by the profiler.
+    has_start_up = not any(setup.framework for setup, _ in setups)
+    peak_records.compare(((setup.name, setup.workload(folder), one) for setup, one in setups), has_start_up)
 
 
 def _compare_plain_loops(seeds: range, folder: Path) -> None:
@@ -114,17 +83,7 @@ def _compare_plain_loops(seeds: range, folder: Path) -> None:
         "ds-guard fit, ZeRO-2 and 3": [ours.peak.size / real.peak - 1 for real, ours in shared],
         "DeepSpeed, ZeRO-2 and 3": [(real.deepspeed_estimate or 0) / real.peak - 1 for real, _ in shared],
     }
-    _print_errors(errors)
-
-
-def _print_errors(errors: dict[str, list[float]]) -> None:
-    for name, values in errors.items():
-        sizes = list(map(abs, values))
-        close = sum(size <= 0.05 for size in sizes)
-        print(
-            f"{name:28}{close} of {len(sizes)} within 5%, median {statistics.median(sizes):.1%}, "
-            f"from {min(values):+.1%} to {max(values):+.1%}"
-        )
+    peak_records.print_errors(errors)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ It shares no code with the tracer.
 
 from __future__ import annotations
 
+import importlib
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -24,6 +25,7 @@ from ds_guard.fit.workload import Lora, Workload
 
 KINDS = ("llama", "qwen3", "phi3", "gemma2", "gpt2", "gpt_neox", "mixtral", "qwen3_moe")
 MOST_SECONDS = 300
+_STEPS = "benchmarks.real_training"
 
 
 class Measured(NamedTuple):
@@ -79,13 +81,13 @@ def random_workload(seed: int, folder: Path) -> Workload:
     )
 
 
-def measure(workloads: Sequence[Workload]) -> list[Measured]:
-    """Measures them from a fresh process. Raises if one fails."""
+def measure(workloads: Sequence[Workload], module: str = _STEPS) -> list[Measured]:
+    """As `measure_each`, from a fresh process. Raises if one fails."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "workloads")
         file.write_bytes(pickle.dumps(list(workloads)))
         done = subprocess.run(
-            [sys.executable, "-m", "benchmarks.measured_memory", file],
+            [sys.executable, "-m", "benchmarks.measured_memory", file, module],
             cwd=Path(__file__).parents[1],
             capture_output=True,
             text=True,
@@ -96,9 +98,9 @@ def measure(workloads: Sequence[Workload]) -> list[Measured]:
 
 
 def measure_each(
-    workloads: Sequence[Workload], shares: Sequence[float] | None = None
+    workloads: Sequence[Workload], shares: Sequence[float] | None = None, module: str = _STEPS
 ) -> Iterator[tuple[int, Measured | str]]:
-    """Yields each one's index and its peaks, or why it failed, as it ends.
+    """Yields each one's index and its peaks, or why it failed, as it ends. The `train` of `module` trains it.
 
     Workloads run side by side while their `shares` of the machine add up to at most 1. DeepSpeed keeps its
     process groups for good, so each gets a fork.
@@ -111,7 +113,7 @@ def measure_each(
         for index in list(waiting):
             if not running or shares[index] + sum(shares[other] for other, _ in running.values()) <= 1:
                 reading, writing = context.Pipe(duplex=False)
-                child = context.Process(target=_send_result, args=(workloads[index], writing))
+                child = context.Process(target=_send_result, args=(workloads[index], module, writing))
                 child.start()
                 writing.close()
                 waiting.remove(index)
@@ -126,8 +128,14 @@ def measure_each(
             yield index, result or f"it ended with status {child.exitcode}"
 
 
+def share_of_gpu(gib: float, room: float) -> float:
+    """The share of `room` GiB that a job of that size takes, with 1 GiB for CUDA. All, if it has no size."""
+    return (gib + 1) / room if gib else 1.0
+
+
 def _import_before_forking(workloads: Sequence[Workload]) -> None:
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
+    os.environ["USE_HUB_KERNELS"] = "NO"
     sys.modules["kernels"] = None  # type: ignore[assignment]
     if workloads[0].device == "cpu":  # CUDA does not survive a fork
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -140,23 +148,21 @@ def _import_before_forking(workloads: Sequence[Workload]) -> None:
             real_training.trainer_class(workload)
 
 
-def _send_result(workload: Workload, pipe: Any) -> None:
+def _send_result(workload: Workload, module: str, pipe: Any) -> None:
     signal.alarm(MOST_SECONDS)
     os.dup2(2, 1)
     if workload.has_expandable_segments:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     try:
-        from benchmarks import real_training
-
-        pipe.send(real_training.train(workload))
+        pipe.send(importlib.import_module(module).train(workload))
     except Exception:
         pipe.send(traceback.format_exc())
     os._exit(0)
 
 
-def _measure_file(file: Path) -> None:
+def _measure_file(file: Path, module: str) -> None:
     workloads, results = pickle.loads(file.read_bytes()), []
-    for index, result in measure_each(workloads):
+    for index, result in measure_each(workloads, module=module):
         if isinstance(result, str):
             sys.exit(f"{result}\n{workloads[index]}")
         results.append(result)
@@ -164,4 +170,4 @@ def _measure_file(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    _measure_file(Path(sys.argv[1]))
+    _measure_file(Path(sys.argv[1]), sys.argv[2])

@@ -10,74 +10,27 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import accelerate
 import deepspeed
 import peft
 import torch
 import transformers
 from deepspeed.runtime.zero import stage3, stage_1_and_2
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks import real_frameworks
 from benchmarks.measured_memory import Measured
+from benchmarks.metering import DTYPES, STEPS, Meter, join_fake_job
 from ds_guard.fit.workload import Workload
 
-STEPS = 3
 FRAMEWORKS = {"llamafactory": "llamafactory.train.tuner", "swift": "swift.pipelines"}
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "adafactor": "adafactor", "sgd": "sgd"}
 _WORDS = ("<pad>", "<s>", "</s>", "a", "b")
-
-
-class Meter:
-    """Keeps the peak of each section of a run. Without a GPU, the allocations come from torch's profiler."""
-
-    def __init__(self, is_cuda: bool) -> None:
-        self.sections: dict[str, dict[str, int]] = {}
-        self.between_steps = 0
-        self._section = "start-up"
-        self._profile = None
-        if not is_cuda:
-            activities = [torch.profiler.ProfilerActivity.CPU]
-            self._profile = torch.profiler.profile(profile_memory=True, activities=activities)
-            self._profile.start()
-
-    def begin(self, section: str) -> None:
-        if self._profile:
-            with torch.profiler.record_function(f"section {section}"):
-                return
-        self._note(allocated=torch.cuda.max_memory_allocated(), reserved=torch.cuda.max_memory_reserved())
-        # Above 0, other processes filled the card, and the allocator gave its cache back.
-        self._note(retries=torch.cuda.memory_stats().get("num_alloc_retries", 0))
-        if self._section == "start-up":
-            torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        self._section, self.between_steps = section, torch.cuda.memory_allocated()
-
-    def finish(self) -> None:
-        if not self._profile:
-            self.begin("end")
-            return
-        self._profile.stop()
-        live = 0
-        for event in sorted(self._profile.profiler.kineto_results.events(), key=lambda one: one.start_ns()):
-            if event.name().startswith("section "):
-                self._section = event.name().removeprefix("section ")
-            elif event.name() == "[memory]":
-                live += event.nbytes()
-                self._note(allocated=live)
-        self.between_steps = live
-
-    def _note(self, **sizes: int) -> None:
-        peaks = self.sections.setdefault(self._section, {})
-        peaks |= {name: max(size, peaks.get(name, 0)) for name, size in sizes.items()}
 
 
 def train(workload: Workload) -> Measured:
     trainer = workload.step.trainer
     if is_framework := trainer is not None and trainer.name in FRAMEWORKS:
         real_frameworks.write_weights(workload)
-    _join_fake_job(workload)
+    join_fake_job(workload)
     meter = Meter(workload.device == "cuda")
     if trainer is None:
         engine = _train_in_a_loop(workload, meter)
@@ -87,9 +40,7 @@ def train(workload: Workload) -> Measured:
             (real_frameworks.train if is_framework else _train_with_trl)(workload, STEPS)
         except _TrainedError as trained:
             (engine,) = trained.args
-    assert not engine.skipped_steps, "DeepSpeed skipped a step"
-    peak = meter.sections["training"]["allocated"]
-    return Measured(peak, meter.between_steps, _deepspeed_estimate(workload, engine), meter.sections)
+    return meter.result(engine, _deepspeed_estimate(workload, engine))
 
 
 def trainer_class(workload: Workload) -> Any:
@@ -129,31 +80,6 @@ def _watch_trainer(meter: Meter, first_section: str) -> None:
     transformers.Trainer.train = train
 
 
-def _repeat_own(output: Any, own: Any, *args: Any, **kwargs: Any) -> None:
-    output.detach().view(-1, own.numel()).copy_(own.detach().reshape(-1))
-
-
-def _join_fake_job(workload: Workload) -> None:
-    ranks = str(workload.world_size)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=ranks, LOCAL_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
-    torch.distributed.init_process_group("fake", rank=0, world_size=workload.world_size, store=FakeStore())
-    # An unwritten result could hold NaN, and DeepSpeed would then skip the step.
-    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
-        setattr(torch.distributed, name, _write_zeros)
-    deepspeed.init_distributed("gloo" if workload.device == "cpu" else "nccl", verbose=False)
-    if workload.device == "cuda":  # torch 2.11's fake group refuses the shapes that Accelerate gathers
-        torch.distributed.all_gather_into_tensor = _repeat_own
-    else:  # Trainer takes DeepSpeed's path only on what it believes is an accelerator
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True
-        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
-        choose = accelerate.PartialState._prepare_backend
-        accelerate.PartialState._prepare_backend = lambda state, *_, **__: choose(state, cpu=True)
-
-
-def _write_zeros(output: Any, *args: Any, **kwargs: Any) -> None:
-    output.zero_()
-
-
 def _load(workload: Workload, path: str | None = None) -> Any:
     is_reward = workload.step.task == "reward"
     sizes = transformers.AutoConfig.from_pretrained(path or workload.model, use_cache=False, num_labels=1)
@@ -161,10 +87,10 @@ def _load(workload: Workload, path: str | None = None) -> Any:
     is_placed = workload.loading.is_on_gpu and workload.stage < 3
     with torch.device(workload.device) if is_placed else contextlib.nullcontext():
         model = kind.from_config(
-            sizes, dtype=_DTYPES[workload.precision], attn_implementation=workload.attention
+            sizes, dtype=DTYPES[workload.precision], attn_implementation=workload.attention
         )
     if workload.is_4bit:
-        _quantize(model.model, _DTYPES[workload.precision], workload.device)
+        _quantize(model.model, DTYPES[workload.precision], workload.device)
     return model
 
 

@@ -12,6 +12,8 @@ from ds_guard.fit.preparation import Frozen, Loading, Media
 from ds_guard.fit.workload import Lora, Workload
 
 Case = dict[str, Any]
+TRAINING = "benchmarks.fit_models.training"
+"""The module that trains these."""
 _AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "torch.bfloat16"}}
 _BF16_STATES = {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 _LIGER = ["rms_norm", "layer_norm", "rope", "glu"]

@@ -1,76 +1,42 @@
-"""Trains a case for real, as rank 0 of a job whose collectives do nothing. It shares no code with the tracer.
-
-Without a GPU, the allocations come from torch's profiler.
-"""
+"""Trains a case by a plain loop, with its media and frozen parts. It shares no code with the tracer."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import re
+import shutil
 from typing import Any
 
 import deepspeed
 import peft
 import torch
 import transformers
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.fit_models.shapes import batch
+from benchmarks.measured_memory import Measured
+from benchmarks.metering import DTYPES, STEPS, Meter, join_fake_job
 from ds_guard.fit.workload import Workload
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PROJECTOR = r"multi_modal_projector|merger|connector|embed_vision|image_newline|audio_tower\.proj"
 _ENCODERS = r"visual\.|vision_tower|vision_model|audio_tower|^model\.encoder\."
 _LIGER_SWITCHES = {"glu": ("swiglu", "geglu")}
 
 
-def train(workload: Workload) -> dict[str, int]:
-    """Returns peaks in bytes: `peak` of three steps, `start_up`, and on a GPU what each reserved."""
-    ranks = str(workload.world_size)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=ranks, LOCAL_SIZE=str(workload.ranks_per_node))
-    torch.distributed.init_process_group("fake", rank=0, world_size=workload.world_size, store=FakeStore())
-    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
-        # An unwritten result could hold NaN, and DeepSpeed would then skip the step.
-        setattr(torch.distributed, name, _write_zeros)
-    deepspeed.init_distributed("gloo" if workload.device == "cpu" else "nccl", verbose=False)
-    return (_on_cpu if workload.device == "cpu" else _on_gpu)(workload)
-
-
-def _write_zeros(output: Any, *args: Any, **kwargs: Any) -> None:
-    output.zero_()
-
-
-def _on_gpu(workload: Workload) -> dict[str, int]:
-    cuda = torch.cuda
+def train(workload: Workload) -> Measured:
+    join_fake_job(workload)
+    meter = Meter(workload.device == "cuda")
     engine = _start(workload)
-    sizes = {"start_up": cuda.max_memory_allocated(), "start_up_reserved": cuda.max_memory_reserved()}
-    cuda.empty_cache()
-    cuda.reset_peak_memory_stats()
+    meter.begin("training")
     _steps(engine, workload)
-    sizes |= {"peak": cuda.max_memory_allocated(), "reserved": cuda.max_memory_reserved()}
-    return sizes | {"between_steps": cuda.memory_allocated()}
-
-
-def _on_cpu(workload: Workload) -> dict[str, int]:
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(profile_memory=True, activities=activities) as profile:
-        engine = _start(workload)
-        with torch.profiler.record_function("peak"):
-            _steps(engine, workload)
-    live, phase, sizes = 0, "start_up", {"start_up": 0, "peak": 0}
-    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        phase = "peak" if event.name() == "peak" else phase
-        live += event.nbytes() if event.name() == "[memory]" else 0
-        sizes[phase] = max(sizes[phase], live)
-    return sizes | {"between_steps": live}
+    meter.finish()
+    return meter.result(engine)
 
 
 def _steps(engine: Any, workload: Workload) -> None:
-    media, dtype = workload.media, _DTYPES[workload.precision]
+    media, dtype = workload.media, DTYPES[workload.precision]
     sizes = (workload.micro_batch, workload.sequence_length or 0, media.images, media.pixels or 0)
-    for _ in range(3):  # as Trainer, which fetches a step's batches at once and casts each for forward
+    for _ in range(STEPS):  # as Trainer, which fetches a step's batches at once and casts each for forward
         made = (
             batch(engine.module.config, *sizes, media.audio_seconds) for _ in range(workload.accumulation)
         )
@@ -79,7 +45,6 @@ def _steps(engine: Any, workload: Workload) -> None:
             engine.backward(engine(**{name: _cast(one, dtype) for name, one in inputs.items()}).loss)
             engine.step()
         del fetched, inputs
-    assert not engine.skipped_steps
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -121,7 +86,7 @@ def _start(workload: Workload) -> Any:
 def _load(workload: Workload) -> Any:
     config = transformers.AutoConfig.from_pretrained(workload.model)
     config.use_cache = config.get_text_config(decoder=True).use_cache = False
-    options = {"dtype": _DTYPES[workload.loading.dtype or workload.precision]}
+    options = {"dtype": DTYPES[workload.loading.dtype or workload.precision]}
     options |= {"attn_implementation": workload.attention} if workload.attention else {}  # type: ignore[dict-item]
     if config.architectures:
         kind = getattr(transformers, config.architectures[0])
@@ -138,7 +103,9 @@ def _load(workload: Workload) -> Any:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    return kind.from_pretrained(saved, device_map={"": 0}, **options)
+    model = kind.from_pretrained(saved, device_map={"": 0}, **options)
+    shutil.rmtree(saved)
+    return model
 
 
 def _quantize(model: Any, device: str) -> None:

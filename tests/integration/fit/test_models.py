@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.fit_models.cases import case, random_case, workload_of
-from benchmarks.fit_models.measuring import measure_apart
+from benchmarks.fit_models.cases import TRAINING, case, random_case, workload_of
 from benchmarks.fit_models.shapes import Stack, language_model, with_encoder
+from benchmarks.measured_memory import measure
 from ds_guard.errors import UsageError
 from ds_guard.fit.preparation import Frozen, Loading, Media
 from ds_guard.fit.step import Step
@@ -49,11 +49,12 @@ def kept(estimate):
     ids=str,
 )
 def test_the_peaks_are_within_five_percent_of_real_training(seeds, estimator, tmp_path):
-    for one in measure_apart(list(map(random_case, seeds))):
-        estimate, real = estimator.estimate(workload_of(one, tmp_path)), one["measured"]
+    workloads = [workload_of(random_case(seed), tmp_path) for seed in seeds]
+    for one, real in zip(workloads, measure(workloads, TRAINING), strict=True):
+        estimate, start_up = estimator.estimate(one), real.sections["start-up"]["allocated"]
         assert not estimate.model.omissions
-        assert estimate.peak.size == pytest.approx(real["peak"], rel=0.05), one
-        assert estimate.phases["start-up"].size == pytest.approx(real["start_up"], rel=0.05), one
+        assert estimate.peak.size == pytest.approx(real.peak, rel=0.05), one
+        assert estimate.phases["start-up"].size == pytest.approx(start_up, rel=0.05), one
 
 
 @pytest.mark.extended
@@ -61,9 +62,9 @@ def test_eight_bits_are_within_five_percent_of_bitsandbytes(estimator, tmp_path)
     model = language_model("llama", Stack(256, 768, 4, 4, 2, 1024))
     fields = {"device": "cpu", "is_8bit": True, "lora": {"rank": 8}, "gradient_checkpointing": True}
     # Only on a CPU does bitsandbytes unpack a weight in fp32. With one row, that would be the peak.
-    (one,) = measure_apart([case("eight", model, 2, 2, 4, 256, **fields)])
-    peak = estimator.estimate(workload_of(one, tmp_path)).peak
-    assert peak.size == pytest.approx(one["measured"]["peak"], rel=0.05)
+    workload = workload_of(case("eight", model, 2, 2, 4, 256, **fields), tmp_path)
+    (real,) = measure([workload], TRAINING)
+    assert estimator.estimate(workload).peak.size == pytest.approx(real.peak, rel=0.05)
 
 
 @pytest.mark.parametrize(("field", "size"), [("is_4bit", 0.5 + 4 / 64), ("is_8bit", 1)])
