@@ -21,6 +21,7 @@ DATA = Path(__file__).parents[1] / "ds_guard" / "knowledge" / "recipe_keys.json"
 FILES = {
     "transformers": r"transformers/training_args(_seq2seq)?",
     "trl": r"trl/(trainer/\w+_config|experimental/\w+/\w+_config|scripts/\w+|commands/cli_utils)",
+    "alignment": r"alignment/configs",
     "llamafactory": r"(llamafactory|llmtuner)/hparams/\w+",
     "swift": r"swift/((llm/)?arguments?/[\w/]+|(\w+/|llm/utils/)(\w+_)?(arguments?|args_mixin))",
     "axolotl": r"axolotl/(utils/(schemas|config/models/input)/[\w/]+|integrations/[\w/]*args)",

@@ -122,3 +122,9 @@ def show(value: Any) -> str:
     except (TypeError, ValueError, RecursionError):
         return f"a value of type {type(value).__name__}"
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def show_path(path: Any) -> str:
+    """A path as JSON writes it. A long one loses its middle, since the name at its end tells most."""
+    text = json.dumps(str(path), ensure_ascii=False)
+    return text if len(text) <= 100 else f"{text[:30]}...{text[-67:]}"

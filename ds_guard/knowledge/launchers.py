@@ -93,7 +93,15 @@ LAUNCH_LINE = (
     r"(?:deepspeed|torchrun|accelerate|srun|mpirun|python[\d.]*|swift|trl|[a-z][\w-]* (?:train|fit)\b)"
     r" +[\w./$<{\"'\\-]"
 )
-_DEEPSPEED_WORDS = ("deepspeed", "ds_config", "ds-config", "ds_cfg", "ds_stage", "--zero_stage")
+_DEEPSPEED_WORDS = (
+    "deepspeed",
+    "ds_config",
+    "ds-config",
+    "ds_cfg",
+    "ds_stage",
+    "--zero_stage",
+    "--zero-stage",
+)
 # These may reach DeepSpeed through a file or a preset, without naming it.
 _READERS_OF_FILES = (
     "torchrun",

@@ -6,13 +6,14 @@ import json
 from functools import cache
 from pathlib import Path
 
-# Whose arguments a recipe is parsed into. None stands for a script with Trainer's or TRL's parser.
+# Whose arguments a recipe is parsed into. None stands for a script with Trainer's or TRL's parser,
+# whose recipes often come from the Alignment Handbook.
 _PACKAGES = {
     "llamafactory": ("llamafactory", "transformers"),
     "swift": ("swift", "transformers", "trl"),
     "axolotl": ("axolotl",),
     "trl": ("trl", "transformers"),
-    None: ("trl", "transformers"),
+    None: ("trl", "transformers", "alignment"),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -40,11 +40,11 @@ class Excerpt:
     def matches(self, pattern: re.Pattern[str], group: int | str = 0) -> Iterator[Excerpt]:
         return (self[slice(*match.span(group))] for match in pattern.finditer(self.text))
 
-    def sub(self, pattern: re.Pattern[str], template: str) -> Excerpt:
+    def sub(self, pattern: re.Pattern[str], replacement: str | Callable[[re.Match[str]], str]) -> Excerpt:
         """As `re.sub`. A replacement is placed where its match starts."""
         parts, done = [], 0
         for match in pattern.finditer(self.text):
-            new = match.expand(template)
+            new = replacement(match) if callable(replacement) else match.expand(replacement)
             parts += [self[done : match.start()], Excerpt(new, [self.origins[match.start()]] * len(new))]
             done = match.end()
         return Excerpt.join([*parts, self[done:]]) if parts else self

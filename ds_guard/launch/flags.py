@@ -10,6 +10,7 @@ from ds_guard.config.document import Span
 from ds_guard.config.values import UNKNOWN
 from ds_guard.knowledge.launchers import Syntax
 from ds_guard.launch.command import Place, Word
+from ds_guard.launch.flag_names import flag_name
 from ds_guard.launch.launch import Arguments, Given
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:=(.*))?", re.DOTALL)
@@ -20,10 +21,6 @@ _NEEDS_VALUE = re.compile(
     r"ratio|decay|seed|lr|model|dataset|checkpoint|template|strategy|workers|limit)$"
 )
 _BETWEEN_WORDS = re.compile(r"""[\s\\"']*""")
-
-
-def flag_name(written: str) -> str:
-    return written.lstrip("-").replace("-", "_")
 
 
 def launcher_flags(words: Sequence[Word], syntax: Syntax) -> tuple[Arguments, Sequence[Word]]:

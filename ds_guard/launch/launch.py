@@ -12,6 +12,7 @@ from ds_guard.knowledge.frontends import Frontend
 from ds_guard.launch.command import Command, Place, Word
 from ds_guard.launch.own_code import OwnCode
 from ds_guard.launch.python_module import Module
+from ds_guard.launch.start_in_code import StartsInCode
 
 Framework = Literal["llamafactory", "swift", "axolotl", "lightning", "trl"]
 Role = Literal["config", "accelerate", "recipe", "script", "model", "dataset", "checkpoint", "hostfile"]
@@ -63,6 +64,10 @@ class NamedPath:
     """It would be in the project, and is not. False for a hub name or a path on another machine."""
     near: str | None = None
     """What to write instead, if the name looks like a typo of one that is there."""
+    elsewhere: str | None = None
+    """Where else the project has a missing file of this name, from its root."""
+    lacks_folder: bool = False
+    """Not even the first folder of a missing path is there."""
 
 
 class MisspeltKey(NamedTuple):
@@ -86,8 +91,7 @@ class TrainingScript:
     """`deepspeed.initialize` gets the config's path, and not a dict that the script may have changed."""
     forms_groups: bool
     """It gives DeepSpeed an mpu, a mesh or a pipeline, which split a model over several ranks."""
-    builds_plugin: bool
-    """It builds Accelerate's `DeepSpeedPlugin`, whatever its flags say."""
+    starts: StartsInCode
     parser: Parser | None
     """None if it leaves its flags to code that cannot be seen."""
     own_defaults: frozenset[str]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ds_guard.config.document import BOM
-from ds_guard.knowledge.launchers import LAUNCH_LINE, may_show_launch
+from ds_guard.knowledge.launchers import LAUNCH_LINE
 from ds_guard.launch.excerpt import Excerpt
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+
+TextFilter = Callable[[str], bool]
 
 _SHELL_LANGUAGE = re.compile(r"|(?:ba|z)?sh|shell.*|console|terminal|slurm|sbatch", re.IGNORECASE)
 _LANGUAGE = re.compile(r"[{.\s]*([\w-]*)")
@@ -36,9 +38,9 @@ def _parser() -> MarkdownIt:
     return MarkdownIt().disable("inline")
 
 
-def code_blocks(page: Excerpt) -> Iterator[Excerpt]:
+def code_blocks(page: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
     """Yield the commands of each block that may hold a launch, without prompts, output or list marks."""
-    if not may_show_launch(page.text):
+    if not is_wanted(page.text):
         return
     page = page[page.text.startswith(BOM) :].sub(_CARRIAGE_RETURN, "\n")
     lines = [line.span() for line in _LINE.finditer(page.text)]
@@ -46,7 +48,7 @@ def code_blocks(page: Excerpt) -> Iterator[Excerpt]:
         is_html = token.type == "html_block" and not token.content.lstrip().startswith("<!--")
         if token.map is None or not (is_html or token.type in ("fence", "code_block")):
             continue
-        if not may_show_launch(token.content):
+        if not is_wanted(token.content):
             continue
         first = token.map[0] + (token.type == "fence")
         # Each line of the content is the end of its line in the page.

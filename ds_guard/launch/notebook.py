@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ds_guard.config.document import BOM
-from ds_guard.knowledge.launchers import may_show_launch
 from ds_guard.launch.excerpt import Excerpt
-from ds_guard.launch.markdown import code_blocks
+from ds_guard.launch.markdown import TextFilter, code_blocks
 
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*(?=["\[])')
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -24,6 +24,17 @@ _MAGIC = re.compile(r"^[ \t]*(!!?|%cd |%(?:set_)?env )((?:.*\\\n)*.*)", re.MULTI
 _VARIABLE = re.compile(r"\s*(\w+)[= ]\s*(.*)")
 # IPython fills in `{expression}` from Python. It does so for `$name` too, which is unknown as it stands.
 _EXPRESSION = re.compile(r"(?<![${])\{[A-Za-z_][^{}\n]*\}")
+_CONSTANT = re.compile(
+    r"""^(\w+) *= *(?:(["'])([\w./:, -]*)\2|([1-9]\d*|0))[ \t]*(?:#.*)?\r?$""", re.MULTILINE
+)
+_BINDING = re.compile(
+    r"^([\w, \t()]{1,200})(?::[^=\n]{1,200}|[-+*/%|&]{0,2})=(?!=)"
+    r"|\bfor ([\w, ()]{1,200}?) in |\bas (\w+)|\b(\w+) ?:=|\bdef \w+\(([^()]*)",
+    re.MULTILINE,
+)
+_SUBSHELL = "( :\n"
+# A shell of its own that starts no job bears on one only through the files that it writes.
+_NAMES_SETTINGS = re.compile(r"\.(?:json|ya?ml|sh)\b|hostfile")
 _END_OF_FILE = "END_OF_CELL"
 
 
@@ -31,42 +42,64 @@ class NotebookError(Exception):
     """The text is not a notebook."""
 
 
-def notebook_commands(text: str) -> Iterator[Excerpt]:
+def notebook_commands(text: str, is_wanted: TextFilter) -> Iterator[Excerpt]:
     """Yield the code blocks of the Markdown cells, then what the code cells run, as one script.
 
     Raises NotebookError for text that is no notebook.
     """
+    cells = _cells(text)
+    constants = _constants([_source(cell) for cell in cells if cell.get("cell_type") == "code"])
     statements: list[Excerpt] = []
-    for kind, cell in _cells(text):
+    for kind, cell in _located([cell for cell in cells if _may_hold_commands(cell, is_wanted)], text):
         if kind == "markdown":
-            yield from code_blocks(cell)
+            yield from code_blocks(cell, is_wanted)
         elif kind == "code":
-            statements += _statements(cell.sub(_CARRIAGE_RETURN, ""))
-    yield Excerpt.join(statements)
+            statements += _statements(cell.sub(_CARRIAGE_RETURN, ""), constants)
+    yield Excerpt.join(
+        one
+        for one in statements
+        if not one.text.startswith(_SUBSHELL) or _NAMES_SETTINGS.search(one.text) or is_wanted(one.text)
+    )
 
 
-def _cells(text: str) -> Iterator[tuple[Any, Excerpt]]:
-    """Yield each cell's type and source."""
-    decoder = json.JSONDecoder()
+def _cells(text: str) -> list[dict[str, Any]]:
     try:
-        notebook = decoder.decode(text.removeprefix(BOM))
+        notebook = json.loads(text.removeprefix(BOM))
     except (ValueError, RecursionError) as error:
         raise NotebookError(f"it is not a valid notebook: {error}") from None
     cells = notebook.get("cells") if isinstance(notebook, dict) else None
     if not isinstance(cells, list):
         raise NotebookError("it is not a valid notebook: it has no list of cells")
+    return [cell for cell in cells if isinstance(cell, dict)]
+
+
+def _located(cells: list[dict[str, Any]], text: str) -> Iterator[tuple[Any, Excerpt]]:
+    """Yield each cell's type, and its source with its place in the notebook's JSON."""
+    decoder = json.JSONDecoder()
     # Outputs and metadata may have a "source" too, so each cell takes the next one with its value.
     written = ((key.end(), *decoder.raw_decode(text, key.end())) for key in _SOURCE_KEY.finditer(text))
     for cell in cells:
-        if isinstance(cell, dict) and _may_hold_commands(cell):
-            start, end = next(((at, end) for at, value, end in written if value == cell["source"]), (0, 0))
-            yield cell.get("cell_type"), Excerpt.join(map(_decoded, _STRING.finditer(text, start, end)))
+        start, end = next(((at, end) for at, value, end in written if value == cell["source"]), (0, 0))
+        yield cell.get("cell_type"), Excerpt.join(map(_decoded, _STRING.finditer(text, start, end)))
 
 
-def _may_hold_commands(cell: dict[str, Any]) -> bool:
+def _source(cell: dict[str, Any]) -> str:
     source = cell.get("source", "")
-    text = "".join(map(str, source)) if isinstance(source, list) else str(source)
-    return may_show_launch(text) if cell.get("cell_type") == "markdown" else bool(_HAS_MAGIC.search(text))
+    return "".join(map(str, source)) if isinstance(source, list) else str(source)
+
+
+def _may_hold_commands(cell: dict[str, Any], is_wanted: TextFilter) -> bool:
+    text = _source(cell)
+    return is_wanted(text) if cell.get("cell_type") == "markdown" else bool(_HAS_MAGIC.search(text))
+
+
+def _constants(sources: list[str]) -> dict[str, str]:
+    """Return the names that the code binds once, at its top level, to plain text or a whole number."""
+    code = _MAGIC.sub("", "\n".join(sources))
+    bindings = Counter(
+        name for match in _BINDING.findall(code) for name in re.findall(r"\w+", "".join(match))
+    )
+    return {name: text or number for name, _, text, number in _CONSTANT.findall(code) if bindings[name] == 1}
 
 
 def _decoded(string: re.Match[str]) -> Excerpt:
@@ -78,18 +111,20 @@ def _decoded(string: re.Match[str]) -> Excerpt:
     return Excerpt(json.loads(string[0]), [*origins, *range(done, end)])
 
 
-def _statements(cell: Excerpt) -> Iterator[Excerpt]:
+def _statements(cell: Excerpt, constants: dict[str, str]) -> Iterator[Excerpt]:
     """Each `!` line and shell cell has a shell of its own. Only `%cd`, `%env` and files outlast it."""
     if magic := _SHELL_CELL.match(cell.text):
-        yield cell[magic.end() :].between("( :\n", "\n)\n")
+        yield cell[magic.end() :].between(_SUBSHELL, "\n)\n")
     elif magic := _FILE_CELL.match(cell.text):
         opening = f"cat {'>>' if magic[1] else '>'} {shlex.quote(magic[2])} <<'{_END_OF_FILE}'\n"
         yield cell[magic.end() :].between(opening, f"\n{_END_OF_FILE}\n")
     elif not cell.text.lstrip().startswith("%%") or cell.text.lstrip().startswith(("%%time", "%%capture")):
         for magic in _MAGIC.finditer(cell.text):
-            rest = cell[slice(*magic.span(2))].sub(_EXPRESSION, "${python_value}")
+            rest = cell[slice(*magic.span(2))].sub(
+                _EXPRESSION, lambda name: constants.get(name[0][1:-1], "${python_value}")
+            )
             if magic[1].startswith("!"):
-                yield rest.between("( :\n", "\n)\n")
+                yield rest.between(_SUBSHELL, "\n)\n")
             elif magic[1] == "%cd ":
                 yield rest.between("cd ", "\n")
             elif variable := _VARIABLE.match(rest.text):

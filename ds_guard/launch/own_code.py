@@ -107,8 +107,8 @@ class OwnCode:
     def passes(self, parameter: str) -> bool:
         """Return whether `deepspeed.initialize` may be given this parameter."""
         calls = initialize_arguments(self._pieces_with(*_WORDS["deepspeed"]))
-        given = {parameter in arguments or "**" in arguments for arguments in calls}
-        return True in given if self.is_launched else given == {True} and self.frontends == {"deepspeed"}
+        is_given = any(parameter in arguments or "**" in arguments for arguments in calls)
+        return is_given and (self.is_launched or self.frontends == {"deepspeed"})
 
 
 def initialize_arguments(pieces: Iterable[Piece]) -> Iterator[dict[str, ast.expr]]:

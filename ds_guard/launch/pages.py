@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from ds_guard.config.document import Document, Span
-from ds_guard.knowledge.launchers import may_show_launch
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.excerpt import Excerpt, Relocation
-from ds_guard.launch.markdown import code_blocks, launch_lines
+from ds_guard.launch.markdown import TextFilter, code_blocks, launch_lines
 from ds_guard.launch.notebook import notebook_commands
 
 _STARTS_A_PROGRAM = re.compile(
@@ -28,13 +27,14 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def read_page(page: Document, read: Callable[[Document], Script]) -> Iterator[Script]:
+def read_page(page: Document, read: Callable[[Document], Script], is_wanted: TextFilter) -> Iterator[Script]:
     """Yield a script for each block that may hold a launch. Its places are in the page.
 
+    `is_wanted` is a quick test of whether text may show one.
     Raises NotebookError for a notebook that cannot be parsed.
     """
-    for block in _blocks(page):
-        if not (may_show_launch(block.text) and _STARTS_A_PROGRAM.search(block.text)):
+    for block in _blocks(page, is_wanted):
+        if not (is_wanted(block.text) and _STARTS_A_PROGRAM.search(block.text)):
             continue
         block = block.sub(_EXPLANATION, "").sub(_BRACKETED, f"${{{_BLANK}}}")
         if script := _followed(block, page, read):
@@ -54,11 +54,11 @@ def is_template(command: Command) -> bool:
     return any(_PLACEHOLDER.search(word.text) for word in (*prefixes, *command.words))
 
 
-def _blocks(page: Document) -> Iterator[Excerpt]:
-    name = page.name.lower()
+def _blocks(page: Document, is_wanted: TextFilter) -> Iterator[Excerpt]:
+    name, whole = page.name.lower(), Excerpt.whole(page.text)
     if name.endswith(".ipynb"):
-        return notebook_commands(page.text)
-    return (launch_lines if name.endswith((".rst", "makefile")) else code_blocks)(Excerpt.whole(page.text))
+        return notebook_commands(page.text, is_wanted)
+    return launch_lines(whole) if name.endswith((".rst", "makefile")) else code_blocks(whole, is_wanted)
 
 
 def _followed(block: Excerpt, page: Document, read: Callable[[Document], Script]) -> Script | None:

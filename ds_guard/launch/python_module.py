@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from ds_guard.config.document import BOM, Document
 
 Keys = tuple[str, ...]
+Conditional = ast.If | ast.IfExp
 # Other dicts have a "lr" or an "optimizer" too: a parameter group, or a checkpoint that is being saved.
 _CONFIG_VARIABLE = re.compile(r"conf|cfg|deepspeed|zero|(?:^|[._])ds(?:$|_)", re.IGNORECASE)
 ON_IMPORT = ""
@@ -28,6 +29,8 @@ class Uses:
     """Dotted, as they are written. Annotations do not count."""
     calls: list[ast.Call] = field(default_factory=list)
     classes: list[ast.ClassDef] = field(default_factory=list)
+    conditionals: list[Conditional] = field(default_factory=list)
+    assignments: list[ast.Assign] = field(default_factory=list)
     stores: list[ast.Attribute] = field(default_factory=list)
     """The attributes that it assigns to."""
     read_keys: set[Keys] = field(default_factory=set)
@@ -162,6 +165,10 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
             _note_subscript(node, uses, stored)
         elif isinstance(node, ast.ClassDef):
             uses.classes.append(node)
+        elif isinstance(node, ast.Assign):
+            uses.assignments.append(node)
+        elif isinstance(node, Conditional):
+            uses.conditionals.append(node)
         for child in _child_fields(node._fields):
             value = getattr(node, child, None)
             if isinstance(value, list):

@@ -15,6 +15,7 @@ from ds_guard.launch.launch import Parser, TrainingScript
 from ds_guard.launch.own_code import OwnCode, initialize_arguments
 from ds_guard.launch.python_module import Module, dotted_name, last_name
 from ds_guard.launch.python_project import Definition, Modules, Piece, Resolver
+from ds_guard.launch.start_in_code import StartsInCode
 
 _TRAINER_PARSERS = ("HfArgumentParser", "TrlParser")
 _OWN_PARSERS = ("argparse.ArgumentParser", "hydra.main", "fire.Fire")
@@ -71,7 +72,7 @@ def _read(script: Module, resolver: Resolver) -> TrainingScript:
         hands_on_config=bool(starts) and all(map(_hands_on_config, starts)),
         forms_groups=any(map(_FORMS_GROUPS.match, outside))
         or any("mpu" in arguments or "mesh_param" in arguments for arguments in starts),
-        builds_plugin=any(name.endswith(".DeepSpeedPlugin") for name in outside) and _builds_plugin(script),
+        starts=StartsInCode(pieces),
         parser=_parser(resolver, pieces, outside, classes),
         own_defaults=frozenset({*_own_defaults(pieces, classes), *passed_on}),
         assigned=frozenset(
@@ -138,15 +139,6 @@ def _sets_by_name(pieces: list[Piece], classes: list[ast.ClassDef]) -> bool:
         for call in piece.uses.calls
         for owner in call.args[:1]
     )
-
-
-def _builds_plugin(script: Module) -> bool:
-    """Return whether a statement of the script or its `main` does so, under no condition."""
-    mains = [line for main in script.definitions.get("main", ()) for line in getattr(main, "body", ())]
-    values = [line.value for line in (*script.tree.body, *mains) if isinstance(line, ast.Assign)]
-    calls = [value for value in values if isinstance(value, ast.Call)]
-    calls += [word.value for call in calls for word in call.keywords if isinstance(word.value, ast.Call)]
-    return any(last_name(call.func) == "DeepSpeedPlugin" for call in calls)
 
 
 def _hands_on_config(arguments: dict[str, ast.expr]) -> bool:

@@ -93,7 +93,7 @@ class Finding:
     explains: tuple[str, ...] = ()
     """Keys of the config. What the config's own rules say of them has the same cause, and is left out."""
     cause: Hashable = field(default=None, compare=False, repr=False)
-    """Launches whose warnings have the same rule and cause get one finding, which lists their places."""
+    """Launches whose findings have the same rule, severity and cause share one, with all places."""
 
     @property
     def file(self) -> str:

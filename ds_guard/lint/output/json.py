@@ -23,7 +23,7 @@ class JsonReporter(Reporter):
     def __init__(self, stream: TextIO, release: str) -> None:
         super().__init__(stream, release)
         self._files: list[str] = []
-        self._launches: list[dict[str, Any]] = []
+        self._launches: dict[object, dict[str, Any]] = {}
         self._separator = ""
         stream.write(f'{{"version": {FORMAT_VERSION}, "deepspeed": {json.dumps(release)}, "findings": [')
 
@@ -45,21 +45,20 @@ class JsonReporter(Reporter):
 
     def add_launch(self, launch: Launch) -> None:
         document = launch.place.document
-        self._launches.append(
-            {
-                "file": document.name,
-                "line": document.position(launch.place.span.start)[0],
-                "launcher": launch.launcher,
-                "world_size": launch.world_size,
-                "config": launch.config.name if launch.config else None,
-            }
-        )
+        record = {
+            "file": document.name,
+            "line": document.position(launch.place.span.start)[0],
+            "launcher": launch.launcher,
+            "world_size": launch.world_size,
+            "config": launch.config.name if launch.config else None,
+        }
+        self._launches[tuple(record.values())] = record  # a loop's rounds may differ in nothing that is shown
 
     def finish(self, totals: Totals) -> None:
         self.stream.write('\n], "files": ')
         json.dump(self._files, self.stream)
         self.stream.write(', "launches": ')
-        json.dump(self._launches, self.stream)
+        json.dump(list(self._launches.values()), self.stream)
         self.stream.write(', "unknown": ')
         json.dump([one._asdict() for one in totals.passed_over], self.stream)
         self.stream.write("}\n")

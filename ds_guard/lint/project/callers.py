@@ -22,7 +22,7 @@ def scripts_to_judge(
     A script that another one starts or sources is judged only with the values that it is given there, unless
     the user named it or it has a Slurm header.
     """
-    leading = reader.leading = _leading_to_launches(scripts).union(named)
+    leading = reader.leading = _leading_to_launches(scripts, reader).union(named)
     contents: dict[str, ScriptContents] = {}
     starters: dict[str, set[str]] = {}
     # Those that may start others go first, so that a script that is only started is not read twice.
@@ -45,9 +45,11 @@ def scripts_to_judge(
     }
 
 
-def _leading_to_launches(scripts: Sequence[Document]) -> set[str]:
+def _leading_to_launches(scripts: Sequence[Document], reader: LaunchReader) -> set[str]:
     """Return the names of those that hold a launch's words, or name a script that does, at any remove."""
-    found = {script.name for script in scripts if has_launch_words(script.text)}
+    found = {
+        one.name for one in scripts if has_launch_words(one.text) or reader.starts_program(one.name, one.text)
+    }
     callers: dict[str, set[str]] = {}
     for script in scripts:
         for written in SCRIPT_NAME.findall(script.text) if script.name not in found else ():

@@ -53,13 +53,14 @@ _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#
 _LAUNCHER_LINE = re.compile(f"^{LAUNCH_LINE}", re.MULTILINE)
 # A script without one of these words neither writes a config nor names anything that may lead to one.
 _LAUNCH_WORDS = (
-    *("deepspeed", "zero_optimi", "ds_config", "--zero_stage"),
+    *("deepspeed", "zero_optimi", "ds_config", "--zero_stage", "--zero-stage"),
     *("torchrun", "torch.distributed", "accelerate"),
 )
 _RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
 SCRIPT_NAME = re.compile(r"^[ \t]*(?:source|\.) +(\S+)|(?<![^\s/=])([^\s/=]*\.(?:ba)?sh)\b", re.MULTILINE)
 _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
+    r"""|^[ \t]*(?:deepspeed|ds)(?:_config|_cfg)?(?:_file|_path)?:[ \t]*(?:\S+\.json|(?:#.*)?\r?\n)"""
     r"""|^(?!deepspeed:)d[eps_]{5,9}d:"""  # the same key, misspelt
     r"""|^[ \t]*(?:strategy|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
     re.MULTILINE | re.IGNORECASE,
@@ -111,16 +112,20 @@ def _list(folder: str, suffixes: Container[str]) -> tuple[list[str], list[str]]:
     return files, folders
 
 
-def kind_of_found(path: str) -> Kind | None:
-    """Judges by the start of the file, and without a parser, so that a broken config is found too."""
+def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind | None:
+    """Judges by the start of the file, and without a parser, so that a broken config is found too.
+
+    `starts_program` tells from a path and its text whether that starts a program which may use DeepSpeed.
+    """
     if _is_page(path):
-        return Kind.PAGE if may_show_launch(page_text(path)) else None
+        text = page_text(path)
+        return Kind.PAGE if may_show_launch(text) or starts_program(path, text) else None
     head = head_of(path)
     if head is None:
         return None
     if is_script(path, head):
         may_launch = has_launch_words(head) or SCRIPT_NAME.search(head) or os.path.getsize(path) > HEAD_BYTES
-        return Kind.SCRIPT if may_launch else None
+        return Kind.SCRIPT if may_launch or starts_program(path, head) else None
     if path.lower().endswith(YAML_SUFFIXES):
         if _ACCELERATE_KEY.search(head):
             return Kind.CONFIG if _USES_DEEPSPEED.search(head) else None
@@ -157,6 +162,14 @@ def kind_of_named(path: str) -> Kind:
     if head is None or _ACCELERATE_KEY.search(head) or is_config_text(head):
         return Kind.CONFIG
     return Kind.RECIPE if path.lower().endswith((".json", *YAML_SUFFIXES)) else Kind.CONFIG
+
+
+def speaks_of_deepspeed(path: str) -> bool:
+    """Return whether a file of settings names DeepSpeed or has its keys. This spares parsing a dataset."""
+    with contextlib.suppress(OSError):
+        head = (head_of(path) or "") if os.path.isfile(path) else ""
+        return "deepspeed" in head or "ds_c" in head or is_config_text(head)
+    return False
 
 
 def mentions(path: str, word: str) -> bool:

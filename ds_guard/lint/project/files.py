@@ -10,7 +10,7 @@ from ds_guard.config.document import MAX_BYTES, Document, Problem, Span
 from ds_guard.config.reading import Syntax, parse_document, read_document
 from ds_guard.launch.launch import TrainingScript
 from ds_guard.launch.training_script import TrainingScripts
-from ds_guard.lint.project.discovery import accelerate_files_in
+from ds_guard.lint.project.discovery import accelerate_files_in, speaks_of_deepspeed
 from ds_guard.lint.project.paths import Listings
 from ds_guard.lint.project.project_code import ProjectCode
 
@@ -36,8 +36,9 @@ class ProjectFiles:
         self._scripts = TrainingScripts(self.text)
         self._spellings: dict[str, str] = {}
         self.listings = Listings()
-        self._python_files = (code or ProjectCode([])).files_under
+        self._tree = (code or ProjectCode([])).files_under
         self._accelerate_files = cache(accelerate_files_in)
+        self.speaks_of_deepspeed = cache(speaks_of_deepspeed)
 
     def name(self, path: str) -> str:
         if path not in self._spellings:
@@ -76,7 +77,18 @@ class ProjectFiles:
 
     def is_in_source(self, name: str, root: str) -> bool:
         """Whether a Python file of the project holds this name."""
-        return self._python_files(root).hold(name)
+        return self._tree(root).hold(name)
+
+    def namesake(self, name: str, root: str) -> str | None:
+        """Return a file of the project that ends in this path, or else its only file of that name."""
+        found = self._tree(root).named(os.path.basename(name))
+        ending = [path for path in found if path.endswith(os.sep + os.path.normpath(name))]
+        best = ending or (found if len(found) == 1 else [])
+        return os.path.relpath(best[0], root) if best else None
+
+    def starts_deepspeed_program(self, text: str, root: str) -> bool:
+        """Return whether commands name a Python file of the project that speaks of DeepSpeed."""
+        return self._tree(root).has_deepspeed_program_named_in(text)
 
     def accelerate_files(self, root: str) -> list[str]:
         """Return the project's Accelerate files that use DeepSpeed."""

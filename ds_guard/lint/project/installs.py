@@ -17,7 +17,8 @@ SETUP_FOLDERS = ("docker", "scripts", "setup", "install", "env", "envs", "enviro
 # At the start of a command, and so not in the text of an `echo` or an `ssh`.
 _PIP = (
     r"(?:^|&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
-    r"(?:\w+=\S{0,200} +|sudo +|uv +|\S{0,200}python[\d.]* +-m +){0,20}"
+    r"(?:\w+=\S{0,200} +|sudo +|uv +|\S{0,200}(?:conda|mamba) +run +(?:-[np] +\S+ +|--\S+ +)*"
+    r"|\S{0,200}python[\d.]* +-m +){0,20}"
     r"(?:\S{0,200}/)?pip3? +install +([^\n;&|]*)"
 )
 _OTHER_ENVIRONMENT = r"^FROM .*|\bactivate\b"

@@ -48,11 +48,13 @@ class LaunchFiles:
         path = self.locate(role, given)
         return self.project.document(path, syntax) if path and os.path.isfile(path) else None
 
-    def own_settings(self, given: Given) -> Document | None:
-        """Return a YAML file that the program reads in its own way. One that is absent is not missed."""
-        path = self.locator.find(written_text(given) or "", given.value is not UNKNOWN)
-        settings = self.project.document(path, "yaml") if path and os.path.isfile(path) else None
-        return settings if settings and isinstance(settings.data, dict) else None
+    def own_settings(self, name: str, is_known: bool) -> Document | None:
+        """Return a file that the program reads in its own way, if it speaks of DeepSpeed."""
+        path = self.locator.find(name, is_known)
+        if not (path and self.project.speaks_of_deepspeed(path)):
+            return None
+        settings = self.project.document(path, "hjson" if name.endswith(".json") else "yaml")
+        return settings if isinstance(settings.data, dict) else None
 
     def locate(self, role: Role, given: Given, name: str | None = None) -> str | None:
         """Finds a path, and records it. `name` stands for the value, where that holds more than one."""
@@ -67,12 +69,22 @@ class LaunchFiles:
             self.paths.append(NamedPath(role, given, path and self.project.name(path)))
             return path
         near = self.locator.near(name, self.project.listings)
-        is_missing = True
         if role in _LARGE_ROLES:
             is_local = name.startswith((".", "/")) or bool(re.search(r"\.(jsonl?|csv|parquet|txt)$", name))
             is_missing = bool(near) and (is_local or role == "checkpoint" or self._has_parent(name))
             is_missing = is_missing or (is_local and os.path.dirname(name) in ("", "."))
-        self.paths.append(NamedPath(role, given, None, is_missing, near if is_missing else None))
+            self.paths.append(NamedPath(role, given, None, is_missing, near if is_missing else None))
+            return None
+        elsewhere, folder = (
+            self.project.namesake(name, self.locator.root),
+            os.path.normpath(name).split("/")[:-1][:1],
+        )
+        lacks_folder = (
+            bool(folder)
+            and folder[0] != os.path.basename(self.locator.root)
+            and not self.locator.find(folder[0] or "/")
+        )
+        self.paths.append(NamedPath(role, given, None, True, near, elsewhere, lacks_folder))
         return None
 
     def locate_last_checkpoint(self, switch: Given, output: Given) -> None:

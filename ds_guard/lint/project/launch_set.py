@@ -26,6 +26,7 @@ from ds_guard.lint.project.discovery import is_config_data, page_text
 from ds_guard.lint.project.files import ProjectFiles
 from ds_guard.lint.project.launches import LaunchReader, ScriptContents
 from ds_guard.lint.project.overrides import Overrides
+from ds_guard.lint.project.own_settings import deepspeed_key
 from ds_guard.lint.project.project_code import ProjectCode
 from ds_guard.lint.project.repeats import Repeats
 from ds_guard.lint.project.unknowns import passed_over_at, unknown_elsewhere, unknown_in_launch
@@ -69,6 +70,7 @@ class LaunchSet:
         self._warn = warn
         self._rewritten: set[str] = set()
         """The names of the files that scripts change before their launches."""
+        self._scripts: list[Document] = []
         self._linted: list[_Linted] = []
         self._configs_of_recipe: dict[str, set[str | None]] = {}
         """The recipes that scripts run, with the configs that they have there."""
@@ -93,6 +95,7 @@ class LaunchSet:
     def add_script_files(self, files: Sequence[tuple[str, LintOptions, bool]]) -> None:
         """Each path comes with its options, and whether the user named it."""
         documents = [self._files.text(path) for path, _, _ in files]
+        self._scripts += documents
         named = {self.name(path) for path, _, is_named in files if is_named}
         contents = scripts_to_judge([one for one in documents if not one.unreadable], named, self._reader)
         for document, (_, options, is_named) in zip(documents, files, strict=True):
@@ -179,7 +182,9 @@ class LaunchSet:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
             is_other = isinstance(recipe.data, dict) and recipe.syntax == "yaml" and not _is_config(recipe)
-            if is_named and is_other:
+            if is_other and (key := deepspeed_key(recipe)):
+                self._list_settings(Launch(key.place, None))
+            elif is_named and is_other:
                 self.pass_over(path, "it is no DeepSpeed config, Accelerate file or known recipe")
             return is_other or not is_named
         overridden = self._overrides.of(recipe)
@@ -198,6 +203,15 @@ class LaunchSet:
             self._warn(f"found no DeepSpeed launch in {recipe.name}")
             self._add_findings(recipe, [])
         return True
+
+    def _list_settings(self, launch: Launch) -> None:
+        """List a file of a program's own settings. What that program makes of them is unknown."""
+        document = launch.place.document
+        self.listed[document.name] = [launch]
+        self._add_findings(document, [])
+        self.passed_over.append(
+            passed_over_at(launch.place, "config", "the program reads this file in its own way")
+        )
 
     def _add(self, launch: Launch, options: LintOptions, is_example: bool = False) -> None:
         self._linted.append(_Linted(launch, options))
@@ -235,6 +249,9 @@ class LaunchSet:
         for name in [*self._concerned, *self._other_findings]:
             if name not in self.documents:  # such as a file that a script sources
                 self.documents[name] = self._files.text(name)
+
+    def is_named_in_a_script(self, path: str) -> bool:
+        return any(os.path.basename(path) in script.text for script in self._scripts)
 
     @cached_property
     def never_asks_for_fp16(self) -> bool:

@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.values import UNKNOWN
-from ds_guard.knowledge.launchers import SYNTAX
+from ds_guard.knowledge.launchers import SYNTAX, may_show_launch
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.containers import starts_inside_container
 from ds_guard.launch.embedded import written_document
@@ -30,7 +31,9 @@ from ds_guard.lint.project.paths import Locator, directories_above, project_root
 _WITNESS_SUFFIXES = (".py", ".json", *YAML_SUFFIXES)
 _MAX_WITNESSES = 8
 _NAMES_SETTINGS = re.compile(r"\.json\b|\.ya?ml\b|\bsed +-i|python.*(?:\$[@*]|\$\{@)")
-_MENTION = re.compile(r"deepspeed|^--ds[_-](?:config|cfg|stage)|^--zero_stage|^--trainer\.strategy|\.ya?ml$")
+_MENTION = re.compile(
+    r"deepspeed|^--ds[_-](?:config|cfg|stage)|^--zero[_-]stage|^--trainer\.strategy|\.ya?ml$"
+)
 _DEMANDS_A_VARIABLE = re.compile(r'-[zn] "?\$\{\w+:?-\}')
 _COMMITTED_ROLES = ("config", "accelerate", "recipe", "script")
 
@@ -92,7 +95,10 @@ class LaunchReader:
         from ds_guard.launch.shell.reader import read_script
 
         starts = self._starts_for(page.name)
-        for script in read_page(page, lambda block: read_script(block, starts[-1], name_of=self.files.name)):
+        read = partial(read_script, root=starts[-1], name_of=self.files.name)
+        for script in read_page(
+            page, read, lambda text: may_show_launch(text) or self.starts_program(page.name, text)
+        ):
             launches = list(map(_as_example, self._launches(script, starts, in_page=True)))
             yield ScriptContents(script, launches, [])
 
@@ -102,7 +108,11 @@ class LaunchReader:
         earlier = EarlierCommands()
         for command in [command for command in script.commands if command.words]:
             invocation = read_invocation(command.words)
-            if invocation and _may_be_launch(command, invocation) and not (in_page and _is_prose(invocation)):
+            if (
+                invocation
+                and self._may_be_launch(command, invocation)
+                and not (in_page and _is_prose(invocation))
+            ):
                 names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
                 # A page may be about any directory, or another project. Only its script tells which.
                 program = invocation.program.text if invocation.program else ""
@@ -115,6 +125,21 @@ class LaunchReader:
                 if launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun"):
                     yield launch
             earlier.add(command)
+
+    def _may_be_launch(self, command: Command, invocation: Invocation) -> bool:
+        """Plain `python` starts many things, so its words or its program must speak of DeepSpeed."""
+        if invocation.launcher or "PL_DEEPSPEED_CONFIG_PATH" in command.environment:
+            return True
+        if any(_MENTION.search(word.text) for word in invocation.words):
+            return True
+        program = invocation.program.text if invocation.program else ""
+        return self.starts_program(
+            command.place.document.name, f"python {'-m ' * invocation.is_module}{program}"
+        )
+
+    def starts_program(self, name: str, text: str) -> bool:
+        """Return whether text from this file starts a program of the project that speaks of DeepSpeed."""
+        return self.files.starts_deepspeed_program(text, self._starts_for(name)[-1])
 
     def _is_idle(self, path: str) -> bool:
         """Whether a script that another starts neither leads to a launch, nor may edit a config."""
@@ -136,13 +161,6 @@ class LaunchReader:
 
 def _witnesses(names: list[str]) -> list[str]:
     return [name for name in names if name.endswith(_WITNESS_SUFFIXES)][:_MAX_WITNESSES]
-
-
-def _may_be_launch(command: Command, invocation: Invocation) -> bool:
-    """Plain `python` starts many things. It is a launch only with a word for DeepSpeed, or a recipe."""
-    if invocation.launcher or "PL_DEEPSPEED_CONFIG_PATH" in command.environment:
-        return True
-    return any(_MENTION.search(word.text) for word in invocation.words)
 
 
 def _is_prose(invocation: Invocation) -> bool:

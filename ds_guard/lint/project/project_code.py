@@ -17,6 +17,8 @@ from ds_guard.lint.project.paths import project_root
 
 # A folder with more files is no single project. Nothing is then concluded from its code.
 MAX_FILES = 20_000
+_RUNS = re.compile(r"python|torchrun|accelerate launch")
+_PROGRAM = re.compile(r"(?<![\w-])([\w-]+)\.py\b| -m +(?:\w+\.)*(\w+)")
 _TEST = re.compile(r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$)")
 
 
@@ -27,16 +29,24 @@ class ProjectCode:
         self._walked = walked
         self._roots: dict[str, str] = {}
         self._code: dict[str, OwnCode] = {}
-        self.files_under = cache(PythonFiles)
+        self.files_under = cache(ProjectTree)
 
     def around(self, directory: str) -> OwnCode:
         """Return the code of a directory's project. A file is read, and parsed, only once it is needed."""
-        if directory not in self._roots:
-            self._roots[directory] = project_root(os.path.join(directory, "file"), self._walked)
-        root = self._roots[directory]
+        root = self._root_of(directory)
         if root not in self._code:
             self._code[root] = OwnCode(self.files_under(root).pieces_with)
         return self._code[root]
+
+    def starts_deepspeed_program(self, path: str, text: str) -> bool:
+        """Return whether a file's text starts a program of its project that speaks of DeepSpeed."""
+        root = self._root_of(os.path.dirname(os.path.abspath(path)))
+        return self.files_under(root).has_deepspeed_program_named_in(text)
+
+    def _root_of(self, directory: str) -> str:
+        if directory not in self._roots:
+            self._roots[directory] = project_root(os.path.join(directory, "file"), self._walked)
+        return self._roots[directory]
 
 
 class _AnySuffix:
@@ -44,16 +54,31 @@ class _AnySuffix:
         return True
 
 
-class PythonFiles:
+class ProjectTree:
     def __init__(self, root: str) -> None:
         self._root = root
         self._pieces: dict[str, Piece | None] = {}
         self._holding: dict[tuple[str, ...], list[str]] = {}
 
     @cached_property
-    def _paths(self) -> list[str]:
+    def _all_paths(self) -> list[str]:
         paths = list(islice(walk(self._root, lambda error: None, _AnySuffix()), MAX_FILES + 1))
-        return [path for path in paths if path.endswith(".py") and len(paths) <= MAX_FILES]
+        return paths if len(paths) <= MAX_FILES else []
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return [path for path in self._all_paths if path.endswith(".py")]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in self._all_paths:
+            found.setdefault(os.path.basename(path), []).append(path)
+        return found
+
+    def named(self, name: str) -> list[str]:
+        """Return the paths of the files of this name, whatever their kind."""
+        return self._by_name.get(name, [])
 
     @cached_property
     def _texts(self) -> dict[str, bytes]:
@@ -72,6 +97,16 @@ class PythonFiles:
             return part in text and re.search(rb"\b%b\b" % re.escape(part), text) is not None
 
         return any(map(holds, self._texts.values())) or any(map(holds, self._tests))
+
+    @cached_property
+    def _deepspeed_programs(self) -> set[str]:
+        paths = (*self._paths_with(("deepspeed",)), *self._paths_with(("DeepSpeed",)))
+        return {os.path.basename(path).removesuffix(".py") for path in paths}
+
+    def has_deepspeed_program_named_in(self, text: str) -> bool:
+        """Return whether commands start a file or a module with the name of one that speaks of DeepSpeed."""
+        names = {file or module for file, module in _PROGRAM.findall(text)} if _RUNS.search(text) else ()
+        return any(name in self._deepspeed_programs for name in names)
 
     def _paths_with(self, words: tuple[str, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""

@@ -50,6 +50,7 @@ class Pins:
         """For each package, the first directory that gives it a release or a range decides.
 
         What a Dockerfile or a set-up script installs narrows the requirements, and never contradicts them.
+        A directory further up that pins another DeepSpeed describes another environment.
         """
         required: dict[str, Versions] = {}
         installed: dict[str, Versions] = {}
@@ -57,8 +58,10 @@ class Pins:
             if directory not in self._in_directory:
                 own = _required_by(_requirement_texts(directory))
                 self._in_directory[directory] = own, _installed_in(directory)
-            required = {**self._in_directory[directory][0], **required}
-            installed = {**self._in_directory[directory][1], **installed}
+            requires, installs = self._in_directory[directory]
+            ours = required.get("deepspeed") or installed.get("deepspeed") or Versions()
+            if ours.overlaps(requires.get("deepspeed") or installs.get("deepspeed") or Versions()):
+                required, installed = {**requires, **required}, {**installs, **installed}
         return required | {
             name: pin for name, pin in installed.items() if required.get(name, pin).covers(pin)
         }

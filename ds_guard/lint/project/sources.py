@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ds_guard.config.document import MAX_BYTES, Document
@@ -52,10 +52,13 @@ class Source:
     is_config: bool = True
     piped: bytes = b""
     """What was read from stdin, which a filter must hand on even if it is not text."""
+    is_template: Callable[[str], bool] = field(default=lambda path: False)
+    """Tells by its path whether the file's placeholders are meant."""
 
     def lint(self, document: Document) -> list[Finding]:
         """Lints this file, or an edited copy of it."""
         found = [finding for options in self.contexts for finding in lint_document(document, options)]
+        found = [one for one in found if one.rule != "placeholder" or not self.is_template(self.path)]
         said = {(finding.line, finding.column, finding.rule) for finding in found}
         for finding in self.launch_set.findings(document) if self.launch_set else ():
             if finding.severity == "error" or (finding.line, finding.column, finding.rule) not in said:
@@ -128,6 +131,7 @@ class Sources:
         self._unread: list[PassedOver] = []
         self._piped = _read_stdin() if STDIN in paths else None
         self._files = self._find([path for path in paths if path != STDIN], discover)
+        self._named = {file.path for file in self._files if file.is_named}
         if discover:
             self._files += self._lightning_launches()
         self._has_piped_script = is_script("stdin.txt", (self._piped or b"").decode("utf-8-sig", "replace"))
@@ -198,12 +202,13 @@ class Sources:
             self._unread.append(PassedOver(str(error.filename), None, "file", str(error.strerror)))
 
         files: dict[str, _File] = {}
+        starts_program = self._code.starts_deepspeed_program
         for named in dict.fromkeys(paths):
             is_directory = os.path.isdir(named)
             is_named = not (is_directory or discover)
             for path in walk(named, passed_over) if is_directory else [named]:
                 try:
-                    kind = kind_of_named(path) if is_named else kind_of_found(path)
+                    kind = kind_of_named(path) if is_named else kind_of_found(path, starts_program)
                 except OSError as error:
                     passed_over(error)
                     continue
@@ -294,7 +299,16 @@ class Sources:
                 contexts = [replace(self._options(path), frontend="lightning")]
             named = replace(document, name=self._launches.name(path))
             return Source(path, named, settings, contexts, self._launches)
-        return Source(path, document, settings, contexts)
+        return Source(path, document, settings, contexts, is_template=self._is_template)
+
+    def _is_template(self, path: str) -> bool:
+        """Return whether a config that a walk found, and no launch is given, is there to be filled in."""
+        if path in self._named or path == STDIN or os.path.realpath(path) in self._targets:
+            return False
+        if "template" in path.lower() or (self._launches and self._launches.is_named_in_a_script(path)):
+            return True
+        code = self._options(path).own_code
+        return code is not None and code.mentions(os.path.basename(path))
 
     def _note_reference(self, path: str, document: Document) -> None:
         reference = referenced_config(document, self._options(path))

@@ -9,7 +9,7 @@ from typing import Any
 from ds_guard.config.conversion import one_of
 from ds_guard.config.document import KeyPath
 from ds_guard.config.placeholders import has_placeholder
-from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show
+from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show, show_path
 from ds_guard.knowledge.frontends import ACCELERATE
 from ds_guard.launch import accelerate_file as accelerate
 from ds_guard.lint.finding import Fix, Severity
@@ -77,7 +77,9 @@ def accelerate_key(run: Run) -> Reports:
         # The block's keys become arguments of the launcher, so the top level's work here too.
         if name not in BLOCK_KEYS and name not in TOP_LEVEL_KEYS:
             help, fix = _meant((BLOCK, name), BLOCK_KEYS, safe=False)
-            own = run.release.root.members.get(name) or run.release.keys.get(f"zero_optimization.{name}")
+            own = run.release.root.members.get(name) or run.release.keys["zero_optimization"].members.get(
+                name
+            )
             if own:
                 help = "put it in a DeepSpeed config, and name that in deepspeed_config_file"
             is_built = own and accelerate.named_file(run.document) is None
@@ -184,7 +186,7 @@ def missing_config_file(run: Run) -> Reports:
         help = "correct the path, or lint from the directory of the launch"
         label = "the launch fails unless it is there by then"
         report = advice if os.path.isabs(name) or has_placeholder(name) else warning
-        yield report((BLOCK, "deepspeed_config_file"), f"cannot find {show(name)}", help, label=label)
+        yield report((BLOCK, "deepspeed_config_file"), f"cannot find {show_path(name)}", help, label=label)
 
 
 @_launch_rule("warning", _FILE % ("", "zero_stage: 2\n  offload_param_device: cpu"), _STAGE_2)

@@ -27,6 +27,8 @@ _INSTEAD = {
     "low_precision": "use quantization.torchao",
     "elasticity": "set the batch sizes directly",
 }
+# Options of torch's DistributedDataParallel, which DeepSpeed does without.
+_NEEDLESS = ("find_unused_parameters", "ddp_find_unused_parameters")
 # Guessing is slow, and a file with more unknown keys than this is no config.
 _MAX_GUESSES = 100
 _BEFORE_PYDANTIC = Versions.parse(f"<{changes.ZERO_IS_PYDANTIC}")
@@ -59,7 +61,8 @@ def _unread(
         return error("config", stray.path, message, help, on_key=True, fix=fix)
     if fix and any(isinstance(edit, MoveKey) for edit in fix.edits):
         fix = replace(fix, safe=False)  # the run works without the setting, and would get it
-    report = advice if is_harmless else warning
+    is_unused = stray.parent.path == "aio" and "nvme" not in (run.offload("param"), run.offload("optimizer"))
+    report = advice if is_harmless or (is_unused and not is_typo(name, stray.parent.members)) else warning
     return report(stray.path, message, help, on_key=True, fix=fix, label="DeepSpeed silently ignores it")
 
 
@@ -100,12 +103,12 @@ def unknown_key(run: Run) -> Reports:
                 continue
             help = did_you_mean(stray, paths) if paths else "delete it"
             if not paths and stray.parent.block != "strict":
-                help += ', or start its name with "_" if your own code reads it'
+                help = 'set it in your script or launch instead; prefix it with "_" if your code reads it'
             message = f"unknown key {show(name)}" + (f" in {dotted(block)}" if block else "")
             # A typo or a misnamed block is a trap whatever it holds: the next change to it is lost.
             is_misspelt = is_sure or is_typo(name, stray.parent.members)
             is_misspelt |= bool(paths) and isinstance(stray.written, dict)
-            is_harmless = not is_misspelt and happens_anyway(run, stray.written, paths)
+            is_harmless = not is_misspelt and (name in _NEEDLESS or happens_anyway(run, stray.written, paths))
             fix = move(stray.path, paths[0]) if is_sure else None
             finding = _unread(run, stray, message, help, fix, is_harmless)
             yield finding if paths else _as_leftover(stray, finding)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 _BATCH_PATHS: list[KeyPath] = [(key,) for key in BATCH_KEYS]
 _LOSS_SCALING_RULES = ("initial-scale-power", "static-loss-scale", "hysteresis")
 _ONLY_FOR_TRAINING = ("zero3-save", "trainer-argument-ignored")
+_OF_TRAINING = (*_ONLY_FOR_TRAINING, *_LOSS_SCALING_RULES, "upstream-bug", "overflow-check")
+_FOR_INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)", re.IGNORECASE)
 _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "gradient_clipping")
 _REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 _GATHER_KEYS = ("gather_16bit_weights_on_model_save", "zero3_save_16bit_model")
@@ -35,6 +39,12 @@ def in_view_of(options: LintOptions, finding: Finding, run: Run) -> Finding | No
     """Return the finding as it holds in this project, or None."""
     if options.fp16_is_unused and _needs_fp16(finding, run):
         return replace(finding, severity="advice", label="this matters as soon as fp16 is switched on")
+    if (
+        finding.severity == "warning"
+        and (finding.rule in _OF_TRAINING or _is_about_gathering(finding))
+        and _is_named_for_inference(run)
+    ):
+        return replace(finding, severity="advice", label="this matters only in training")
     if options.own_code is None or finding.severity == "advice":
         return finding
     return _in_view_of_code(options.own_code, finding, run)
@@ -44,6 +54,12 @@ def _needs_fp16(finding: Finding, run: Run) -> bool:
     """Return whether it is a warning about loss scaling, in a config that leaves fp16 to the launch."""
     is_about_scaling = finding.severity == "warning" and finding.rule in _LOSS_SCALING_RULES
     return is_about_scaling and run.value("fp16.enabled") is UNKNOWN
+
+
+def _is_named_for_inference(run: Run) -> bool:
+    """The file's name raises the doubt, and a config that has no optimizer bears it out."""
+    name = os.path.basename(run.document.name)
+    return bool(_FOR_INFERENCE.search(name)) and "train" not in name and "optimizer" not in run.data
 
 
 def _in_view_of_code(code: OwnCode, finding: Finding, run: Run) -> Finding | None:
@@ -58,9 +74,7 @@ def _in_view_of_code(code: OwnCode, finding: Finding, run: Run) -> Finding | Non
         return _lowered(finding, "advice" if is_moot else "warning", "the project's code sets it")
     parameter = _REPLACED_BY.get(str(finding.path[0])) if finding.path else None
     if parameter and finding.phase != "config" and code.passes(parameter):
-        # What the script passes may be None, so a crash is still worth a warning.
-        severity: Severity = "warning" if finding.severity == "error" else "advice"
-        return _lowered(finding, severity, f"the script passes its own {parameter}")
+        return _lowered(finding, "advice", f"the script passes its own {parameter}")
     return finding
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ds_guard.knowledge.launchers import SYNTAX
-from ds_guard.launch.flags import flag_name
+from ds_guard.launch.flag_names import flag_name
 from tests.support.launches import read_launches
 from tests.support.linting import project_fixture  # noqa: F401
 from tests.support.ranks import free_port

@@ -90,7 +90,8 @@ def test_a_programs_own_ways_to_ask_for_deepspeed(project, command, configs):
         "ds.json": CLEAN,
     }
     report = lint(project, files | {"train.py": ""})
-    assert ([one["config"] for one in report["launches"]], said(report)) == (configs, [])
+    commands = [one for one in report["launches"] if one["file"] == "run.sh"]
+    assert ([one["config"] for one in commands], said(report)) == (configs, [])
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

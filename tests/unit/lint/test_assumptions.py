@@ -138,3 +138,81 @@ def test_an_ignored_accelerate_key_is_given_its_place(report, key, help):
 def test_a_flag_that_names_a_plugin_asks_for_deepspeed(report, value, count):
     launch = f"torchrun --nproc_per_node 8 train.py --deepspeed_plugin {value}"
     assert len(report("missing-path", {"run.sh": launch, "train.py": ""})["launches"]) == count
+
+
+TEMPLATE = '{"train_batch_size": BATCH_SIZE,\n"zero_optimization": {"stage": 2}}'
+FILLS = "sed s/BATCH_SIZE/8/ ds.json > made.json\ndeepspeed train.py --deepspeed_config made.json\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({"ds.json": TEMPLATE, "run.sh": FILLS}, 0),
+        ({"ds.json": TEMPLATE, "fill.py": "open('ds.json').read().replace('BATCH_SIZE', '8')"}, 0),
+        ({"ds_TEMPLATE.json": TEMPLATE}, 0),
+        ({"ds.json": TEMPLATE}, 1),
+        ({"ds.json": TEMPLATE, "run.sh": PLAIN_LAUNCH}, 1),
+    ],
+)
+def test_a_template_that_the_project_fills_is_no_fault(report, files, count):
+    assert len(report("placeholder", files)["findings"]) == count
+
+
+def test_a_template_that_the_user_names_is_reported(project):
+    project.write("ds_TEMPLATE.json", TEMPLATE)
+    assert project.rules("ds_TEMPLATE.json") == ["placeholder"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("ds_eval.json", "advice"), ("train_and_eval.json", "warning"), ("retrieval.json", "warning")],
+)
+def test_a_config_that_is_named_for_inference_need_not_save(report, name, expected):
+    findings = report("zero3-save", {name: zero(3), "train.py": SAVES})["findings"]
+    assert [one["severity"] for one in findings] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("present", "expected", "help"),
+    [
+        ("tools/other.py", "warning", "correct the path"),
+        ("tools/old/train.py", "warning", '"tools/old/train.py"'),
+        ("src/tools/train.py", "advice", '"src/tools/train.py"'),
+        ("other.py", "advice", "correct the path"),
+    ],
+)
+def test_a_missing_script_may_be_started_from_elsewhere(report, present, expected, help):
+    files = {"run.sh": PLAIN_LAUNCH.replace("train.py", "tools/train.py"), "ds.json": zero(2), present: ""}
+    (finding,) = report("missing-path", files)["findings"]
+    assert finding["severity"] == expected
+    assert help in finding["help"]
+
+
+def test_launches_that_fail_for_one_cause_share_an_error(report):
+    files = dict.fromkeys(("a.sh", "b.sh"), PLAIN_LAUNCH) | {"ds.json": zero(2), "train.py": PLAIN}
+    pins = {"requirements.txt": "deepspeed==0.14.0\ntorch==2.4.0\n"}
+    (finding,) = [
+        one for one in report("release-conflict", files | pins)["findings"] if "import" in one["message"]
+    ]
+    assert (finding["severity"], [place["file"] for place in finding["related"]]) == ("error", ["b.sh"])
+
+
+@pytest.mark.parametrize(("outer", "count"), [("deepspeed==0.14.4\n", 0), ("deepspeed\n", 1), ("", 1)])
+def test_a_directory_that_pins_another_deepspeed_is_another_environment(report, outer, count):
+    files = {
+        "new/run.sh": PLAIN_LAUNCH,
+        "new/ds.json": zero(2),
+        "new/requirements.txt": "deepspeed==0.15.4\n",
+    }
+    findings = report("release-conflict", files | {"requirements.txt": outer + "pydantic==1.10.8\n"})[
+        "findings"
+    ]
+    assert sum(one["severity"] == "error" for one in findings) == count
+
+
+@pytest.mark.parametrize(
+    "runner", ["conda run -n train", "/opt/bin/micromamba run --no-capture-output -p /env"]
+)
+def test_pip_behind_condas_runner_is_a_pin(report, runner):
+    files = {"Dockerfile": f"FROM base\nRUN {runner} pip install deepspeed==0.16.9\n", "ds.json": zero(2)}
+    assert report("removed-key", files)["deepspeed"] == "0.16.9"

@@ -15,6 +15,7 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 """
 TRAINS = STOCK + "Trainer(args=args).train()\n"
 PLAIN = "import deepspeed\ndeepspeed.initialize(args=args, model=model)\n"
+NVME = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "/nvme"}}}
 LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
 
 
@@ -216,7 +217,9 @@ def test_another_name_of_a_setting_outranks_a_near_spelling(project):
             {"offload_optimizer": {"device": "none", "pin_memory": False}},
             {"offload_optimizer": {"device": "cpu"}},
         ),
-        ("removed-key", "==0.16.9", {"aio": {"thread_count": 1}}, {"aio": {"thread_count": 8}}),
+        ("removed-key", "==0.16.9", {"aio": {"thread_count": 1}} | NVME, {"aio": {"thread_count": 8}} | NVME),
+        ("removed-key", "==0.16.9", {"aio": {"thread_count": 8}}, {"aio": {"thread_count": 8}} | NVME),
+        ("unknown-key", "==0.20.4", {"find_unused_parameters": True}, {"gradient_checkpointing": True}),
         ("newer-key", "==0.15.4", {"compile": {"enabled": False}}, {"compile": {"enabled": True}}),
         (
             "deprecated-key",
@@ -349,7 +352,7 @@ def test_an_accelerate_file_from_an_argument_may_be_one_of_the_projects(project,
     ("written", "expected"),
     [
         ("Clone/src/train/run.py", []),
-        ("Clone/src/train/gone.py", ["warning"]),
+        ("Clone/src/train/gone.py", ["advice"]),
         ("src/src/train/run.py", ["warning"]),
     ],
 )

@@ -241,9 +241,7 @@ def test_lightning_gives_a_config_its_batch_size(lint):
 def test_a_bad_optimizer_block_is_no_error_if_the_script_passes_its_own(lint):
     files = {"run.sh": LAUNCH, "ds.json": BAD_OPTIMIZER}
     assert lint(files | {"train.py": PLAIN}) == [("error", "max-grad-norm")]
-    assert lint(files | {"train.py": PLAIN.replace("model=model", "optimizer=own")}) == [
-        ("warning", "max-grad-norm")
-    ]
+    assert lint(files | {"train.py": PLAIN.replace("model=model", "optimizer=own")}) == []
 
 
 def test_a_recipe_is_not_the_trainers_in_a_project_that_has_none(lint):

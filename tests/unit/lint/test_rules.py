@@ -92,7 +92,7 @@ def test_safe_fixes(data, edits):
         (config(bp16={"enabled": True, "hysteresis": 2}), MoveKey(("bp16",), ("fp16",))),
         (config(stage=2), MoveKey(("stage",), ("zero_optimization", "stage"))),
         (adamw() | {"lr": 0.1}, MoveKey(("lr",), ("optimizer", "params", "lr"))),
-        (config(aio={"thread_count": 2}), MoveKey(("aio", "thread_count"), ("aio", "intra_op_parallelism"))),
+        (config(aio={"block_sise": 2048}), MoveKey(("aio", "block_sise"), ("aio", "block_size"))),
         (config(dump_state="False,"), SetValue(("dump_state",), False)),
     ],
 )

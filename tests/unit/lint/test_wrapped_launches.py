@@ -68,7 +68,9 @@ def test_a_launch_behind_a_wrapper_or_in_the_programs_own_settings(project, comm
     project.write("on.yaml", "training:\n  deepspeed: ds.json\n")
     project.write("off.yaml", "training:\n  # deepspeed: ds.json\n  steps: 2\n")
     project.write("run.sh", command)
-    assert [launch["world_size"] for launch in project.report(".")["launches"]] == world_sizes
+    assert [
+        launch["world_size"] for launch in project.report(".")["launches"] if launch["file"] == "run.sh"
+    ] == world_sizes
 
 
 @pytest.mark.parametrize(

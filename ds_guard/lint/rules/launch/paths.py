@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from ds_guard.config.values import show
+from ds_guard.config.values import show_path
 from ds_guard.launch.launch import NamedPath
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.job import Job
@@ -44,7 +44,8 @@ def missing_path(job: Job) -> LaunchReports:
     axolotl. Names on a hub, placeholders, and paths on another machine, in a container or in a submodule
     that is not checked out are not reported.
 
-    Where the script is missing too, the launch may start in another directory, and gets one warning.
+    Where the script is missing too, the launch gets one finding. That is advice if the project has the
+    script's path under another directory, or lacks its first folder: the launch may start elsewhere.
     """
     missing = [named for named in job.launch.paths if named.is_missing and not is_placeholder(named.given)]
     script = next((named for named in missing if named.role == "script" and not named.near), None)
@@ -58,16 +59,22 @@ def missing_path(job: Job) -> LaunchReports:
             yield _not_found(job, named)
 
 
+def _may_start_elsewhere(named: NamedPath) -> bool:
+    """Return whether the path is right from another directory of the project, or is into another project."""
+    path = os.path.normpath(str(named.given.value))
+    is_right_there = named.elsewhere is not None and named.elsewhere.endswith(f"/{path}")
+    return named.role == "script" and (is_right_there or named.lacks_folder)
+
+
 def _not_found(job: Job, named: NamedPath) -> Finding:
-    message = f"cannot find the {_WHAT.get(named.role, named.role)} {show(named.given.value)}"
-    help = (
-        f"did you mean {show(named.near)}?"
-        if named.near
-        else "correct the path, or create it before the launch"
-    )
+    message = f"cannot find the {_WHAT.get(named.role, named.role)} {show_path(named.given.value)}"
+    hint = named.near or named.elsewhere
+    help = f"did you mean {show_path(hint)}?" if hint else "correct the path, or create it before the launch"
     if named.role == "config" and named.near:
         return error(named.given, message, help, "the run fails at its start")
-    report = warning if named.near or _is_committed(job, named) else advice
+    report = (
+        warning if named.near or (_is_committed(job, named) and not _may_start_elsewhere(named)) else advice
+    )
     if named.role == "hostfile":
         label = "without it, DeepSpeed uses this node alone"
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from ds_guard.config.values import show
 from ds_guard.launch.command import Place, Script
@@ -154,7 +155,8 @@ def local_rank_flag(job: Job) -> LaunchReports:
         message = f"{launch.launcher} adds {flag}, which {launch.script.document.name} does not accept"
         help = f"add {flag} to the script's parser, or pass --{switch} to the launcher"
         may_be_older = "--local_rank" in launch.script.flags and not job.pins_since("torch", "2")
-        yield (warning if may_be_older else error)(Given(flag, True, launch.place), message, help, _EXITS)
+        report = warning if may_be_older else error
+        yield replace(report(Given(flag, True, launch.place), message, help, _EXITS), cause=message)
 
 
 _FLAGS = ("--deepspeed_config", "--local_rank", "--epochs")
@@ -184,4 +186,5 @@ def unknown_flag(job: Job) -> LaunchReports:
                 if close
                 else "delete it, or if it is the launcher's, move it before the script"
             )
-            yield error(given, f"{script.document.name} does not accept {given.name}", help, _EXITS)
+            message = f"{script.document.name} does not accept {given.name}"
+            yield replace(error(given, message, help, _EXITS), cause=message)

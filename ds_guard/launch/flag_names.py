@@ -1,0 +1,20 @@
+"""The names under which training programs take DeepSpeed and its config."""
+
+from __future__ import annotations
+
+import re
+
+CONFIG_FLAG = re.compile(r"(?:\w+\.)?(?:deepspeed|deepscale|ds)_(?:config|cfg)(?:_file|_path|_json)?")
+SWITCH = re.compile(
+    r"(?:\w+\.)*(?:(?:use|enable|with)_deepspeed|(?:deepspeed|ds)_(?:(?:zero_)?stage|plugin))"
+)
+"""A program's own ways to ask for DeepSpeed, which name no config."""
+NOT_A_NAME = ("", "true", "false", "none", "null")
+
+
+def flag_name(written: str) -> str:
+    return written.lstrip("-").replace("-", "_")
+
+
+def is_off(value: object) -> bool:
+    return str(value).lower() in ("", "0", "false", "none", "null")

@@ -1,0 +1,156 @@
+"""Finds where a script's own code turns DeepSpeed on, and which of its options decide that."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from ds_guard.config.document import Span
+from ds_guard.config.values import UNKNOWN
+from ds_guard.launch.command import Place
+from ds_guard.launch.flag_names import SWITCH, flag_name
+from ds_guard.launch.python_module import Conditional, Module, dotted_name, last_name
+from ds_guard.launch.python_project import Piece
+
+Kind = Literal["engine", "trainer", "strategy"]
+"""What gets the value: DeepSpeed or a plugin for it, the Trainer's arguments, or Lightning's `strategy`."""
+
+_ENGINES = ("initialize", "init_distributed", "DeepSpeedPlugin", "DeepSpeedStrategy")
+_LIBRARIES = ("deepspeed.", "accelerate.", "lightning.", "pytorch_lightning.")
+_CONFIG_KEYWORDS = ("config", "config_params", "hf_ds_config")
+_TRAINER_ARGUMENTS = re.compile(r"(?:Arguments|Config)$")
+_OPTIONS = re.compile(r"(?:args|arguments|opts?|options|FLAGS)$")
+
+
+class InCode(NamedTuple):
+    """A value that stands in the code. UNKNOWN for one that is worked out, as a dict or a joined path is."""
+
+    value: Any
+    place: Place
+
+
+class Start(NamedTuple):
+    kind: Kind
+    value: InCode | str | None
+    """The config or the strategy, or the name of the option that holds it. None if that cannot be told."""
+    switches: tuple[str, ...]
+    """The options that must be on, such as `use_deepspeed`."""
+    has_other_conditions: bool
+    is_in_script: bool
+
+
+@dataclass(frozen=True)
+class StartsInCode:
+    """`pieces` is the code that a script reaches, the script first."""
+
+    pieces: Sequence[Piece]
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        return [
+            _start(piece, call, kind, value, piece is self.pieces[0])
+            for piece in self.pieces
+            for call in piece.uses.calls
+            for kind, value in _ways_to_start(piece, call)
+        ]
+
+    @cached_property
+    def engine_switches(self) -> frozenset[str]:
+        """The options under which `deepspeed.initialize` stands, as in `if args.enable_deepspeed:`."""
+        return frozenset(
+            switch
+            for piece in self.pieces
+            if "deepspeed.initialize" in piece.outside
+            for branch in piece.uses.conditionals
+            if (switch := _switch(branch)) and _initializes(piece.module, branch)
+        )
+
+    def default(self, option: str) -> InCode | None:
+        """Return the default of a flag or a dataclass's field, if the code declares it once."""
+        found = [_literal(piece.module, node) for piece in self.pieces for node in _defaults(piece, option)]
+        return found[0] if len(found) == 1 else None
+
+
+def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.expr | None]]:
+    name = last_name(call.func)
+    if name in _ENGINES:
+        if any(full.startswith(_LIBRARIES) for full in piece.module.qualified(dotted_name(call.func))):
+            yield "engine", next((one.value for one in call.keywords if one.arg in _CONFIG_KEYWORDS), None)
+        return
+    for keyword in call.keywords:
+        if keyword.arg == "deepspeed" and _TRAINER_ARGUMENTS.search(name):
+            yield "trainer", keyword.value
+        elif keyword.arg == "strategy" and name in ("Trainer", "Fabric"):
+            yield "strategy", keyword.value
+
+
+def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_in_script: bool) -> Start:
+    around = [
+        branch
+        for branch in piece.uses.conditionals
+        if _holds(branch, call) and last_name(getattr(branch.test, "left", None)) != "__name__"
+    ]
+    switches = [_switch(one) if any(_holds(node, call) for node in _body(one)) else None for one in around]
+    return Start(kind, _value(piece, value), tuple(filter(None, switches)), None in switches, is_in_script)
+
+
+def _value(piece: Piece, node: ast.expr | None) -> InCode | str | None:
+    if isinstance(node, ast.Name):
+        lines = {*piece.uses.assignments, *piece.module.definitions.get(node.id, ())}
+        assigned = [
+            line.value
+            for line in lines
+            if isinstance(line, ast.Assign) and node.id in map(dotted_name, line.targets)
+        ]
+        node = assigned[0] if len(assigned) == 1 else None
+    if isinstance(node, ast.Attribute):
+        return node.attr if _OPTIONS.search(last_name(node.value)) else None
+    is_path = isinstance(node, ast.Call) and last_name(node.func) in ("join", "str", "abspath")
+    is_value = is_path or isinstance(node, ast.Constant | ast.Dict | ast.JoinedStr)
+    return _literal(piece.module, node) if node and is_value else None
+
+
+def _literal(module: Module, node: ast.expr) -> InCode:
+    document = module.document
+    line = document.line_span(node.lineno)
+    start = min(line.start + node.col_offset, line.end)
+    value = node.value if isinstance(node, ast.Constant) else UNKNOWN
+    return InCode(value, Place(document, Span(start, line.end)))
+
+
+def _defaults(piece: Piece, option: str) -> Iterator[ast.expr]:
+    for call in piece.uses.calls:
+        flags = [one.value for one in call.args if isinstance(one, ast.Constant)]
+        if any(isinstance(flag, str) and flag[:2] == "--" and flag_name(flag) == option for flag in flags):
+            yield from (keyword.value for keyword in call.keywords if keyword.arg == "default")
+    for line in (line for node in piece.uses.classes for line in node.body):
+        if isinstance(line, ast.AnnAssign) and line.value and last_name(line.target) == option:
+            if isinstance(line.value, ast.Call):
+                yield from (keyword.value for keyword in line.value.keywords if keyword.arg == "default")
+            else:
+                yield line.value
+
+
+def _switch(branch: Conditional) -> str | None:
+    """Return the option that a branch tests, if that is one which turns DeepSpeed on."""
+    name = last_name(branch.test)
+    return name if name == "deepspeed" or SWITCH.fullmatch(name) else None
+
+
+def _initializes(module: Module, branch: Conditional) -> bool:
+    names = (dotted_name(node) for top in _body(branch) for node in ast.walk(top))
+    # The branch may import DeepSpeed itself, which the module's imports hold too.
+    return any("deepspeed.initialize" in module.qualified(name) for name in names if name)
+
+
+def _body(branch: Conditional) -> Sequence[ast.stmt | ast.expr]:
+    return branch.body if isinstance(branch, ast.If) else [branch.body]
+
+
+def _holds(outer: ast.stmt | ast.expr, inner: ast.expr) -> bool:
+    start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
+    return start <= (inner.lineno, inner.col_offset) < end
