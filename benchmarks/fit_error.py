@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1000, help="of the first")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--framework", choices=("llamafactory", "swift"), help="trains in place of TRL")
+    parser.add_argument("--task", help="in place of the usual ones, such as grpo")
     parser.add_argument("--split-rows", action="store_true", help="with ms-swift's sequence parallelism")
     parser.add_argument("--only", default="", metavar="REGEX", help="set-ups with such a name")
     parser.add_argument("--gpu-memory", type=int, default=76, metavar="GIB", help="for set-ups side by side")
@@ -45,7 +46,7 @@ def main() -> None:
         small = [
             random_split_setup(seed, folder)
             if arguments.split_rows
-            else random_setup(seed, folder, arguments.framework)
+            else random_setup(seed, folder, arguments.framework, arguments.task)
             for seed in seeds
         ]
         setups = REAL_SIZES if arguments.device == "cuda" else small
@@ -55,7 +56,8 @@ def main() -> None:
             for record in records:
                 peak_records.append(arguments.write, record["setup"]["name"], record)
             return
-        if arguments.device == "cpu" and not (arguments.only or arguments.framework or arguments.split_rows):
+        is_chosen = arguments.only or arguments.task or arguments.framework or arguments.split_rows
+        if arguments.device == "cpu" and not is_chosen:
             _compare_plain_loops(seeds, folder)
         _compare(records, folder)
 

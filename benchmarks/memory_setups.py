@@ -110,9 +110,9 @@ class Setup:
         return replace(step, logit_share=1 - BEFORE_ANSWER / self.length) if skips_prompt else step
 
 
-def random_setup(seed: int, folder: Path, framework: str | None = None) -> Setup:
+def random_setup(seed: int, folder: Path, framework: str | None = None, task: str | None = None) -> Setup:
     """A small job for the CPU. Seeds in a row go through the tasks, and then through the stages."""
-    pick, tasks = random.Random(seed).choice, _TASKS[framework]
+    pick, tasks = random.Random(seed).choice, (task,) if task else _TASKS[framework]
     kind, task = "qwen2" if framework else pick(KINDS), tasks[seed % len(tasks)]
     sizes = {"vocab_size": pick([4096, 16384]), "tie_word_embeddings": pick([True, False])}
     model = write_model(folder / f"{seed}", kind, pick([128, 256]), pick([2, 3]), **sizes)

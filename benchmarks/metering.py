@@ -80,6 +80,7 @@ def join_fake_job(workload: Workload) -> None:
     deepspeed.init_distributed("gloo" if workload.device == "cpu" else "nccl", verbose=False)
     if workload.device == "cuda":  # torch 2.11's fake group refuses the shapes that Accelerate gathers
         torch.distributed.all_gather_into_tensor = _repeat_own
+        torch.distributed.all_gather_object = _repeat_own_object
     else:  # Trainer takes DeepSpeed's path only on what it believes is an accelerator
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         transformers.training_args.is_torch_bf16_gpu_available = lambda: True
@@ -93,3 +94,7 @@ def _write_zeros(output: Any, *args: Any, **kwargs: Any) -> None:
 
 def _repeat_own(output: Any, own: Any, *args: Any, **kwargs: Any) -> None:
     output.detach().view(-1, own.numel()).copy_(own.detach().reshape(-1))
+
+
+def _repeat_own_object(objects: list[Any], own: Any, *args: Any, **kwargs: Any) -> None:
+    objects[:] = [own] * len(objects)

@@ -72,6 +72,13 @@ def test_the_peak_of_trl_s_trainers_is_within_five_percent(seeds, estimator, tmp
 
 
 @pytest.mark.extended
+def test_the_peak_of_trl_s_grpo_is_within_five_percent(estimator, tmp_path):
+    workloads = [random_setup(seed, tmp_path, task="grpo").workload(tmp_path) for seed in range(1000, 1004)]
+    for workload, real in zip(workloads, measure(workloads), strict=True):
+        assert estimator.estimate(workload).peak.size == pytest.approx(real.peak, rel=0.05), workload
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("framework", ["llamafactory", "swift"])
 def test_the_peak_of_each_task_of_a_framework_is_within_five_percent(framework):
     done = fit_error_under(framework, f"--framework={framework}", "--seed=2000", "--cases=7")

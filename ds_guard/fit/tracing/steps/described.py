@@ -66,6 +66,8 @@ class _DescribedStep:
         self._holds_logits = step.holds_logits and self._loss == "logits"
         self._length = length = prepared.facts.sequence_length or 0
         self._kept = max(min(step.completion_length or round(length * step.logit_share), length), 1)
+        if self._loss == "tiled" and workload.device == "cpu":  # only Triton's path leaves out the prompt
+            self._kept = length
         self._roles = [one.role for one in step.companions]
         self._engines = [companions.start(one, workload, device) for one in step.companions]
         base = model.get_base_model() if workload.lora else model

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_guard.fit.tracing.tensors import label
+from ds_guard.fit.tracing.tensors import GPU, label
 
 _TRL_TOKENS, _TRL_WORDS = 4096, 32768
 _LIGER_GRPO_TOKENS, _LIGER_GRPO_WORDS = 2048, 4096
@@ -28,7 +28,12 @@ def trl_log_probabilities(hidden: Tensor, weight: Tensor) -> Tensor:
     """One tile of logits at a time, made again in backward, where gradients are summed in fp32."""
     tokens = _gathered(hidden)
     tile = Buffer((min(len(tokens), _TRL_TOKENS), _TRL_WORDS), hidden.dtype)
-    return _recomputed(tokens, weight, None, [tile], [tile], torch.float32)
+    in_forward, in_backward = [tile], [tile]
+    if hidden.device != GPU:  # torch's operators take the kernels' place, and make fp32 tiles and a mask
+        shape = (tile.shape[0], min(len(weight), _TRL_WORDS))
+        copy, mask = Buffer(shape, torch.float32), Buffer(shape, torch.bool)
+        in_forward, in_backward = [tile, mask, *[copy] * 4], [tile, mask, *[copy] * 7]
+    return _recomputed(tokens, weight, None, in_forward, in_backward, torch.float32)
 
 
 def trl_divergence(hidden: Tensor, weight: Tensor, teacher: Tensor, teacher_head: Sequence[Buffer]) -> Tensor:
