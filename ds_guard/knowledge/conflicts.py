@@ -41,6 +41,7 @@ class Conflict(NamedTuple):
     error: str = ""
     provided: str = ""
     is_rare: bool = False
+    uses: str = ""
 
 
 class Match(NamedTuple):

@@ -65,7 +65,8 @@ TRAINER_ARGUMENTS = {
     "fp16.enabled": "fp16",
     "bf16.enabled": "bf16",
 }
-_ONLY_TRAINER_FILLS = {"optimizer.params.betas", "optimizer.params.eps"}
+# The amp block is filled before Transformers 5.
+_ONLY_TRAINER_FILLS = {"optimizer.params.betas", "optimizer.params.eps", "amp.enabled", "amp.opt_level"}
 # The Trainer runs on Accelerate, so it gets these too.
 FILLED = {
     *TRAINER_ARGUMENTS,

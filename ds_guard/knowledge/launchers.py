@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ SYNTAX = {
             "elastic_training quiet help"
         ),
         {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet", "h": "help"}
-        | {"num_accelerators": "num_gpus"},
+        | {"num_accelerators": "num_gpus", "m": "module"},  # it refuses -m, and a rule says so
         _names("hostfile include exclude num_nodes num_gpus node_rank master_addr master_port"),
     ),
     "torchrun": _TORCHRUN,
@@ -86,6 +87,15 @@ TOOLS = _names("pip pip3 pipx apt apt-get yum dnf git which echo cat ls cp grep 
 # They hand their arguments to a script or a machine that the linter does not see.
 RELAYS = _names("bash sh zsh sbatch qsub bsub ssh pdsh docker podman kubectl make validate-config")
 MPI_LAUNCHERS = _names("mpirun mpiexec")
+
+# The keys under which a scheduler's YAML file holds its commands.
+JOB_COMMAND_KEYS = ("command", "commands", "entrypoint", "run", "args", "arguments", "script")
+JOB_COMMANDS = re.compile(rf"^[ \t-]*(?:{'|'.join(JOB_COMMAND_KEYS)}):", re.MULTILINE)
+# Code that uses one of these, and a module of such a name, trains with DeepSpeed whatever it is told.
+ALWAYS_DEEPSPEED = re.compile(
+    r"deepspeed\.launcher\.(?:runner\.main|launch)|determined\.launch\.deepspeed"
+    r"|sat\.(?:\w+\.)*training_main|openrlhf\.cli\.train_\w+|oat\.(?:interface|experiment)\.\w+"
+)
 
 # How a line that starts training begins, for text that is not known to be shell.
 LAUNCH_LINE = (

@@ -91,3 +91,5 @@ class Script:
 
     The rest of that text is unknown, and may hold launches.
     """
+    has_skipped: bool = False
+    """Some of its statements do not run with the values that it has."""

@@ -27,7 +27,7 @@ def frontend_of(launch: Launch) -> Frontend:
         return "auto"  # it takes the flags itself, and shows no Trainer
     if script and script.frontends and TRAINER_ONLY_FLAGS.isdisjoint(given):
         return "auto"  # it can reach a Trainer, and another front end too
-    if names_config and not TRAINER_FLAGS.isdisjoint(given):
+    if names_config and not (TRAINER_FLAGS - {"model_name_or_path"}).isdisjoint(given):
         return "transformers"
     if switch is None and launch.launcher == "accelerate" and not TRAINER_ONLY_FLAGS.isdisjoint(given):
         return "transformers"

@@ -164,6 +164,10 @@ def _under_framework(found: Invocation, name: str, words: Sequence[Word]) -> Inv
 def _with_program(found: Invocation, words: Sequence[Word], is_module: bool = False) -> Invocation | None:
     if not words:
         return None
+    texts = [word.text for word in words]
+    started = words[texts.index("--") + 1 :] if "--" in texts and found.launcher is None else ()
+    if started and _is_starter(_basename(started[0])):  # a program that submits the command after `--`
+        return read_invocation(started)
     framework = next(
         (name for name, entry in _FRAMEWORK_ENTRIES.items() if entry.search(words[0].text)), None
     )

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 TextFilter = Callable[[str], bool]
 
-_SHELL_LANGUAGE = re.compile(r"|(?:ba|z)?sh|shell.*|console|terminal|slurm|sbatch", re.IGNORECASE)
+_SHELL_LANGUAGE = re.compile(r"|(?:ba|z)?sh|shell.*|console|terminal|commandline|slurm|sbatch", re.IGNORECASE)
 _LANGUAGE = re.compile(r"[{.\s]*([\w-]*)")
 _CARRIAGE_RETURN = re.compile(r"\r\n?")
 _LINE = re.compile(r".*\n|.+")
@@ -28,6 +28,7 @@ _SECOND_PROMPT = re.compile(r"(?<=\\\n)> ")
 _LAUNCH = re.compile(rf"^(?:{_PROMPT})?((?={LAUNCH_LINE}){_CONTINUED})", re.MULTILINE)
 # The tabs and admonitions of MkDocs indent a fenced block, which makes its fences part of the code.
 _FENCE = re.compile(r"[ \t]*(?:```|~~~)")
+_DIFF_MARK = re.compile(r"^(?:-(?!-\w).*\n?|@@.*\n?|\+)", re.MULTILINE)
 _CODE_TAG = re.compile(r"</?(?:pre|code|b)\b[^<>]*>")
 
 
@@ -66,7 +67,9 @@ def code_blocks(page: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
             yield Excerpt.join(prompted).sub(_SECOND_PROMPT, "")
         elif _SHELL_LANGUAGE.fullmatch(language):
             yield block
-        elif language != "diff":
+        elif language == "diff":
+            yield block.sub(_DIFF_MARK, "")
+        else:
             yield from launch_lines(block)
 
 

@@ -63,9 +63,13 @@ class OwnCode:
         )
 
     def _uses_of_key(self, path: KeyPath) -> Iterator[Uses]:
-        for spelling in (f'"{path[-1]}"', f"'{path[-1]}'", f"update({path[-1]}="):
+        for spelling in (f'"{path[-1]}"', f"'{path[-1]}'", f"update({path[-1]}=", f".{path[-1]} ="):
             pieces = self._pieces_with(str(path[-1]), spelling)
             yield from (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
+
+    def merges_with(self, key: str) -> bool:
+        """Return whether code that loads a file also builds a dict with this key."""
+        return any(key in uses.literal_keys for uses in self._uses_of_key((key,)))
 
     def uses(self, name: str) -> bool:
         """Return whether it refers to a function, a class or a method of this name."""

@@ -1,4 +1,4 @@
-"""Reads the commands that a page of documentation or a notebook shows, as scripts."""
+"""Reads the commands that a page of documentation, a notebook or a job's YAML file holds, as scripts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from ds_guard.config.document import Document, Span
+from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.excerpt import Excerpt, Relocation
+from ds_guard.launch.job_file import job_commands
 from ds_guard.launch.markdown import TextFilter, code_blocks, launch_lines
 from ds_guard.launch.notebook import notebook_commands
 
@@ -22,6 +24,7 @@ _BRACKETED = re.compile(
 )
 # A page may explain each line of a command beside it, or between the lines. It is read as it is meant.
 _EXPLANATION = re.compile(r"(?<=\\)(?:(?:[ \t]*#.*)?(?:\n[ \t]*#.*)+(?=\n[ \t]*-)|[ \t]*#.*)")
+_LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM) srun ..."
 _PLACEHOLDER = re.compile(
     rf"{_BLANK}|(?i:path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
 )
@@ -36,7 +39,7 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
     for block in _blocks(page, is_wanted):
         if not (is_wanted(block.text) and _STARTS_A_PROGRAM.search(block.text)):
             continue
-        block = block.sub(_EXPLANATION, "").sub(_BRACKETED, f"${{{_BLANK}}}")
+        block = block.sub(_LABEL, "").sub(_EXPLANATION, "").sub(_BRACKETED, f"${{{_BLANK}}}")
         if script := _followed(block, page, read):
             yield script
             continue
@@ -56,6 +59,8 @@ def is_template(command: Command) -> bool:
 
 def _blocks(page: Document, is_wanted: TextFilter) -> Iterator[Excerpt]:
     name, whole = page.name.lower(), Excerpt.whole(page.text)
+    if name.endswith(YAML_SUFFIXES):
+        return job_commands(page.text)
     if name.endswith(".ipynb"):
         return notebook_commands(page.text, is_wanted)
     return launch_lines(whole) if name.endswith((".rst", "makefile")) else code_blocks(whole, is_wanted)

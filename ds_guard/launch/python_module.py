@@ -21,7 +21,7 @@ _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-@dataclass
+@dataclass(eq=False)
 class Uses:
     """What a piece of code refers to and does."""
 
@@ -36,6 +36,8 @@ class Uses:
     read_keys: set[Keys] = field(default_factory=set)
     set_keys: set[Keys] = field(default_factory=set)
     """As in `config["optimizer"]["params"]["lr"] = rate`."""
+    literal_keys: set[str | None] = field(default_factory=set)
+    """Those of the dicts that it writes out."""
     removed_keys: set[Keys] = field(default_factory=set)
 
 
@@ -167,6 +169,8 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
             uses.classes.append(node)
         elif isinstance(node, ast.Assign):
             uses.assignments.append(node)
+        elif isinstance(node, ast.Dict):
+            uses.literal_keys.update(map(_text, node.keys))
         elif isinstance(node, Conditional):
             uses.conditionals.append(node)
         for child in _child_fields(node._fields):
@@ -181,6 +185,10 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
     configs = {dotted_name(word.value) for word in passed}
     uses.set_keys = {
         keys for name, keys in stored if len(keys) > 1 or name in configs or _CONFIG_VARIABLE.search(name)
+    }
+    attributes = (dotted_name(node).split(".") for node in uses.stores)  # as OmegaConf takes keys
+    uses.set_keys |= {
+        tuple(names[-2:]) for names in attributes if _CONFIG_VARIABLE.search(".".join(names[:-2]))
     }
     return uses
 

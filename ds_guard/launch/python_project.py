@@ -69,6 +69,7 @@ class Resolver:
     def __init__(self, modules: Modules, roots: Sequence[str]) -> None:
         self._modules = modules
         self._roots = roots
+        self._pieces: dict[Uses, tuple[Piece, list[Definition]]] = {}
         self._packages: dict[str, list[str]] = {}
 
     def reach(self, script: Module) -> list[Piece]:
@@ -76,16 +77,23 @@ class Resolver:
         pieces, seen, modules = [], set[Definition](), {script}
         pending = deque([(script, script.whole)])
         while pending:
-            module, uses = pending.popleft()
-            targets = [target for name in sorted(uses.names) for target in self.resolve(module, name)]
-            pieces.append(Piece(module, uses, frozenset(one for one in targets if isinstance(one, str))))
-            for target in targets:
-                if isinstance(target, Definition) and target.module is not script and target not in seen:
+            piece, used = self._piece(*pending.popleft())
+            pieces.append(piece)
+            for target in used:
+                if target.module is not script and target not in seen:
                     seen.add(target)
                     modules.add(target.module)
                     if len(modules) <= _MAX_MODULES:
                         pending.append((target.module, target.module.uses_of(target.name)))
         return pieces
+
+    def _piece(self, module: Module, uses: Uses) -> tuple[Piece, list[Definition]]:
+        """Return the code with the definitions that it uses. A project's scripts share most of theirs."""
+        if uses not in self._pieces:
+            targets = [target for name in sorted(uses.names) for target in self.resolve(module, name)]
+            piece = Piece(module, uses, frozenset(one for one in targets if isinstance(one, str)))
+            self._pieces[uses] = piece, [one for one in targets if isinstance(one, Definition)]
+        return self._pieces[uses]
 
     def resolve(self, module: Module, name: str) -> list[Target]:
         """Return what a dotted name may stand for in a module."""

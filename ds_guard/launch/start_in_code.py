@@ -71,8 +71,16 @@ class StartsInCode:
 
     def default(self, option: str) -> InCode | None:
         """Return the default of a flag or a dataclass's field, if the code declares it once."""
-        found = [_literal(piece.module, node) for piece in self.pieces for node in _defaults(piece, option)]
-        return found[0] if len(found) == 1 else None
+        found = self._defaults.get(option, [])
+        return _literal(*found[0]) if len(found) == 1 else None
+
+    @cached_property
+    def _defaults(self) -> dict[str, list[tuple[Module, ast.expr]]]:
+        found: dict[str, list[tuple[Module, ast.expr]]] = {}
+        for piece in self.pieces:
+            for option, node in _declared_defaults(piece):
+                found.setdefault(option, []).append((piece.module, node))
+        return found
 
 
 def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.expr | None]]:
@@ -122,17 +130,16 @@ def _literal(module: Module, node: ast.expr) -> InCode:
     return InCode(value, Place(document, Span(start, line.end)))
 
 
-def _defaults(piece: Piece, option: str) -> Iterator[ast.expr]:
+def _declared_defaults(piece: Piece) -> Iterator[tuple[str, ast.expr]]:
     for call in piece.uses.calls:
-        flags = [one.value for one in call.args if isinstance(one, ast.Constant)]
-        if any(isinstance(flag, str) and flag[:2] == "--" and flag_name(flag) == option for flag in flags):
-            yield from (keyword.value for keyword in call.keywords if keyword.arg == "default")
+        for default in (keyword.value for keyword in call.keywords if keyword.arg == "default"):
+            flags = [str(one.value) for one in call.args if isinstance(one, ast.Constant)]
+            yield from ((name, default) for name in {flag_name(flag) for flag in flags if flag[:2] == "--"})
     for line in (line for node in piece.uses.classes for line in node.body):
-        if isinstance(line, ast.AnnAssign) and line.value and last_name(line.target) == option:
-            if isinstance(line.value, ast.Call):
-                yield from (keyword.value for keyword in line.value.keywords if keyword.arg == "default")
-            else:
-                yield line.value
+        if isinstance(line, ast.AnnAssign) and line.value:
+            keywords = line.value.keywords if isinstance(line.value, ast.Call) else []
+            field = next((keyword.value for keyword in keywords if keyword.arg == "default"), line.value)
+            yield last_name(line.target), field
 
 
 def _switch(branch: Conditional) -> str | None:

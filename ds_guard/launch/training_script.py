@@ -6,6 +6,7 @@ import ast
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 from ds_guard.config.document import Document
@@ -31,6 +32,7 @@ class TrainingScripts:
 
     def __init__(self, read: Callable[[str], Document]) -> None:
         self._modules = Modules(read)
+        self._resolver = cache(partial(Resolver, self._modules))
         self._scripts: dict[tuple[str, ...], TrainingScript | None] = {}
 
     def at(self, path: str, root: str) -> TrainingScript | None:
@@ -38,7 +40,7 @@ class TrainingScripts:
         key = (path, *_import_roots(path, root))
         if key not in self._scripts:
             module = self._modules.at(path)
-            self._scripts[key] = _read(module, Resolver(self._modules, key[1:])) if module else None
+            self._scripts[key] = _read(module, self._resolver(key[1:])) if module else None
         return self._scripts[key]
 
 

@@ -111,7 +111,8 @@ def happens_anyway(run: Run, written: Any, homes: Sequence[KeyPath]) -> bool:
 
 def _has_value(run: Run, path: KeyPath, written: Any) -> bool:
     if not isinstance(written, dict):
-        own = (run.written(path), run.value(dotted(path)) if dotted(path) in run.release.keys else ABSENT)
+        key = run.release.keys.get(dotted(path[:-1]), run.release.root).members.get(str(path[-1]))
+        own = (run.written(path), run.value(key.path) if key else ABSENT)
         return any(_is_same(written, value) for value in own)
     switch = {name: off for name, off in _SWITCHES.items() if _is_same(written.get(name), off)}
     return dotted(path) in run.release.keys and all(

@@ -47,8 +47,6 @@ class Context(ABC):
         self.target = ""
         """The variable that is being assigned. It gives its name to what cannot be known."""
         self.call_depth = 0
-        self.takes_empty_defaults = True
-        """If False, `${NAME:-}` is as unknown as `$NAME`."""
 
     @abstractmethod
     def run_text(self, source: Text, is_script: bool = False) -> None:

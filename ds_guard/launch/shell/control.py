@@ -42,6 +42,8 @@ class ControlFlow(Context):
         self.commands: list[Command] = []
         self.undecided = 0
         """How many times the path has forked so far."""
+        self.has_skipped = False
+        """Whether some statement was not on the path."""
         self._merge = Merger(self.unknowns, budget).merge
         self._jumps: list[_Jump] = []
         self._parsed: dict[Text, tuple[syntax.Block, syntax.Broken | None]] = {}
@@ -85,6 +87,7 @@ class ControlFlow(Context):
 
     def run(self, statement: syntax.Statement) -> None:
         if not self.state.is_reached:
+            self.has_skipped = True
             return
         self.budget.step(not isinstance(statement, syntax.Block))
         match statement:

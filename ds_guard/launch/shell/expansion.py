@@ -161,7 +161,8 @@ class Expander:
     def _substitution(self, part: Substitution) -> Text:
         if part.source is None:
             return self._shell.unknown("?")
-        output = self._shell.capture(part.source)
+        reads_a_file = re.match(r"\s*<(?![<(])", part.source.chars)  # `$(<file)` stands for `$(cat <file)`
+        output = self._shell.capture(self._shell.made("cat ") + part.source if reads_a_file else part.source)
         if Kind.LIST in kinds_in(output.chars):
             return self._shell.unknown(name[0] if (name := NAME.search(part.source.chars)) else "output")
         return output[: len(output.chars.rstrip("\n"))]
@@ -226,8 +227,7 @@ class Expander:
         chars = " ".join(value.chars for value in values)
         is_set: bool | None = bool(chars if part.operator.startswith(":") else values)
         if chars and not any(known_parts(chars)) and Kind.START not in kinds_in(chars):
-            takes_default = operator in "-=" and (shell.takes_empty_defaults or any(part.operands))
-            is_set = False if kind_of(chars) is Kind.OUTSIDE and takes_default else None
+            is_set = False if kind_of(chars) is Kind.OUTSIDE and operator in "-=" else None
         if operator == "?" or (operator != "+" and is_set is not False):
             return self._items(values, every, part.is_quoted)
         if operator == "+" and not is_set:

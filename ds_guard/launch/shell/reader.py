@@ -23,19 +23,19 @@ def read_script(
     follows_scripts: bool = False,
     name_of: Callable[[str], str] = str,
     is_idle: Callable[[str], bool] = lambda path: False,
-    takes_empty_defaults: bool = True,
+    takes_defaults: bool = True,
 ) -> Script:
     """Follows `document.text`, and reads only files under `root`. Bad input is recorded, never raised.
 
     `follows_scripts` also reads the project's scripts that it starts, with the arguments that it gives them.
     `is_idle` tells by its path a script that has no bearing on a launch, which is then not followed.
     `name_of` gives the name by which findings know another file.
-    Without `takes_empty_defaults`, `${NAME:-}` is unknown.
+    Without `takes_defaults`, `${NAME:-default}` is unknown.
     """
     budget = Budget()
     sources = Sources(document, root, budget, name_of)
     shell = Interpreter(sources, budget, lambda path: follows_scripts and not is_idle(path))
-    shell.takes_empty_defaults = takes_empty_defaults
+    shell.state.takes_defaults = takes_defaults
     header: tuple[Word, ...] = ()
     written: tuple[WrittenFile, ...] = ()
     try:
@@ -58,7 +58,7 @@ def read_script(
         span = Span(shell.span.start, max(shell.span.end, shell.span.start + 1))
         sources.report(Problem(f"the script {what}, which is ds_guard's limit", help, span, over_limit=True))
     problems, cuts, unfollowed = tuple(sources.problems), tuple(sources.cuts), tuple(sources.unfollowed)
-    return Script(_distinct(shell.commands), header, written, problems, cuts, unfollowed)
+    return Script(_distinct(shell.commands), header, written, problems, cuts, unfollowed, shell.has_skipped)
 
 
 def _distinct(commands: list[Command]) -> tuple[Command, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ds_guard.config.document import KeyPath
@@ -60,4 +61,12 @@ def not_a_bool(path: KeyPath, value: str, phase: Phase | None = None) -> Finding
     fix = set_to(path, bool(meant)) if meant is not INVALID else None
     message = f"{path[-1]} must be true or false, not the text {show(value)}"
     label = "" if phase else f"it counts as {show(bool(value))}"
-    return error_or_warning(phase, path, message, "write it without quotes", fix=fix, label=label)
+    finding = error_or_warning(
+        phase, path, message, "write true or false, without quotes", fix=fix, label=label
+    )
+    is_misread = meant is not INVALID and not meant
+    return (
+        finding
+        if phase or is_misread or value.lower() in ("no", "off")
+        else replace(finding, severity="advice")
+    )

@@ -48,7 +48,9 @@ def scripts_to_judge(
 def _leading_to_launches(scripts: Sequence[Document], reader: LaunchReader) -> set[str]:
     """Return the names of those that hold a launch's words, or name a script that does, at any remove."""
     found = {
-        one.name for one in scripts if has_launch_words(one.text) or reader.starts_program(one.name, one.text)
+        one.name
+        for one in scripts
+        if has_launch_words(one.text) or reader.files.starts_deepspeed_program(one.name, one.text)
     }
     callers: dict[str, set[str]] = {}
     for script in scripts:

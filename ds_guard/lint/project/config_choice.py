@@ -25,7 +25,9 @@ _OVERRIDE = re.compile(
     r"|use_deepspeed=[Tt]rue)"
 )
 _SWITCHED_OFF = re.compile(r"\+{0,2}(?:\w+\.)*(?:use|enable)_deepspeed=[Ff]alse")
-_NAMED_FOR_DEEPSPEED = re.compile(r"(?:deepspeed[^/]*|zero[_-]?[0-3][^/]*(?:/[^/]*)?)$", re.IGNORECASE)
+_NAMED_FOR_DEEPSPEED = re.compile(
+    r"((?:deepspeed|ds_?z[0-3])[^/]*|zero[_-]?[0-3][^/]*(?:/[^/]*)?)$", re.IGNORECASE
+)
 
 
 def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys: Arguments) -> Launch:

@@ -14,7 +14,7 @@ from typing import Any
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.schema import top_level_keys
-from ds_guard.knowledge.launchers import LAUNCH_LINE, may_show_launch
+from ds_guard.knowledge.launchers import JOB_COMMANDS, LAUNCH_LINE, may_show_launch
 from ds_guard.lint.project.gitignore import IgnoreRules
 from ds_guard.lint.spelling import nearest
 
@@ -24,7 +24,8 @@ _CONFIG_SUFFIXES = (".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", "
 PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".qmd", ".rst", ".ipynb")
 MAX_PAGE_BYTES = 64 * 2**20  # a notebook holds its pictures
 SUFFIXES = frozenset({"", *_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES, *PAGE_SUFFIXES})
-_VENV = "pyvenv.cfg"
+# These files mark a virtual environment, and a copy of DeepSpeed's own package.
+_OTHERS_CODE = frozenset({"pyvenv.cfg", "git_version_info.py"})
 _SKIPPED_DIRECTORIES = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache"}
     | {"__pycache__", "node_modules", "site-packages"}
@@ -53,7 +54,7 @@ _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#
 _LAUNCHER_LINE = re.compile(f"^{LAUNCH_LINE}", re.MULTILINE)
 # A script without one of these words neither writes a config nor names anything that may lead to one.
 _LAUNCH_WORDS = (
-    *("deepspeed", "zero_optimi", "ds_config", "--zero_stage", "--zero-stage"),
+    *("deepspeed", "zero_optimi", "ds_config", "--zero_stage", "--zero-stage", "openrlhf.cli."),
     *("torchrun", "torch.distributed", "accelerate"),
 )
 _RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
@@ -70,7 +71,7 @@ _RECIPE_KEY = re.compile(
 class Kind(Enum):
     CONFIG = "a DeepSpeed config or an Accelerate file"
     SCRIPT = "a shell or Slurm script"
-    PAGE = "a page of documentation, a notebook or a Makefile: shell commands among other text"
+    PAGE = "shell commands among other text: documentation, a notebook, a Makefile or a job's YAML file"
     RECIPE = "a file that may be a recipe; only parsing it tells"
 
 
@@ -86,12 +87,14 @@ def walk(
         except OSError as error:
             on_error(error)
             continue
-        if _VENV in files and folder != directory:
+        if not _OTHERS_CODE.isdisjoint(files) and folder != directory:
             continue
         rules = rules.entering(folder)
         absolute, shown = os.path.abspath(folder), "" if folder == os.curdir else folder
         for name in sorted(files):
-            if not rules.ignores(os.path.join(absolute, name), is_directory=False):
+            if name not in _OTHERS_CODE and not rules.ignores(
+                os.path.join(absolute, name), is_directory=False
+            ):
                 yield os.path.join(shown, name)
         for name in sorted(folders, reverse=True):
             if not rules.ignores(os.path.join(absolute, name), is_directory=True):
@@ -106,7 +109,7 @@ def _list(folder: str, suffixes: Container[str]) -> tuple[list[str], list[str]]:
                 if entry.name not in _SKIPPED_DIRECTORIES:
                     folders.append(entry.name)
             elif (
-                os.path.splitext(entry.name)[1].lower() in suffixes or entry.name == _VENV
+                os.path.splitext(entry.name)[1].lower() in suffixes or entry.name in _OTHERS_CODE
             ) and os.path.isfile(entry):
                 files.append(entry.name)
     return files, folders
@@ -131,6 +134,8 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
             return Kind.CONFIG if _USES_DEEPSPEED.search(head) else None
         if _RECIPE_KEY.search(head):
             return Kind.RECIPE
+        if _is_job_file(head):
+            return Kind.PAGE
         # DeepSpeed reads JSON under any name. GPT-NeoX's files look alike, but mix in keys of their own.
         return Kind.CONFIG if is_config_text(head) and _are_mostly_known(_top_level_keys(head)) else None
     if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
@@ -161,6 +166,8 @@ def kind_of_named(path: str) -> Kind:
         return Kind.SCRIPT
     if head is None or _ACCELERATE_KEY.search(head) or is_config_text(head):
         return Kind.CONFIG
+    if path.lower().endswith(YAML_SUFFIXES) and not _RECIPE_KEY.search(head) and _is_job_file(head):
+        return Kind.PAGE
     return Kind.RECIPE if path.lower().endswith((".json", *YAML_SUFFIXES)) else Kind.CONFIG
 
 
@@ -174,6 +181,10 @@ def speaks_of_deepspeed(path: str) -> bool:
 
 def mentions(path: str, word: str) -> bool:
     return word in (head_of(path) or "")
+
+
+def _is_job_file(head: str) -> bool:
+    return may_show_launch(head) and bool(JOB_COMMANDS.search(head))
 
 
 def _is_page(path: str) -> bool:

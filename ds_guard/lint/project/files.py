@@ -36,7 +36,9 @@ class ProjectFiles:
         self._scripts = TrainingScripts(self.text)
         self._spellings: dict[str, str] = {}
         self.listings = Listings()
-        self._tree = (code or ProjectCode([])).files_under
+        code = code or ProjectCode([])
+        self._tree = code.files_under
+        self.starts_deepspeed_program = code.starts_deepspeed_program
         self._accelerate_files = cache(accelerate_files_in)
         self.speaks_of_deepspeed = cache(speaks_of_deepspeed)
 
@@ -85,10 +87,6 @@ class ProjectFiles:
         ending = [path for path in found if path.endswith(os.sep + os.path.normpath(name))]
         best = ending or (found if len(found) == 1 else [])
         return os.path.relpath(best[0], root) if best else None
-
-    def starts_deepspeed_program(self, text: str, root: str) -> bool:
-        """Return whether commands name a Python file of the project that speaks of DeepSpeed."""
-        return self._tree(root).has_deepspeed_program_named_in(text)
 
     def accelerate_files(self, root: str) -> list[str]:
         """Return the project's Accelerate files that use DeepSpeed."""

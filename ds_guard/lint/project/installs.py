@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ SETUP_FOLDERS = ("docker", "scripts", "setup", "install", "env", "envs", "enviro
 """Their files describe the environment of the directory above."""
 # At the start of a command, and so not in the text of an `echo` or an `ssh`.
 _PIP = (
-    r"(?:^|&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
+    r"(?:^|\$ |&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
     r"(?:\w+=\S{0,200} +|sudo +|uv +|\S{0,200}(?:conda|mamba) +run +(?:-[np] +\S+ +|--\S+ +)*"
     r"|\S{0,200}python[\d.]* +-m +){0,20}"
     r"(?:\S{0,200}/)?pip3? +install +([^\n;&|]*)"
@@ -38,13 +39,19 @@ def installed_before_launch(script: str) -> list[Install]:
 
 
 def installed_by_setup(directory: str) -> Iterator[Install]:
-    """Yield what the Dockerfiles and scripts that start no job install, where they install DeepSpeed too."""
+    """Yield what the Dockerfiles and scripts that start no job install, where they install DeepSpeed too.
+
+    Also yield the DeepSpeed that the directory's pages install.
+    """
     for path in _setup_files(directory):
         text = _commands(path)
         if "deepspeed" in text.lower() and not re.search(_LAUNCH, text, re.MULTILINE):
             for part in _environments(text):
                 if any(package == "deepspeed" for package, _, _ in _requirements(part)):
                     yield from _installs(part)
+    for path in glob.glob(os.path.join(glob.escape(directory), "*.md")):
+        # A page may build several environments, and only DeepSpeed is sure to be in the one that trains.
+        yield from (one for one in _installs(_commands(path)) if one.package == "deepspeed" and one.specifier)
 
 
 def _setup_files(directory: str) -> Iterator[str]:

@@ -250,8 +250,8 @@ class LaunchSet:
             if name not in self.documents:  # such as a file that a script sources
                 self.documents[name] = self._files.text(name)
 
-    def is_named_in_a_script(self, path: str) -> bool:
-        return any(os.path.basename(path) in script.text for script in self._scripts)
+    def is_in_a_script(self, text: str) -> bool:
+        return any(text in script.text for script in self._scripts)
 
     @cached_property
     def never_asks_for_fp16(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.values import UNKNOWN
-from ds_guard.knowledge.launchers import SYNTAX, may_show_launch
+from ds_guard.knowledge.launchers import ALWAYS_DEEPSPEED, SYNTAX, may_show_launch
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.containers import starts_inside_container
 from ds_guard.launch.embedded import written_document
@@ -27,14 +27,18 @@ from ds_guard.lint.project.files import ProjectFiles
 from ds_guard.lint.project.launch_building import completed, with_program, with_recipe
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 from ds_guard.lint.project.paths import Locator, directories_above, project_root
+from ds_guard.lint.project.stray_flags import lost_its_flag, may_get_its_flag
 
 _WITNESS_SUFFIXES = (".py", ".json", *YAML_SUFFIXES)
 _MAX_WITNESSES = 8
+_MAX_CUT_LINES = 60
 _NAMES_SETTINGS = re.compile(r"\.json\b|\.ya?ml\b|\bsed +-i|python.*(?:\$[@*]|\$\{@)")
 _MENTION = re.compile(
     r"deepspeed|^--ds[_-](?:config|cfg|stage)|^--zero[_-]stage|^--trainer\.strategy|\.ya?ml$"
 )
-_DEMANDS_A_VARIABLE = re.compile(r'-[zn] "?\$\{\w+:?-\}')
+_HAS_DEFAULT = re.compile(r"\$\{\w+:?[-=]")
+_ASKS = re.compile(r"^[^#\n]*(?:--deepspeed[ =]|accelerate launch)|^[ \t]*deepspeed ", re.MULTILINE)
+_SPEAKS_OF_DEEPSPEED = re.compile(r"(?i:deepspeed)|zero[_-]?[0-3s]|ds_config|accelerate launch")
 _COMMITTED_ROLES = ("config", "accelerate", "recipe", "script")
 
 
@@ -85,9 +89,11 @@ class LaunchReader:
         if any(problem.over_limit for _, problem in script.problems):  # a sweep may start hundreds
             script = read_script(document, starts[-1], name_of=self.files.name)
         launches = list(self._launches(script, starts, runs_here=runs_here))
-        if not launches and _DEMANDS_A_VARIABLE.search(document.text):  # with nothing set, it only exits
-            script = read_script(document, starts[-1], name_of=self.files.name, takes_empty_defaults=False)
-            launches = list(self._launches(script, starts, runs_here=runs_here))
+        places = {_place_of(launch) for launch in launches if launch.uses_deepspeed}
+        if script.has_skipped and _may_start_another_way(document.text, len(places)):
+            other = read_script(document, starts[-1], name_of=self.files.name, takes_defaults=False)
+            more = [one for one in self._launches(other, starts, runs_here) if one.uses_deepspeed]
+            launches += [launch for launch in more if _place_of(launch) not in places]
         return ScriptContents(script, launches, _loose_configs(script, launches))
 
     def in_page(self, page: Document) -> Iterator[ScriptContents]:
@@ -97,7 +103,9 @@ class LaunchReader:
         starts = self._starts_for(page.name)
         read = partial(read_script, root=starts[-1], name_of=self.files.name)
         for script in read_page(
-            page, read, lambda text: may_show_launch(text) or self.starts_program(page.name, text)
+            page,
+            read,
+            lambda text: may_show_launch(text) or self.files.starts_deepspeed_program(page.name, text),
         ):
             launches = list(map(_as_example, self._launches(script, starts, in_page=True)))
             yield ScriptContents(script, launches, [])
@@ -106,12 +114,16 @@ class LaunchReader:
         self, script: Script, starts: list[str], runs_here: bool = False, in_page: bool = False
     ) -> Iterator[Launch]:
         earlier = EarlierCommands()
-        for command in [command for command in script.commands if command.words]:
+        commands = [command for command in script.commands if command.words]
+        for index, command in enumerate(commands, 1):
             invocation = read_invocation(command.words)
+            is_meant = invocation is not None and (
+                lost_its_flag(commands[index : index + _MAX_CUT_LINES]) or may_get_its_flag(command)
+            )
             if (
                 invocation
-                and self._may_be_launch(command, invocation)
-                and not (in_page and _is_prose(invocation))
+                and (is_meant or self._may_be_launch(command, invocation))
+                and not _is_prose(invocation, in_page)
             ):
                 names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
                 # A page may be about any directory, or another project. Only its script tells which.
@@ -122,6 +134,8 @@ class LaunchReader:
                 files = LaunchFiles(self.files, locator, command, earlier)
                 launch = with_program(_begun(command, invocation), invocation, files, starts)
                 launch = completed(launch, files)
+                if is_meant and not launch.uses_deepspeed and (launch.launcher or launch.script):
+                    launch = replace(launch, uses_deepspeed=True)
                 if launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun"):
                     yield launch
             earlier.add(command)
@@ -133,13 +147,9 @@ class LaunchReader:
         if any(_MENTION.search(word.text) for word in invocation.words):
             return True
         program = invocation.program.text if invocation.program else ""
-        return self.starts_program(
+        return bool(ALWAYS_DEEPSPEED.fullmatch(program)) or self.files.starts_deepspeed_program(
             command.place.document.name, f"python {'-m ' * invocation.is_module}{program}"
         )
-
-    def starts_program(self, name: str, text: str) -> bool:
-        """Return whether text from this file starts a program of the project that speaks of DeepSpeed."""
-        return self.files.starts_deepspeed_program(text, self._starts_for(name)[-1])
 
     def _is_idle(self, path: str) -> bool:
         """Whether a script that another starts neither leads to a launch, nor may edit a config."""
@@ -159,17 +169,28 @@ class LaunchReader:
         return self._starts[directory]
 
 
+def _may_start_another_way(text: str, found: int) -> bool:
+    """With nothing set, a script may only exit, or pass over a branch with a launch."""
+    is_short = len(_ASKS.findall(text)) > found if found else bool(_SPEAKS_OF_DEEPSPEED.search(text))
+    return is_short and bool(_HAS_DEFAULT.search(text))
+
+
+def _place_of(launch: Launch) -> tuple[str, Span]:
+    return launch.place.document.name, launch.place.span
+
+
 def _witnesses(names: list[str]) -> list[str]:
     return [name for name in names if name.endswith(_WITNESS_SUFFIXES)][:_MAX_WITNESSES]
 
 
-def _is_prose(invocation: Invocation) -> bool:
+def _is_prose(invocation: Invocation, in_page: bool) -> bool:
     """As in "deepspeed is installed", or a row of `pip list`."""
     if invocation.launcher != "deepspeed" or invocation.is_module:
         return False
-    return invocation.program is None or (
-        invocation.program.is_known and ".py" not in invocation.program.text
-    )
+    program = invocation.program
+    if not in_page:
+        return program is not None and re.fullmatch(r"[\d.]+", program.text) is not None
+    return program is None or (program.is_known and ".py" not in program.text)
 
 
 def _as_example(launch: Launch) -> Launch:

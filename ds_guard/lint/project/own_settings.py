@@ -23,7 +23,7 @@ def deepspeed_key(settings: Document) -> Given | None:
     found = []
     for path, key in document_keys(settings).given.items():
         name = path.rpartition(".")[2]
-        if name.endswith("_deepspeed") and SWITCH.fullmatch(name) and isinstance(key.value, bool):
+        if (name == "deepspeed" or SWITCH.fullmatch(name)) and isinstance(key.value, bool):
             if is_off(key.value):
                 return None
             found.append(key)

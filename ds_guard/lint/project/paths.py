@@ -133,7 +133,8 @@ class Locator:
                 if os.path.lexists(os.path.join(folder, part)):
                     continue
                 for close in nearest(part, listings.like(part, folder)):
-                    if os.path.exists(os.path.join(folder, close, *parts[index + 1 :])):
+                    is_a_script = close.endswith(".sh") and not part.endswith(".sh")
+                    if not is_a_script and os.path.exists(os.path.join(folder, close, *parts[index + 1 :])):
                         return "/".join([*parts[:index], close, *parts[index + 1 :]])
                 break
         return None

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.launch.own_code import OwnCode
@@ -17,8 +17,11 @@ from ds_guard.lint.project.paths import project_root
 
 # A folder with more files is no single project. Nothing is then concluded from its code.
 MAX_FILES = 20_000
-_RUNS = re.compile(r"python|torchrun|accelerate launch")
-_PROGRAM = re.compile(r"(?<![\w-])([\w-]+)\.py\b| -m +(?:\w+\.)*(\w+)")
+_STARTERS = ("python", "torchrun", "accelerate launch")
+_WORD_BREAK = re.compile(r"""["'\\`;&|()]""")
+_MAY_START_DEEPSPEED = re.compile(
+    rb"""deepspeed(?:=|\.init|\.launcher|_training)|["']deepspeed|DeepSpeed[SP]"""
+)
 _TEST = re.compile(r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$)")
 
 
@@ -39,9 +42,9 @@ class ProjectCode:
         return self._code[root]
 
     def starts_deepspeed_program(self, path: str, text: str) -> bool:
-        """Return whether a file's text starts a program of its project that speaks of DeepSpeed."""
-        root = self._root_of(os.path.dirname(os.path.abspath(path)))
-        return self.files_under(root).has_deepspeed_program_named_in(text)
+        """Return whether a file's text starts a program of its project that may start DeepSpeed."""
+        directory = os.path.dirname(os.path.abspath(path))
+        return self.files_under(self._root_of(directory)).has_deepspeed_program_named_in(text, directory)
 
     def _root_of(self, directory: str) -> str:
         if directory not in self._roots:
@@ -58,6 +61,7 @@ class ProjectTree:
     def __init__(self, root: str) -> None:
         self._root = root
         self._pieces: dict[str, Piece | None] = {}
+        self._may_start_deepspeed = cache(lambda path: bool(_MAY_START_DEEPSPEED.search(_read(path))))
         self._holding: dict[tuple[str, ...], list[str]] = {}
 
     @cached_property
@@ -98,15 +102,18 @@ class ProjectTree:
 
         return any(map(holds, self._texts.values())) or any(map(holds, self._tests))
 
-    @cached_property
-    def _deepspeed_programs(self) -> set[str]:
-        paths = (*self._paths_with(("deepspeed",)), *self._paths_with(("DeepSpeed",)))
-        return {os.path.basename(path).removesuffix(".py") for path in paths}
-
-    def has_deepspeed_program_named_in(self, text: str) -> bool:
-        """Return whether commands start a file or a module with the name of one that speaks of DeepSpeed."""
-        names = {file or module for file, module in _PROGRAM.findall(text)} if _RUNS.search(text) else ()
-        return any(name in self._deepspeed_programs for name in names)
+    def has_deepspeed_program_named_in(self, text: str, directory: str) -> bool:
+        """Return whether commands in this directory name a Python file or module that may start DeepSpeed."""
+        if not any(word in text for word in _STARTERS):
+            return False
+        words = _WORD_BREAK.sub(" ", text).split() if ".py" in text or " -m " in text else []
+        names = {word for word in words if word.endswith(".py")}
+        names |= {word.replace(".", "/") + ".py" for flag, word in pairwise(words) if flag == "-m"}
+        return any(
+            _is_reached(path, os.path.normpath(name), directory) and self._may_start_deepspeed(path)
+            for name in names
+            for path in self.named(os.path.basename(name))
+        )
 
     def _paths_with(self, words: tuple[str, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""
@@ -122,6 +129,15 @@ class ProjectTree:
                 self._pieces[path] = _piece(Document(path, None, self._texts[path].decode(errors="replace")))
             if piece := self._pieces[path]:
                 yield piece
+
+
+def _is_reached(path: str, name: str, directory: str) -> bool:
+    """Return whether a name may mean this file, if it is written in that directory, or above or below it."""
+    ending = re.sub(r".*(?:\$[^/]*|\.\.)/", "", name).lstrip("/")
+    if not path.endswith(os.sep + ending):
+        return name.startswith("/")
+    base = path.removesuffix(ending)
+    return os.path.join(directory, "").startswith(base) or base.startswith(os.path.join(directory, ""))
 
 
 def _read(path: str) -> bytes:

@@ -12,13 +12,14 @@ from pathlib import Path
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.knowledge.versions import TITLES, Versions, release_number, show_number
 from ds_guard.lint.options import LintOptions
-from ds_guard.lint.project.discovery import SCRIPT_SUFFIXES, decode
+from ds_guard.lint.project.discovery import SCRIPT_SUFFIXES, decode, head_of
 from ds_guard.lint.project.installs import SETUP_FOLDERS, Install, installed_before_launch, installed_by_setup
 from ds_guard.lint.project.paths import directories_above, project_root
 
 _FILE = r"requirements.*\.txt|pyproject\.toml|setup\.(?:py|cfg)|environment.*\.ya?ml"
 # Under these looser names, a file counts only if it names DeepSpeed.
 _OTHER_FILE = re.compile(r"(?!requirements)(?:[\w.-]*[-_.])?req(?:s|uirements?)(?:[-_.][\w.-]*)?\.txt")
+_CONDA_FILE = re.compile(r"^dependencies:(?s:.*)\bdeepspeed\b", re.MULTILINE)
 _SIDE_FILE = re.compile(r"(?:requirements.+|requirements/.+)\.txt")
 _INCLUDE = re.compile(r"^[ \t]*(?:-[rc]|--requirement|--constraint)[ \t=]*(\S+)", re.MULTILINE)
 _NAMES_DEEPSPEED = re.compile(r"""(?:^[ \t-]*|["'])deepspeed(?![\w-])""", re.MULTILINE | re.IGNORECASE)
@@ -34,6 +35,8 @@ _REQUIREMENT = (
 )
 # Comments, and requirements for machines on which DeepSpeed jobs do not run.
 _IGNORED = r"""(?:^|\s)#.*|^[^;\n]*;[ \t]*\w*platform\w*[ \t]*==[ \t\\]*["'](?i:darwin|win)\w*.{0,4}$"""
+_LOCK_FILES = ("uv.lock", "poetry.lock")
+_LOCKED = re.compile(rf'^name = "({_PACKAGES})"\r?\nversion = "([^"]+)"', re.MULTILINE)
 _MAX_FILES = 32
 Table = Mapping[str, Versions]
 
@@ -124,13 +127,22 @@ def _requirement_texts(directory: str) -> list[str]:
     ):
         with contextlib.suppress(OSError):
             paths += [Path(folder, name) for name in os.listdir(folder) if re.fullmatch(pattern, name)]
+    for path in Path(directory).glob("*.y*ml"):  # conda takes its file under any name
+        with contextlib.suppress(OSError):
+            paths += [path] if path.is_file() and _CONDA_FILE.search(head_of(str(path)) or "") else []
     texts = {os.path.relpath(path, directory): "\n".join(_with_included(path, set())) for path in paths}
+    texts |= {name: _locked(Path(directory, name)) for name in _LOCK_FILES}
     for_training = {name for name, text in texts.items() if _NAMES_DEEPSPEED.search(text)}
     texts = {
         name: text for name, text in texts.items() if name in for_training or not _OTHER_FILE.fullmatch(name)
     }
     for_training = for_training or set(texts)
     return [text for name, text in texts.items() if name in for_training or not _SIDE_FILE.fullmatch(name)]
+
+
+def _locked(path: Path) -> str:
+    """Return the releases in a lock file of uv or Poetry as requirements."""
+    return "\n".join(map("==".join, _LOCKED.findall("\n".join(_with_included(path, set())))))
 
 
 def _with_included(path: Path, seen: set[str]) -> Iterator[str]:

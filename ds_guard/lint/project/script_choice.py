@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from itertools import pairwise
 
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.launchers import ALWAYS_DEEPSPEED
 from ds_guard.launch.flag_names import is_off
 from ds_guard.launch.launch import Given, Launch
 from ds_guard.launch.start_in_code import InCode, Start
@@ -16,10 +18,18 @@ from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 def code_uses_deepspeed(launch: Launch) -> bool:
     """Return whether the script is seen to turn DeepSpeed on, or calls it with no switch that is off."""
     script = launch.script
+    words = [word.text for word in launch.command.words] if launch.command else []
+    modules = [word for before, word in pairwise(words) if before in ("-m", "--module")]
+    if any(map(ALWAYS_DEEPSPEED.fullmatch, [*modules, *(script.imports if script else ())])):
+        return True
     if script is None:
         return False
     if any(_is_taken(launch, start) for start in script.starts.starts):
         return True
+    if (strategy := _option(launch, "strategy")) and str(strategy.value).startswith("deepspeed"):
+        return True
+    if "transformers" in script.frontends:
+        return False  # an engine beside a Trainer, as for a reference model, follows the Trainer's choice
     switches = script.starts.engine_switches
     return "deepspeed" in script.frontends and (not switches or any(_is_on(launch, one) for one in switches))
 
@@ -47,7 +57,9 @@ def _is_taken(launch: Launch, start: Start) -> bool:
     if start.has_other_conditions or not all(_is_on(launch, switch) for switch in start.switches):
         return False
     if start.kind == "engine":
-        return start.is_in_script
+        return start.is_in_script and (
+            launch.launcher is not None or bool(launch.script and launch.script.frontends)
+        )
     value = _value(launch, start)
     if start.kind == "strategy":
         return value is not None and str(value.value).lower().startswith("deepspeed")

@@ -52,16 +52,22 @@ class Source:
     is_config: bool = True
     piped: bytes = b""
     """What was read from stdin, which a filter must hand on even if it is not text."""
-    is_template: Callable[[str], bool] = field(default=lambda path: False)
-    """Tells by its path whether the file's placeholders are meant."""
+    is_template: Callable[[str, str], bool] = field(default=lambda path, placeholder: False)
+    """Tells by its path and its first placeholder whether the file is there to be filled in."""
 
     def lint(self, document: Document) -> list[Finding]:
         """Lints this file, or an edited copy of it."""
         found = [finding for options in self.contexts for finding in lint_document(document, options)]
-        found = [one for one in found if one.rule != "placeholder" or not self.is_template(self.path)]
+        found = [
+            one
+            for one in found
+            if one.rule != "placeholder" or not self.is_template(self.path, _text_of(one))
+        ]
         said = {(finding.line, finding.column, finding.rule) for finding in found}
+        bugs = {finding.message for finding in found if finding.rule == "upstream-bug"}
         for finding in self.launch_set.findings(document) if self.launch_set else ():
-            if finding.severity == "error" or (finding.line, finding.column, finding.rule) not in said:
+            is_said = (finding.line, finding.column, finding.rule) in said or finding.message in bugs
+            if finding.severity == "error" or not is_said:
                 found.append(finding)
         ignored = self.settings.ignored_in(self.path)
         findings = _without_repeats([finding for finding in found if finding.rule not in ignored])
@@ -77,6 +83,11 @@ class Source:
             "compute_environment",
         }.isdisjoint(data)
         return self.is_config and (is_accelerate or is_config_data(data))
+
+
+def _text_of(finding: Finding) -> str:
+    document = finding.places[0].document
+    return document.text[slice(*finding.span)].strip('",') if document and finding.span else ""
 
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:
@@ -214,7 +225,12 @@ class Sources:
                     continue
                 if kind and (is_named or not self._settings.for_file(path).excludes(path)):
                     files.setdefault(os.path.abspath(path), _File(path, kind, is_named))
-        return list(files.values())
+        # A link to another file of the walk would repeat that file's findings.
+        return [
+            file
+            for file in files.values()
+            if file.is_named or not os.path.islink(file.path) or os.path.realpath(file.path) not in files
+        ]
 
     def _lightning_launches(self) -> list[_File]:
         """Only Lightning runs a config without a batch size, and a hook is given just the changed files."""
@@ -301,11 +317,12 @@ class Sources:
             return Source(path, named, settings, contexts, self._launches)
         return Source(path, document, settings, contexts, is_template=self._is_template)
 
-    def _is_template(self, path: str) -> bool:
+    def _is_template(self, path: str, placeholder: str) -> bool:
         """Return whether a config that a walk found, and no launch is given, is there to be filled in."""
         if path in self._named or path == STDIN or os.path.realpath(path) in self._targets:
             return False
-        if "template" in path.lower() or (self._launches and self._launches.is_named_in_a_script(path)):
+        names = [os.path.basename(path), placeholder]
+        if "template" in path.lower() or (self._launches and any(map(self._launches.is_in_a_script, names))):
             return True
         code = self._options(path).own_code
         return code is not None and code.mentions(os.path.basename(path))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,7 +10,9 @@ from ds_guard.config.document import KeyPath
 from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.values import ABSENT, UNKNOWN
 from ds_guard.knowledge.frontends import AUTO, HUGGING_FACE, PLAIN, TRANSFORMERS
+from ds_guard.lint.derived.purpose import is_named_for_inference
 from ds_guard.lint.finding import Finding, Severity
+from ds_guard.lint.key_search import guess
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.run import Run
 
@@ -21,8 +22,17 @@ if TYPE_CHECKING:
 _BATCH_PATHS: list[KeyPath] = [(key,) for key in BATCH_KEYS]
 _LOSS_SCALING_RULES = ("initial-scale-power", "static-loss-scale", "hysteresis")
 _ONLY_FOR_TRAINING = ("zero3-save", "trainer-argument-ignored")
-_OF_TRAINING = (*_ONLY_FOR_TRAINING, *_LOSS_SCALING_RULES, "upstream-bug", "overflow-check")
-_FOR_INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)", re.IGNORECASE)
+_OF_TRAINING = (
+    *_ONLY_FOR_TRAINING,
+    *_LOSS_SCALING_RULES,
+    "upstream-bug",
+    "overflow-check",
+    "offload-needs-cpu-optimizer",
+)
+_SETTING_OF_TRAINING = re.compile(
+    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|zero|lora|precision"
+    r"|fp16|bf16|fp32|optimizer|scheduler|dropout"
+)
 _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "gradient_clipping")
 _REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 _GATHER_KEYS = ("gather_16bit_weights_on_model_save", "zero3_save_16bit_model")
@@ -58,8 +68,7 @@ def _needs_fp16(finding: Finding, run: Run) -> bool:
 
 def _is_named_for_inference(run: Run) -> bool:
     """The file's name raises the doubt, and a config that has no optimizer bears it out."""
-    name = os.path.basename(run.document.name)
-    return bool(_FOR_INFERENCE.search(name)) and "train" not in name and "optimizer" not in run.data
+    return is_named_for_inference(run.document.name) and "optimizer" not in run.data
 
 
 def _in_view_of_code(code: OwnCode, finding: Finding, run: Run) -> Finding | None:
@@ -82,6 +91,8 @@ def _rests_on_an_assumption(code: OwnCode, finding: Finding, run: Run) -> bool:
     """Return whether a warning needs the code to do something that it is not seen to do."""
     if finding.rule in _ONLY_FOR_TRAINING and not code.is_launched and _may_be_for_inference(run):
         return True
+    if finding.rule == "unknown-key":
+        return finding.fix is None and not _may_change_training(finding, run)
     if finding.rule == "activation-checkpointing" and finding.only == TRANSFORMERS:
         return not code.is_launched or code.uses("gradient_checkpointing_enable")
     if finding.rule == "activation-checkpointing":
@@ -98,6 +109,15 @@ def _rests_on_an_assumption(code: OwnCode, finding: Finding, run: Run) -> bool:
         # Any other trainer than Transformers' saves as its script says, which may gather the weights itself.
         return "transformers" not in _frontends(code, run) and any(map(code.uses, _OWN_GATHERING))
     return False
+
+
+def _may_change_training(finding: Finding, run: Run) -> bool:
+    """Return whether an ignored key stands for one of DeepSpeed's, or is named for a setting of training."""
+    stray = next((stray for stray in run.strays if stray.path == finding.path), None)
+    if stray is None:
+        return True
+    meant = [path for path in guess(run, stray).paths if run.written(path) is ABSENT]
+    return bool(meant or _SETTING_OF_TRAINING.search(str(stray.path[-1])))
 
 
 def _may_be_for_inference(run: Run) -> bool:
@@ -149,7 +169,12 @@ def _is_provided_for(code: OwnCode, finding: Finding, run: Run) -> bool:
     if finding.rule == "unknown-key" or (finding.rule == "misplaced-key" and code.is_launched):
         return finding.severity == "warning" and code.reads(path)
     if finding.rule == "batch-size" and path[0] not in run.data:
-        return "lightning" in _frontends(code, run)
+        # The file may be one part of a config that the code puts together.
+        return "lightning" in _frontends(code, run) or (
+            "deepspeed" in _frontends(code, run) and any(map(code.merges_with, BATCH_KEYS[:2]))
+        )
+    if finding.rule == "optimizer-type" and str(run.optimizer_type).startswith("sat."):
+        return code.uses_from("sat", "training_main")  # SwissArmyTransformer imports that class itself
     if finding.rule == "offload-needs-cpu-optimizer":
         return code.uses("DeepSpeedCPUAdam") or code.uses("DeepSpeedCPULion")
     return (

@@ -132,7 +132,7 @@ def test_shell_syntax_is_no_placeholder(project, more):
     [
         f"Run {START} {WRONG}, or `{START} {WRONG}`.\n",
         f"<!--\n```bash\n{START} {WRONG}\n```\n-->\n",
-        f"```diff\n- python train.py\n {START} {WRONG}\n```\n",
+        f"```diff\n+ python train.py\n- {START} {WRONG}\n```\n",
         "```\ndeepspeed is a library\ndeepspeed 0.9.5\n```\n",
         "```bash\npip install deepspeed -U\n```\n",
         "```python\ndeepspeed = 'ds.json'\n```\n",

@@ -216,3 +216,108 @@ def test_a_directory_that_pins_another_deepspeed_is_another_environment(report, 
 def test_pip_behind_condas_runner_is_a_pin(report, runner):
     files = {"Dockerfile": f"FROM base\nRUN {runner} pip install deepspeed==0.16.9\n", "ds.json": zero(2)}
     assert report("removed-key", files)["deepspeed"] == "0.16.9"
+
+
+LOADS = "import json\nconfig = json.load(file)\n%s\n" + PLAIN
+DECAYS = scheduler("WarmupDecayLR", total_num_steps=None)
+
+
+@pytest.mark.parametrize(
+    ("rule", "written", "moot", "holds"),
+    [
+        (
+            "batch-size",
+            {"zero_optimization": {"stage": 2}},
+            "base = {'train_batch_size': 8} | config",
+            "base = {}",
+        ),
+        (
+            "scheduler-value",
+            adamw() | DECAYS,
+            "config.scheduler.params.total_num_steps = 9",
+            "total_num_steps = 9",
+        ),
+        (
+            "optimizer-type",
+            config(optimizer={"type": "sat.ops.FusedEmaAdam"}),
+            "from sat.training.deepspeed_training import training_main\ntraining_main(args)",
+            "",
+        ),
+    ],
+)
+def test_an_error_that_the_code_prevents(report, rule, written, moot, holds):
+    for code, count in ((moot, 0), (holds, 1)):
+        findings = report(rule, {"ds.json": written, "run.sh": PLAIN_LAUNCH, "train.py": LOADS % code})[
+            "findings"
+        ]
+        assert sum(one["severity"] == "error" for one in findings) == count
+
+
+@pytest.mark.parametrize(
+    ("key", "script", "expected"),
+    [
+        ("timeout", PLAIN, "advice"),
+        ("timeout", "", "warning"),
+        ("min_lr", PLAIN, "warning"),
+        ("max_grad_norm", PLAIN, "warning"),
+        ("steps_per_prnit", PLAIN, "warning"),
+    ],
+)
+def test_an_unread_key_that_names_no_setting_of_training(report, key, script, expected):
+    findings = report("unknown-key", {"ds.json": config() | {key: 7}, "train.py": script})["findings"]
+    assert [one["severity"] for one in findings] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "release"),
+    [
+        ("README.md", "```\n(env) $ pip install deepspeed==0.16.9\n```\n", "0.16.9"),
+        ("train_env.yml", "dependencies:\n- pip:\n  - deepspeed==0.16.9\n", "0.16.9"),
+        ("uv.lock", '[[package]]\nname = "deepspeed"\nversion = "0.16.9"\n', "0.16.9"),
+        ("README.md", "It was tried with deepspeed==0.16.9.\n", None),
+        ("record.yml", "packages:\n- deepspeed==0.16.9\n", None),
+    ],
+)
+def test_pins_in_pages_locks_and_condas_files(report, name, text, release):
+    unpinned = report("removed-key", {"ds.json": zero(2)})["deepspeed"]
+    assert report("removed-key", {name: text})["deepspeed"] == (release or unpinned)
+
+
+def test_a_copy_of_deepspeeds_package_is_passed_over(report):
+    files = {"deepspeed/autotuning/zero1.json": {"zero_optimization": {"stage": 1}}}
+    assert len(report("batch-size", files)["findings"]) == 1
+    assert report("batch-size", {"deepspeed/git_version_info.py": ""})["files"] == []
+
+
+def test_a_link_to_a_config_does_not_repeat_its_findings(project):
+    project.write("a/ds.json", json.dumps(zero(2, overlap_com=True)))
+    project.write("b/other.txt", "").with_name("ds.json").symlink_to("../a/ds.json")
+    assert project.rules(".") == ["unknown-key"]
+
+
+@pytest.mark.parametrize(
+    ("loop", "count"), [("accelerator.accumulate(model)", 1), ("accelerator.backward(loss)", 0)]
+)
+def test_a_conflict_that_needs_a_call(report, loop, count):
+    files = {
+        "run.sh": "accelerate launch --config_file a.yaml --num_processes 2 train.py\n",
+        "a.yaml": ACCELERATE_FILE % "zero_stage: 2\n  gradient_accumulation_steps: 4",
+        "train.py": f"from accelerate import Accelerator\naccelerator = Accelerator()\n{loop}\n",
+        "requirements.txt": "deepspeed==0.16.9\naccelerate==1.6.0\n",
+    }
+    assert sum("no_sync" in one["message"] for one in report("release-conflict", files)["findings"]) == count
+
+
+@pytest.mark.parametrize(("flag", "count"), [("--use_deepspeed", 0), ("", 1)])
+def test_accelerates_flag_stands_for_the_files_distributed_type(report, flag, count):
+    files = {
+        "run.sh": f"accelerate launch --config_file a.yaml {flag} train.py\n",
+        "a.yaml": ACCELERATE_FILE.replace("DEEPSPEED", "MULTI_GPU") % "zero_stage: 2",
+    }
+    assert len(report("accelerate-effect", files)["findings"]) == count
+
+
+def test_the_trainer_fills_the_amp_block(report):
+    files = {"ds.json": trainer(amp={"enabled": "auto", "opt_level": "auto"}), "train.py": TRAINS}
+    pins = {"requirements.txt": "deepspeed==0.16.9\ntransformers==4.40.0\n"}
+    assert report("auto-value", files | pins)["findings"] == []

@@ -52,7 +52,9 @@ def release_conflict(job: Job) -> LaunchReports:
         return
     triggers = _triggers(job)
     for match in _matches(job, {name: trigger.value for name, trigger in triggers.items()}):
-        if match.conflict.name in names:
+        script, shown_by = job.launch.script, match.conflict.uses
+        is_ruled_out = shown_by and script and script.frontends and not script.code.uses(shown_by)
+        if match.conflict.name in names and not is_ruled_out:
             yield _conflict_finding(job, match, [triggers[name] for name in match.conflict.when])
 
 

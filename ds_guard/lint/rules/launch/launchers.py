@@ -26,7 +26,7 @@ _FAILS = "the launcher fails"
 def launcher_conflict(job: Job) -> LaunchReports:
     """Flags that the launcher refuses together, or with which it cannot start every rank.
 
-    `deepspeed` takes either counts or one of `--include` and `--exclude`.
+    `deepspeed` takes either counts or one of `--include` and `--exclude`, and has no `-m` for `--module`.
     `accelerate launch` takes one of `--use_deepspeed`, `--multi_gpu`, `--use_fsdp` and `--cpu`, and
     with one of the last three passes over its file's DeepSpeed settings. `torchrun` waits in vain for other
     nodes under `--standalone`, and needs a `--node_rank` below `--nnodes`.
@@ -39,6 +39,8 @@ def launcher_conflict(job: Job) -> LaunchReports:
             *((count, choice) for count in _COUNTS for choice in _FILTERS),
             ("no_python", "module"),
         ]
+        if "module" in flags and flags["module"].name == "-m":
+            yield error(flags["module"], "deepspeed has no -m", "use --module", _FAILS)
         nodes = job.option("num_nodes", as_int)
         has_hostfile = "hostfile" in flags or not job.launch.launcher_flags.is_complete
         if nodes.given and (nodes.value or 1) > 1 and not has_hostfile:

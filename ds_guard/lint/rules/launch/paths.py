@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ds_guard.config.values import show_path
 from ds_guard.launch.launch import NamedPath
+from ds_guard.lint.derived.purpose import is_named_for_inference
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.job import Job
 from ds_guard.lint.rules.launch.examples import trainer_config, trainer_script
@@ -66,14 +67,29 @@ def _may_start_elsewhere(named: NamedPath) -> bool:
     return named.role == "script" and (is_right_there or named.lacks_folder)
 
 
+def _may_be_output(job: Job, named: NamedPath) -> bool:
+    """An evaluation is often given the config that an earlier training wrote."""
+    return (
+        named.role == "config"
+        and not named.elsewhere
+        and is_named_for_inference(job.launch.place.document.name)
+    )
+
+
 def _not_found(job: Job, named: NamedPath) -> Finding:
     message = f"cannot find the {_WHAT.get(named.role, named.role)} {show_path(named.given.value)}"
-    hint = named.near or named.elsewhere
-    help = f"did you mean {show_path(hint)}?" if hint else "correct the path, or create it before the launch"
+    help = "correct the path, or create it before the launch"
+    if named.near:
+        help = f"did you mean {show_path(named.near)}?"
+    elif named.elsewhere:
+        help = f"from its root, the project has {show_path(named.elsewhere)}"
     if named.role == "config" and named.near:
         return error(named.given, message, help, "the run fails at its start")
     report = (
-        warning if named.near or (_is_committed(job, named) and not _may_start_elsewhere(named)) else advice
+        warning
+        if named.near
+        or (_is_committed(job, named) and not _may_start_elsewhere(named) and not _may_be_output(job, named))
+        else advice
     )
     if named.role == "hostfile":
         label = "without it, DeepSpeed uses this node alone"

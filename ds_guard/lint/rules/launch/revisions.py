@@ -23,6 +23,12 @@ def _known_better_from_the_launch(job: Job, finding: Finding) -> None:
     """The launch knows better than the file alone where the config is, and what its values are."""
 
 
+@revises("accelerate", "accelerate-effect")
+def _unless_a_flag_asks_for_deepspeed(job: Job, finding: Finding) -> Finding | None:
+    is_moot = finding.key == "deepspeed_config" and "use_deepspeed" in job.launch.launcher_flags.given
+    return None if is_moot else finding
+
+
 @revises("config", "offload-needs-cpu-optimizer")
 def _unless_the_script_has_one(job: Job, finding: Finding) -> Finding | None:
     imports = job.launch.script.imports if job.launch.script else ()

@@ -32,6 +32,14 @@ _GENERIC_NAMES = re.compile(
 )
 
 
+def _is_set_aside(place: Place) -> bool:
+    """Return whether flags stand apart from a whole command, after a blank line or a comment."""
+    *earlier, _ = place.document.text[max(0, place.span.start - 2000) : place.span.start].split("\n")
+    lines = [line.strip() for line in earlier]
+    code = [line for line in lines if line and not line.startswith("#")]
+    return bool(code) and lines[-1] != code[-1] and "\\" not in code[-1][-2:]
+
+
 def _follows_a_cut(script: Script, place: Place) -> bool:
     return any(
         document is place.document and _GAP.fullmatch(document.text, problem.span.end, place.span.start)
@@ -69,10 +77,17 @@ def cut_command(script: Script) -> LaunchReports:
     """A line of flags is cut off from its command, by a comment, a blank line or a space after a backslash.
 
     The job runs without those flags, and the shell complains only when it has ended. A file's cuts of one
-    kind share a warning.
+    kind share a warning. Flags that stand apart from a whole command are taken for leftovers, and are advice.
     """
     cuts: dict[tuple[str, str, str], list[Place]] = {}
+    strays = [one.place for one in script.commands if one.words and re.match(r"--\w", one.words[0].text)]
+    set_aside = [place for place in strays if _is_set_aside(place)]
     for document, problem in script.cuts:
+        if any(
+            one.document is document and one.span.start < problem.span.start <= one.span.end
+            for one in set_aside
+        ):
+            continue
         cuts.setdefault((document.name, problem.message, problem.help), []).append(
             Place(document, problem.span)
         )
@@ -82,7 +97,7 @@ def cut_command(script: Script) -> LaunchReports:
         yield warning(first, message + count, help, "the command ends here", *also)
     for word in (command.words[0] for command in script.commands if command.words):
         if re.match(r"--\w", word.text) and not _follows_a_cut(script, word.place):
-            yield warning(
+            yield (advice if _is_set_aside(word.place) else warning)(
                 Given(word.text.partition("=")[0], True, word.place),
                 f"{word.text} starts a command of its own",
                 "end the line before it with a backslash, with nothing after that and no line between",
