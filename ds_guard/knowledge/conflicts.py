@@ -40,6 +40,7 @@ class Conflict(NamedTuple):
     checked: str
     error: str = ""
     provided: str = ""
+    lifted_by: str = ""
     is_rare: bool = False
     uses: str = ""
 

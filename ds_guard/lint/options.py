@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,8 @@ class LintOptions:
     """In GiB, for one GPU and for one node."""
     requirements: tuple[tuple[str, Versions], ...] = ()
     """The releases of each package that the job may run on: the project's pins, or what is installed."""
+    inherited: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The variables that the launch starts with, where they are known."""
     max_severity: Severity = "error"
     """Graver findings are lowered to this, as for a launch that is only an example in a document."""
     fp16_is_unused: bool = False

@@ -40,7 +40,9 @@ def release_conflict(situation: Situation) -> Findings:
     if situation.job.has_config and "deepspeed" in releases:
         # The job's own release is the one with a schema, which for an older installation is a stand-in.
         options = replace(situation.job.options, deepspeed_version=None, requirements=tuple(releases.items()))
-        found = lint_launch(situation.launch, options)
+        start = situation.start
+        inherited = {name: value for name, value in start.variables.items() if name not in start.unknown}
+        found = lint_launch(situation.launch, replace(options, inherited=inherited))
         yield from (finding for finding in found if finding.rule in ("release-conflict", "upstream-bug"))
         return
     for match in find_conflicts(releases):

@@ -458,12 +458,12 @@ def test_a_release_that_deepspeed_cannot_be_imported_with(project):
     assert doctor("--command", f"python {PLAIN}", directory=project, variables=variables) == []
 
 
-def conflicts_of_a_resume(project, release, **variables):
+def conflicts_of_a_resume(project, release, before="", **variables):
     """Return the messages for a job that resumes on this DeepSpeed, of which only the metadata is there."""
     (metadata := project / f"{release}/deepspeed-{release}.dist-info").mkdir(parents=True, exist_ok=True)
     (metadata / "METADATA").write_text(f"Name: deepspeed\nVersion: {release}\n")
     configure(project, zero_optimization={"stage": 2})
-    command = f"PYTHONPATH={release} python {ON_CPU} --resume_from_checkpoint out/checkpoint-1"
+    command = f"{before} PYTHONPATH={release} python {ON_CPU} --resume_from_checkpoint out/checkpoint-1"
     arguments = ("--select", "release-conflict", "--command", command)
     findings = doctor(*arguments, directory=project, variables=job_variables(project, **variables))
     return "\n".join(finding["message"] for finding in findings)
@@ -472,3 +472,11 @@ def conflicts_of_a_resume(project, release, **variables):
 def test_a_release_older_than_the_schemas_is_judged_and_named_as_itself(project):
     assert "with DeepSpeed 0.14.4 and torch" in conflicts_of_a_resume(project, "0.14.4")
     assert "DeepSpeed cannot be imported" in conflicts_of_a_resume(project, "0.14.2")
+
+
+def test_a_conflict_is_lifted_by_its_switch_in_the_shell_or_in_the_launch(project):
+    switch = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+    assert not conflicts_of_a_resume(project, "0.15.4", **{switch: "1"})
+    assert not conflicts_of_a_resume(project, "0.15.4", f"export {switch}=True;")
+    for before in (f"{switch}=0", f"unset {switch};"):
+        assert "torch.load refuses" in conflicts_of_a_resume(project, "0.15.4", before, **{switch: "1"})

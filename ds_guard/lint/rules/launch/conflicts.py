@@ -52,9 +52,8 @@ def release_conflict(job: Job) -> LaunchReports:
         return
     triggers = _triggers(job)
     for match in _matches(job, {name: trigger.value for name, trigger in triggers.items()}):
-        script, shown_by = job.launch.script, match.conflict.uses
-        is_ruled_out = shown_by and script and script.frontends and not script.code.uses(shown_by)
-        if match.conflict.name in names and not is_ruled_out:
+        conflict = match.conflict
+        if conflict.name in names and not (_may_be_lifted(job, conflict) or _script_avoids(job, conflict)):
             yield _conflict_finding(job, match, [triggers[name] for name in match.conflict.when])
 
 
@@ -71,6 +70,18 @@ def _matches(job: Job, settings: dict[str, Any] | None) -> list[Match]:
 def _is_left_to_this_rule(conflict: Conflict) -> bool:
     """The config's own rule has DeepSpeed's silent faults, and a conflict may have a rule of its name."""
     return not is_about_config(conflict) and conflict.name not in RULES
+
+
+def _may_be_lifted(job: Job, conflict: Conflict) -> bool:
+    """Return whether the job turns on the switch that lifts the conflict, or gives it an unknown value."""
+    given = job.variable(conflict.lifted_by)
+    value = given.value if given else job.options.inherited.get(conflict.lifted_by, "")
+    return value is UNKNOWN or value.lower() in ("1", "y", "yes", "true")
+
+
+def _script_avoids(job: Job, conflict: Conflict) -> bool:
+    script = job.launch.script
+    return bool(conflict.uses and script and script.frontends and not script.code.uses(conflict.uses))
 
 
 def _conflict_finding(job: Job, match: Match, causes: list[Value]) -> Finding:
