@@ -167,7 +167,8 @@ def _with_program(found: Invocation, words: Sequence[Word], is_module: bool = Fa
     texts = [word.text for word in words]
     started = words[texts.index("--") + 1 :] if "--" in texts and found.launcher is None else ()
     if started and _is_starter(_basename(started[0])):  # a program that submits the command after `--`
-        return read_invocation(started)
+        inner = read_invocation(started)  # the program may add options of its own
+        return inner and replace(inner, launcher_flags=replace(inner.launcher_flags, is_complete=False))
     framework = next(
         (name for name, entry in _FRAMEWORK_ENTRIES.items() if entry.search(words[0].text)), None
     )

@@ -11,36 +11,71 @@ from ds_guard.config.reading import parse_document
 from ds_guard.knowledge.launchers import JOB_COMMAND_KEYS
 from ds_guard.launch.excerpt import Excerpt
 
+_DOCUMENT_START = re.compile(r"^(?=---)", re.MULTILINE)
+_ONE_COMMAND = ("entrypoint", "command", "args", "arguments")
+_QUOTE = re.compile("'")
+_VARIABLE = re.compile(r"\$[({](\w+)[)}]")
+
+
+class JobFileError(Exception):
+    """The text is no valid YAML, as a template is not."""
+
 
 def job_commands(text: str) -> Iterator[Excerpt]:
-    """Yield the text under each key that holds commands. A file that is no valid YAML has none."""
-    document = parse_document(text, "", "yaml")
-    for path, value in _commands(document.data, ()):
-        if isinstance(value, str):
-            yield _located(document, path, value)
-        elif value and all(isinstance(item, str | int | float) for item in value):
-            # A list holds either the words of one command, or whole commands.
-            end = "\n" if any(re.search(r"\s-", str(item)) for item in value) else " "
-            items = (_located(document, (*path, index), str(item)) for index, item in enumerate(value))
-            yield Excerpt.join(item.between("", end) for item in items)
+    """Yield the commands of each document in the file. Raises JobFileError."""
+    start = 0
+    for part in _DOCUMENT_START.split(text):
+        if any(f"{key}:" in part for key in JOB_COMMAND_KEYS):
+            document = parse_document(part, "", "yaml")
+            if document.unreadable:
+                raise JobFileError(document.unreadable.message)
+            for found in _commands(document, document.data, ()):
+                yield Excerpt(found.text, [start + offset for offset in found.origins])
+        start += len(part)
 
 
-def _commands(block: Any, at: KeyPath) -> Iterator[tuple[KeyPath, str | list[Any]]]:
+def _commands(document: Document, block: Any, at: KeyPath) -> Iterator[Excerpt]:
+    if isinstance(block, dict):
+        words = [item for key in _ONE_COMMAND for item in _items(document, block.get(key), (*at, key))]
+        if words and " " not in words[0].text:  # the words of one command, as a container takes them
+            yield Excerpt.join(_quoted(word) for word in words)
+        elif words:
+            is_split = sum(key in block for key in _ONE_COMMAND) > 1
+            yield Excerpt.join(word.between("", " " if is_split else "\n") for word in words)
+        for key in (key for key in JOB_COMMAND_KEYS if key not in _ONE_COMMAND):
+            yield Excerpt.join(
+                line.between("", "\n") for line in _items(document, block.get(key), (*at, key))
+            )
     members = (
         block.items() if isinstance(block, dict) else enumerate(block) if isinstance(block, list) else ()
     )
-    for key, value in members:
-        if key in JOB_COMMAND_KEYS and isinstance(value, str | list):
-            yield (*at, key), value
-        yield from _commands(value, (*at, key))
+    for name, value in members:
+        yield from _commands(document, value, (*at, name))
+
+
+def _items(document: Document, value: Any, at: KeyPath) -> list[Excerpt]:
+    items = (
+        {(*at, index): item for index, item in enumerate(value)} if isinstance(value, list) else {at: value}
+    )
+    return [
+        _located(document, path, str(item))
+        for path, item in items.items()
+        if isinstance(item, str | int | float) and item != ""
+    ]
+
+
+def _quoted(word: Excerpt) -> Excerpt:
+    return word.sub(_QUOTE, r"'\\''").sub(_VARIABLE, r"""'"${\1}"'""").between("'", "' ")
 
 
 def _located(document: Document, path: KeyPath, value: str) -> Excerpt:
     """YAML folds lines and drops quotes, so each character is placed at the next one like it."""
-    entry = document.entries.get(path) or document.entries[()]
-    position, origins = entry.value.start, []
+    start, end = (document.entries.get(path) or document.entries[()]).value
+    if document.text.startswith(("|", ">"), start):
+        start = max(start, document.text.find("\n", start, end))
+    position, origins = start, []
     for character in value:
-        found = -1 if character.isspace() else document.text.find(character, position, entry.value.end)
-        origins.append(max(found, position - 1, entry.value.start))
+        found = -1 if character.isspace() else document.text.find(character, position, end)
+        origins.append(max(found, position - 1, start))
         position = max(position, found + 1)
     return Excerpt(value, origins)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import shlex
@@ -9,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ds_guard.config.document import BOM
+from ds_guard.config.document import BOM, Document
 from ds_guard.launch.excerpt import Excerpt
 from ds_guard.launch.markdown import TextFilter, code_blocks
+from ds_guard.launch.python_module import Module, dotted_name
 
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*(?=["\[])')
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -24,14 +26,8 @@ _MAGIC = re.compile(r"^[ \t]*(!!?|%cd |%(?:set_)?env )((?:.*\\\n)*.*)", re.MULTI
 _VARIABLE = re.compile(r"\s*(\w+)[= ]\s*(.*)")
 # IPython fills in `{expression}` from Python. It does so for `$name` too, which is unknown as it stands.
 _EXPRESSION = re.compile(r"(?<![${])\{[A-Za-z_][^{}\n]*\}")
-_CONSTANT = re.compile(
-    r"""^(\w+) *= *(?:(["'])([\w./:, -]*)\2|([1-9]\d*|0))[ \t]*(?:#.*)?\r?$""", re.MULTILINE
-)
-_BINDING = re.compile(
-    r"^([\w, \t()]{1,200})(?::[^=\n]{1,200}|[-+*/%|&]{0,2})=(?!=)"
-    r"|\bfor ([\w, ()]{1,200}?) in |\bas (\w+)|\b(\w+) ?:=|\bdef \w+\(([^()]*)",
-    re.MULTILINE,
-)
+_ANY_MAGIC = re.compile(r"^([ \t]*)[!%](?:.*\\\n)*.*", re.MULTILINE)
+_PLAIN_VALUE = re.compile(r"[\w./:, -]*")
 _SUBSHELL = "( :\n"
 # A shell of its own that starts no job bears on one only through the files that it writes.
 _NAMES_SETTINGS = re.compile(r"\.(?:json|ya?ml|sh)\b|hostfile")
@@ -94,12 +90,34 @@ def _may_hold_commands(cell: dict[str, Any], is_wanted: TextFilter) -> bool:
 
 
 def _constants(sources: list[str]) -> dict[str, str]:
-    """Return the names that the code binds once, at its top level, to plain text or a whole number."""
-    code = _MAGIC.sub("", "\n".join(sources))
-    bindings = Counter(
-        name for match in _BINDING.findall(code) for name in re.findall(r"\w+", "".join(match))
-    )
-    return {name: text or number for name, _, text, number in _CONSTANT.findall(code) if bindings[name] == 1}
+    """Return the names that the code binds once, at its top level, to plain text or a number."""
+    used = {expression[1:-1] for source in sources for expression in _EXPRESSION.findall(source)}
+    values: dict[str, str] = {}
+    bindings = Counter[str]()
+    for source in filter(_is_python, sources):
+        named = {name for name in used if name in source}
+        module = Module.parse(Document("", None, _ANY_MAGIC.sub(r"\1pass", source))) if named else None
+        bindings.update(_bound_names(module.tree) if module else [*named, *named])
+        for line in module.tree.body if module else ():
+            if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant):
+                values[dotted_name(line.targets[0])] = str(line.value.value)
+    return {
+        name: text for name, text in values.items() if bindings[name] == 1 and _PLAIN_VALUE.fullmatch(text)
+    }
+
+
+def _bound_names(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.arg):
+            yield node.arg
+
+
+def _is_python(cell: str) -> bool:
+    return not cell.lstrip().startswith("%%") or cell.lstrip().startswith(("%%time", "%%capture"))
 
 
 def _decoded(string: re.Match[str]) -> Excerpt:
@@ -118,7 +136,7 @@ def _statements(cell: Excerpt, constants: dict[str, str]) -> Iterator[Excerpt]:
     elif magic := _FILE_CELL.match(cell.text):
         opening = f"cat {'>>' if magic[1] else '>'} {shlex.quote(magic[2])} <<'{_END_OF_FILE}'\n"
         yield cell[magic.end() :].between(opening, f"\n{_END_OF_FILE}\n")
-    elif not cell.text.lstrip().startswith("%%") or cell.text.lstrip().startswith(("%%time", "%%capture")):
+    elif _is_python(cell.text):
         for magic in _MAGIC.finditer(cell.text):
             rest = cell[slice(*magic.span(2))].sub(
                 _EXPRESSION, lambda name: constants.get(name[0][1:-1], "${python_value}")

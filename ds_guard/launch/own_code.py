@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from ds_guard.config.document import KeyPath
-from ds_guard.knowledge.frontends import STARTED_BY, Frontend, frontends_using
+from ds_guard.knowledge.frontends import STARTED_BY, TRAINER_LIBRARIES, Frontend, frontends_using
 from ds_guard.launch.python_module import Keys, Uses, dotted_name, last_name
 from ds_guard.launch.python_project import Piece
 
@@ -17,11 +17,14 @@ _PARAMETERS = ("args", "model", "optimizer", "model_parameters", "training_data"
 _LOADER = re.compile(
     r"(?i:(?:json|yaml|conf).*(?:load|read)|(?:load|read).*(?:json|yaml|conf))|DeepSpeedConfig"
 )
+_SUBSTITUTES = ("replace", "sub", "substitute", "safe_substitute", "render", "expandvars")
+_INITIALIZE = ("deepspeed", "initialize")
+# Code that uses a front end holds all the words of one of its entries.
 _WORDS = {
-    "deepspeed": ("deepspeed", "initialize"),
-    "transformers": ("Trainer",),
-    "accelerate": ("Accelerator",),
-    "lightning": ("lightning", "Trainer"),
+    "deepspeed": [_INITIALIZE],
+    "transformers": [("Trainer", library) for library in TRAINER_LIBRARIES],
+    "accelerate": [("Accelerator", "accelerate")],
+    "lightning": [("lightning", "Trainer")],
 }
 
 
@@ -42,7 +45,9 @@ class OwnCode:
             frontend
             for frontend in STARTED_BY
             if any(
-                frontend in frontends_using(piece.outside) for piece in self._pieces_with(*_WORDS[frontend])
+                frontend in frontends_using(piece.outside)
+                for words in _WORDS[frontend]
+                for piece in self._pieces_with(*words)
             )
         )
 
@@ -68,8 +73,13 @@ class OwnCode:
             yield from (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
 
     def merges_with(self, key: str) -> bool:
-        """Return whether code that loads a file also builds a dict with this key."""
-        return any(key in uses.literal_keys for uses in self._uses_of_key((key,)))
+        """Return whether code that loads a file also writes out a config with this key."""
+        return any(key in piece.uses.config_keys and _loads_files(piece) for piece in self._pieces_with(key))
+
+    def fills(self, file_name: str) -> bool:
+        """Return whether code that names a file also substitutes text."""
+        calls = (call for piece in self._pieces_with(file_name) for call in piece.uses.calls)
+        return any(last_name(call.func) in _SUBSTITUTES for call in calls)
 
     def uses(self, name: str) -> bool:
         """Return whether it refers to a function, a class or a method of this name."""
@@ -109,9 +119,9 @@ class OwnCode:
         )
 
     def passes(self, parameter: str) -> bool:
-        """Return whether `deepspeed.initialize` may be given this parameter."""
-        calls = initialize_arguments(self._pieces_with(*_WORDS["deepspeed"]))
-        is_given = any(parameter in arguments or "**" in arguments for arguments in calls)
+        """Return whether `deepspeed.initialize` is given this parameter. "**" stands for any."""
+        calls = initialize_arguments(self._pieces_with(*_INITIALIZE))
+        is_given = any(parameter in arguments for arguments in calls)
         return is_given and (self.is_launched or self.frontends == {"deepspeed"})
 
 

@@ -34,7 +34,7 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
     """Yield a script for each block that may hold a launch. Its places are in the page.
 
     `is_wanted` is a quick test of whether text may show one.
-    Raises NotebookError for a notebook that cannot be parsed.
+    Raises NotebookError or JobFileError for a file that cannot be parsed.
     """
     for block in _blocks(page, is_wanted):
         if not (is_wanted(block.text) and _STARTS_A_PROGRAM.search(block.text)):

@@ -36,9 +36,16 @@ class Uses:
     read_keys: set[Keys] = field(default_factory=set)
     set_keys: set[Keys] = field(default_factory=set)
     """As in `config["optimizer"]["params"]["lr"] = rate`."""
-    literal_keys: set[str | None] = field(default_factory=set)
-    """Those of the dicts that it writes out."""
     removed_keys: set[Keys] = field(default_factory=set)
+
+    @property
+    def config_keys(self) -> set[str | None]:
+        """The keys of the dicts that it writes out and names as a config."""
+        configs = [
+            line.value for line in self.assignments if _CONFIG_VARIABLE.search(dotted_name(line.targets[0]))
+        ]
+        dicts = (node for value in configs for node in ast.walk(value) if isinstance(node, ast.Dict))
+        return {_text(key) for node in dicts for key in node.keys}
 
 
 class Module:
@@ -169,8 +176,6 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
             uses.classes.append(node)
         elif isinstance(node, ast.Assign):
             uses.assignments.append(node)
-        elif isinstance(node, ast.Dict):
-            uses.literal_keys.update(map(_text, node.keys))
         elif isinstance(node, Conditional):
             uses.conditionals.append(node)
         for child in _child_fields(node._fields):

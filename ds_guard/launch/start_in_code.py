@@ -22,6 +22,8 @@ Kind = Literal["engine", "trainer", "strategy"]
 _ENGINES = ("initialize", "init_distributed", "DeepSpeedPlugin", "DeepSpeedStrategy")
 _LIBRARIES = ("deepspeed.", "accelerate.", "lightning.", "pytorch_lightning.")
 _CONFIG_KEYWORDS = ("config", "config_params", "hf_ds_config")
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+_MAX_CALLS = 3
 _TRAINER_ARGUMENTS = re.compile(r"(?:Arguments|Config)$")
 _OPTIONS = re.compile(r"(?:args|arguments|opts?|options|FLAGS)$")
 
@@ -41,6 +43,10 @@ class Start(NamedTuple):
     """The options that must be on, such as `use_deepspeed`."""
     has_other_conditions: bool
     is_in_script: bool
+    is_always_reached: bool
+    """It is in the script, and no branch decides whether its function is called."""
+    takes_more: bool
+    """The call has `**` keywords."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +103,38 @@ def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.exp
 
 
 def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_in_script: bool) -> Start:
-    around = [
-        branch
+    switches = _conditions(piece, call)
+    return Start(
+        kind,
+        _value(piece, value),
+        switches=tuple(filter(None, switches)),
+        has_other_conditions=None in switches,
+        is_in_script=is_in_script,
+        is_always_reached=is_in_script and _is_always_reached(piece, call),
+        takes_more=any(keyword.arg is None for keyword in call.keywords),
+    )
+
+
+def _conditions(piece: Piece, node: ast.expr) -> list[str | None]:
+    """Return the switch of each branch that holds the node, or None for a branch on anything else."""
+    return [
+        _switch(branch) if any(_holds(line, node) for line in _body(branch)) else None
         for branch in piece.uses.conditionals
-        if _holds(branch, call) and last_name(getattr(branch.test, "left", None)) != "__name__"
+        if _holds(branch, node) and last_name(getattr(branch.test, "left", None)) != "__name__"
     ]
-    switches = [_switch(one) if any(_holds(node, call) for node in _body(one)) else None for one in around]
-    return Start(kind, _value(piece, value), tuple(filter(None, switches)), None in switches, is_in_script)
+
+
+def _is_always_reached(script: Piece, node: ast.expr, depth: int = _MAX_CALLS) -> bool:
+    """Return whether the node is at the script's top level, or in a definition that is used from there."""
+    tree = script.module.tree
+    home = next((one for one in tree.body if isinstance(one, _DEFINITIONS) and _holds(one, node)), None)
+    if home is None or depth == 0:
+        return home is None
+    uses = (one for one in ast.walk(tree) if isinstance(one, ast.Name) and one.id == home.name)
+    return any(
+        not _holds(home, use) and not _conditions(script, use) and _is_always_reached(script, use, depth - 1)
+        for use in uses
+    )
 
 
 def _value(piece: Piece, node: ast.expr | None) -> InCode | str | None:
@@ -114,9 +145,11 @@ def _value(piece: Piece, node: ast.expr | None) -> InCode | str | None:
             for line in lines
             if isinstance(line, ast.Assign) and node.id in map(dotted_name, line.targets)
         ]
-        node = assigned[0] if len(assigned) == 1 else None
+        parameters = (one.arg for one in ast.walk(piece.module.tree) if isinstance(one, ast.arg))
+        node = assigned[0] if len(assigned) == 1 and node.id not in parameters else None
     if isinstance(node, ast.Attribute):
-        return node.attr if _OPTIONS.search(last_name(node.value)) else None
+        is_changed = any(store.attr == node.attr for store in piece.uses.stores)
+        return node.attr if _OPTIONS.search(last_name(node.value)) and not is_changed else None
     is_path = isinstance(node, ast.Call) and last_name(node.func) in ("join", "str", "abspath")
     is_value = is_path or isinstance(node, ast.Constant | ast.Dict | ast.JoinedStr)
     return _literal(piece.module, node) if node and is_value else None

@@ -90,7 +90,7 @@ class JobInputs:
         if (flag := self.option(name, convert)).given:
             return flag
         given = key_in(launch.accelerate, "deepspeed_config", name) or key_in(launch.accelerate, name)
-        if given and given.value == "auto":
+        if given and given.value == "auto" and any(name == own for own, _, _ in ACCELERATE_OPTIONS.values()):
             return Value("auto", given)
         # Without a file of the launch's own, Accelerate reads one from the user's home.
         is_complete = launch.accelerate is not None and launch.launcher_flags.is_complete

@@ -28,7 +28,7 @@ def job_of(launch: Launch, options: LintOptions) -> Job:
         frontend=options.frontend if launch.frontend == "auto" else launch.frontend,
         world_size=launch.world_size or options.world_size,
         launched_by_accelerate=_goes_through_accelerate(launch),
-        fp16_is_unused=not asks_for_fp16(launch),
+        asks_for_fp16=asks_for_fp16(launch),
         own_code=_own_code(launch, options),
     )
     return Job(launch, options, check_options(options))

@@ -34,8 +34,8 @@ class LintOptions:
     """The variables that the launch starts with, where they are known."""
     max_severity: Severity = "error"
     """Graver findings are lowered to this, as for a launch that is only an example in a document."""
-    fp16_is_unused: bool = False
-    """The config's launch, or else the project's launches, never ask for fp16."""
+    asks_for_fp16: bool | None = None
+    """Whether the config's launch, or else one of the project's, does. None without launches."""
     own_code: OwnCode | None = field(default=None, compare=False)
     """The code that hands the config on, which may read or set keys itself."""
 

@@ -47,6 +47,8 @@ class Context(ABC):
         self.target = ""
         """The variable that is being assigned. It gives its name to what cannot be known."""
         self.call_depth = 0
+        self.without_default: frozenset[str] = frozenset()
+        """The variables for which `${NAME:-default}` is as unknown as `$NAME`."""
 
     @abstractmethod
     def run_text(self, source: Text, is_script: bool = False) -> None:

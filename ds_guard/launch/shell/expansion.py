@@ -227,7 +227,8 @@ class Expander:
         chars = " ".join(value.chars for value in values)
         is_set: bool | None = bool(chars if part.operator.startswith(":") else values)
         if chars and not any(known_parts(chars)) and Kind.START not in kinds_in(chars):
-            is_set = False if kind_of(chars) is Kind.OUTSIDE and operator in "-=" else None
+            takes_default = operator in "-=" and shell.without_default.isdisjoint((part.name, shell.target))
+            is_set = False if kind_of(chars) is Kind.OUTSIDE and takes_default else None
         if operator == "?" or (operator != "+" and is_set is not False):
             return self._items(values, every, part.is_quoted)
         if operator == "+" and not is_set:

@@ -166,6 +166,9 @@ class Interpreter(ControlFlow):
                 self._unwrap(name, *wrapped)
             elif name == "sbatch" and (job := wrappers.split_option(fields[1:], "--wrap"))[1] is not None:
                 self._submit(job[0], job[1])
+            elif name == "sbatch" and self.input and all(one.chars.startswith("-") for one in fields[1:]):
+                header = [Field(word, word.span(self.span)) for word in slurm.header(self.input)]
+                self._submit([*header, *fields[1:]], self.input)
             elif index := wrappers.carried_from(fields):
                 self._carry(fields[:index], fields[index:])
             elif not self._run_shell(fields):
@@ -241,7 +244,7 @@ class Interpreter(ControlFlow):
         return True
 
     def _submit(self, options: list[Field], script: Text) -> None:
-        """Follows `sbatch --wrap`. The job has the options given here, and none of the current job's."""
+        """Follows a job that `sbatch` gets from `--wrap` or stdin. It has only the options given here."""
         outer = self._carrier, self.slurm_options, self.slurm_variables, self.input
         output, self.state.output = self.state.output, None
         self._carrier, self.input = [], None

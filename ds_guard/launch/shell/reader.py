@@ -23,19 +23,19 @@ def read_script(
     follows_scripts: bool = False,
     name_of: Callable[[str], str] = str,
     is_idle: Callable[[str], bool] = lambda path: False,
-    takes_defaults: bool = True,
+    without_default: frozenset[str] = frozenset(),
 ) -> Script:
     """Follows `document.text`, and reads only files under `root`. Bad input is recorded, never raised.
 
     `follows_scripts` also reads the project's scripts that it starts, with the arguments that it gives them.
     `is_idle` tells by its path a script that has no bearing on a launch, which is then not followed.
     `name_of` gives the name by which findings know another file.
-    Without `takes_defaults`, `${NAME:-default}` is unknown.
+    For the variables in `without_default`, `${NAME:-default}` is unknown.
     """
     budget = Budget()
     sources = Sources(document, root, budget, name_of)
     shell = Interpreter(sources, budget, lambda path: follows_scripts and not is_idle(path))
-    shell.state.takes_defaults = takes_defaults
+    shell.without_default = without_default
     header: tuple[Word, ...] = ()
     written: tuple[WrittenFile, ...] = ()
     try:

@@ -6,11 +6,11 @@ import os
 import re
 
 _INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)")
+_FOLDERS = frozenset({"eval", "evaluation", "inference"})
 
 
 def is_named_for_inference(path: str) -> bool:
     """Return whether the file or its folder is named for evaluation or inference, and not for training."""
-    folder, name = os.path.split(path.lower())
-    names = [*folder.split(os.sep)[-2:], name]
-    telling = [one for one in names if "train" in one or "tun" in one or _INFERENCE.search(one)]
-    return bool(telling) and "train" not in telling[-1] and "tun" not in telling[-1]
+    *folders, name = path.lower().split(os.sep)
+    is_named = _INFERENCE.search(name) or not _FOLDERS.isdisjoint(folders[-2:])
+    return bool(is_named) and "train" not in name and "tun" not in name

@@ -12,6 +12,7 @@ from ds_guard.launch.flag_names import CONFIG_FLAG, NOT_A_NAME, SWITCH, is_off
 from ds_guard.launch.frontend import frontend_of
 from ds_guard.launch.launch import Arguments, Given, Launch
 from ds_guard.lint.project.discovery import is_config_data
+from ds_guard.lint.project.hydra_settings import hydra_asks
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 from ds_guard.lint.project.own_settings import key_in_files_given, names_json
 from ds_guard.lint.project.script_choice import code_uses_deepspeed, with_config_from_code
@@ -52,12 +53,14 @@ def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys
         return _with_named_config(launch, key, files)
     uses_deepspeed = (
         by_launcher
-        or key is not None
+        or (key is not None and _may_train(launch))
+        or (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true"
         or any(str(given.value).lower() == "true" for given in candidates)
         or bool(launch.recipe and launch.recipe.unreadable and "deepspeed" in launch.recipe.text)
         or _asks_in_its_own_way(launch)
         or _absent_accelerate_file_asks(files)
         or code_uses_deepspeed(launch)
+        or hydra_asks(launch, files)
     )
     launch = replace(launch, uses_deepspeed=uses_deepspeed)
     return with_config_from_code(launch, files) if uses_deepspeed and not by_accelerate else launch
@@ -83,6 +86,16 @@ def _config_candidates(
     if (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true":
         found.append(environment.given.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
     return [given for given in found if given]
+
+
+def _may_train(launch: Launch) -> bool:
+    """One file of settings may serve a whole pipeline, most of which has no use for DeepSpeed."""
+    script = launch.script
+    return bool(
+        launch.launcher
+        or launch.framework
+        or (script and (script.frontends or script.code.mentions("deepspeed")))
+    )
 
 
 def _is_switched_off(launch: Launch) -> bool:

@@ -24,10 +24,9 @@ _CONFIG_SUFFIXES = (".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", "
 PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".qmd", ".rst", ".ipynb")
 MAX_PAGE_BYTES = 64 * 2**20  # a notebook holds its pictures
 SUFFIXES = frozenset({"", *_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES, *PAGE_SUFFIXES})
-# These files mark a virtual environment, and a copy of DeepSpeed's own package.
-_OTHERS_CODE = frozenset({"pyvenv.cfg", "git_version_info.py"})
+_VENV = "pyvenv.cfg"
 _SKIPPED_DIRECTORIES = frozenset(
-    {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache"}
+    {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache", ".hydra"}
     | {"__pycache__", "node_modules", "site-packages"}
 )
 
@@ -59,6 +58,11 @@ _LAUNCH_WORDS = (
 )
 _RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
 SCRIPT_NAME = re.compile(r"^[ \t]*(?:source|\.) +(\S+)|(?<![^\s/=])([^\s/=]*\.(?:ba)?sh)\b", re.MULTILINE)
+_STARTS_A_PROGRAM = re.compile(
+    r"^[^#\n]*(?:\.py\b|python|torchrun|accelerate.{1,4}launch|llamafactory-cli|axolotl|swift|trl )",
+    re.MULTILINE,
+)
+_IS_A_RECIPE_OR_CONFIG = re.compile(r"^(?:deepspeed|zero_optimization):", re.MULTILINE)
 _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
     r"""|^[ \t]*(?:deepspeed|ds)(?:_config|_cfg)?(?:_file|_path)?:[ \t]*(?:\S+\.json|(?:#.*)?\r?\n)"""
@@ -87,14 +91,15 @@ def walk(
         except OSError as error:
             on_error(error)
             continue
-        if not _OTHERS_CODE.isdisjoint(files) and folder != directory:
+        is_library = folder.endswith("deepspeed") and os.path.isfile(
+            os.path.join(folder, "git_version_info.py")
+        )
+        if (_VENV in files or is_library) and folder != directory:
             continue
         rules = rules.entering(folder)
         absolute, shown = os.path.abspath(folder), "" if folder == os.curdir else folder
         for name in sorted(files):
-            if name not in _OTHERS_CODE and not rules.ignores(
-                os.path.join(absolute, name), is_directory=False
-            ):
+            if not rules.ignores(os.path.join(absolute, name), is_directory=False):
                 yield os.path.join(shown, name)
         for name in sorted(folders, reverse=True):
             if not rules.ignores(os.path.join(absolute, name), is_directory=True):
@@ -109,7 +114,7 @@ def _list(folder: str, suffixes: Container[str]) -> tuple[list[str], list[str]]:
                 if entry.name not in _SKIPPED_DIRECTORIES:
                     folders.append(entry.name)
             elif (
-                os.path.splitext(entry.name)[1].lower() in suffixes or entry.name in _OTHERS_CODE
+                os.path.splitext(entry.name)[1].lower() in suffixes or entry.name == _VENV
             ) and os.path.isfile(entry):
                 files.append(entry.name)
     return files, folders
@@ -132,10 +137,10 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
     if path.lower().endswith(YAML_SUFFIXES):
         if _ACCELERATE_KEY.search(head):
             return Kind.CONFIG if _USES_DEEPSPEED.search(head) else None
-        if _RECIPE_KEY.search(head):
-            return Kind.RECIPE
         if _is_job_file(head):
             return Kind.PAGE
+        if _RECIPE_KEY.search(head):
+            return Kind.RECIPE
         # DeepSpeed reads JSON under any name. GPT-NeoX's files look alike, but mix in keys of their own.
         return Kind.CONFIG if is_config_text(head) and _are_mostly_known(_top_level_keys(head)) else None
     if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
@@ -166,7 +171,7 @@ def kind_of_named(path: str) -> Kind:
         return Kind.SCRIPT
     if head is None or _ACCELERATE_KEY.search(head) or is_config_text(head):
         return Kind.CONFIG
-    if path.lower().endswith(YAML_SUFFIXES) and not _RECIPE_KEY.search(head) and _is_job_file(head):
+    if path.lower().endswith(YAML_SUFFIXES) and _is_job_file(head):
         return Kind.PAGE
     return Kind.RECIPE if path.lower().endswith((".json", *YAML_SUFFIXES)) else Kind.CONFIG
 
@@ -184,7 +189,8 @@ def mentions(path: str, word: str) -> bool:
 
 
 def _is_job_file(head: str) -> bool:
-    return may_show_launch(head) and bool(JOB_COMMANDS.search(head))
+    has_commands = JOB_COMMANDS.search(head) and may_show_launch(head) and _STARTS_A_PROGRAM.search(head)
+    return bool(has_commands) and not _IS_A_RECIPE_OR_CONFIG.search(head)
 
 
 def _is_page(path: str) -> bool:

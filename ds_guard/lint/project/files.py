@@ -81,9 +81,13 @@ class ProjectFiles:
         """Whether a Python file of the project holds this name."""
         return self._tree(root).hold(name)
 
+    def named(self, name: str, root: str) -> list[str]:
+        """Return the project's files that have the last name in this path."""
+        return self._tree(root).named(os.path.basename(name))
+
     def namesake(self, name: str, root: str) -> str | None:
         """Return a file of the project that ends in this path, or else its only file of that name."""
-        found = self._tree(root).named(os.path.basename(name))
+        found = self.named(name, root)
         ending = [path for path in found if path.endswith(os.sep + os.path.normpath(name))]
         best = ending or (found if len(found) == 1 else [])
         return os.path.relpath(best[0], root) if best else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from ds_guard.lint.project.discovery import SCRIPT_SUFFIXES, head_of
 
 SETUP_FOLDERS = ("docker", "scripts", "setup", "install", "env", "envs", "environments")
 """Their files describe the environment of the directory above."""
+_PAGES = ("README.md", "readme.md", "INSTALL.md")
 # At the start of a command, and so not in the text of an `echo` or an `ssh`.
 _PIP = (
     r"(?:^|\$ |&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
@@ -41,7 +41,7 @@ def installed_before_launch(script: str) -> list[Install]:
 def installed_by_setup(directory: str) -> Iterator[Install]:
     """Yield what the Dockerfiles and scripts that start no job install, where they install DeepSpeed too.
 
-    Also yield the DeepSpeed that the directory's pages install.
+    Also yield the DeepSpeed that the directory's README installs.
     """
     for path in _setup_files(directory):
         text = _commands(path)
@@ -49,9 +49,10 @@ def installed_by_setup(directory: str) -> Iterator[Install]:
             for part in _environments(text):
                 if any(package == "deepspeed" for package, _, _ in _requirements(part)):
                     yield from _installs(part)
-    for path in glob.glob(os.path.join(glob.escape(directory), "*.md")):
+    for page in _PAGES:
         # A page may build several environments, and only DeepSpeed is sure to be in the one that trains.
-        yield from (one for one in _installs(_commands(path)) if one.package == "deepspeed" and one.specifier)
+        found = _requirements(_commands(os.path.join(directory, page)))
+        yield from (Install(package, specifier) for package, specifier, _ in found if package == "deepspeed")
 
 
 def _setup_files(directory: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from itertools import pairwise
 from ds_guard.config.document import Document
 from ds_guard.knowledge.frontends import Frontend
 from ds_guard.launch.command import Script
+from ds_guard.launch.job_file import JobFileError
 from ds_guard.launch.launch import Launch
 from ds_guard.launch.notebook import NotebookError
 from ds_guard.launch.pages import is_template
@@ -30,6 +32,8 @@ from ds_guard.lint.project.own_settings import deepspeed_key
 from ds_guard.lint.project.project_code import ProjectCode
 from ds_guard.lint.project.repeats import Repeats
 from ds_guard.lint.project.unknowns import passed_over_at, unknown_elsewhere, unknown_in_launch
+
+_EDITS_TEXT = re.compile(r"\b(?:sed|envsubst|awk|perl)\b")
 
 
 @dataclass
@@ -143,7 +147,7 @@ class LaunchSet:
         try:
             page = Document(self.name(path), None, page_text(path))
             blocks = list(self._reader.in_page(page))
-        except (OSError, NotebookError) as error:
+        except (OSError, NotebookError, JobFileError) as error:
             self.pass_over(path, getattr(error, "strerror", None) or str(error))
             return
         options = replace(options, max_severity="warning")
@@ -250,13 +254,15 @@ class LaunchSet:
             if name not in self.documents:  # such as a file that a script sources
                 self.documents[name] = self._files.text(name)
 
-    def is_in_a_script(self, text: str) -> bool:
-        return any(text in script.text for script in self._scripts)
+    def is_filled_by_a_script(self, name: str) -> bool:
+        """Return whether a script that edits text names this file or placeholder."""
+        return any(name in script.text and _EDITS_TEXT.search(script.text) for script in self._scripts)
 
     @cached_property
-    def never_asks_for_fp16(self) -> bool:
-        """Whether there are launches, and none of them asks for fp16. Known once they are settled."""
-        return bool(self._linted) and not any(asks_for_fp16(linted.launch) for linted in self._linted)
+    def asks_for_fp16(self) -> bool | None:
+        """Whether one of the settled launches is known to ask for fp16. None if there are none."""
+        asking = [asks_for_fp16(linted.launch, surely=True) for linted in self._linted]
+        return any(asking) if asking else None
 
     def findings(self, document: Document) -> list[Finding]:
         """Those that point into this file, which may be an edited copy of a config."""

@@ -39,6 +39,7 @@ _MENTION = re.compile(
 _HAS_DEFAULT = re.compile(r"\$\{\w+:?[-=]")
 _ASKS = re.compile(r"^[^#\n]*(?:--deepspeed[ =]|accelerate launch)|^[ \t]*deepspeed ", re.MULTILINE)
 _SPEAKS_OF_DEEPSPEED = re.compile(r"(?i:deepspeed)|zero[_-]?[0-3s]|ds_config|accelerate launch")
+_TEST = re.compile(r"(?:\[ |\(\(|\btest |\bcase |\bif ).*")
 _COMMITTED_ROLES = ("config", "accelerate", "recipe", "script")
 
 
@@ -91,7 +92,9 @@ class LaunchReader:
         launches = list(self._launches(script, starts, runs_here=runs_here))
         places = {_place_of(launch) for launch in launches if launch.uses_deepspeed}
         if script.has_skipped and _may_start_another_way(document.text, len(places)):
-            other = read_script(document, starts[-1], name_of=self.files.name, takes_defaults=False)
+            tests = " ".join(_TEST.findall(document.text))
+            tested = frozenset(re.findall(r"\w+", tests))
+            other = read_script(document, starts[-1], name_of=self.files.name, without_default=tested)
             more = [one for one in self._launches(other, starts, runs_here) if one.uses_deepspeed]
             launches += [launch for launch in more if _place_of(launch) not in places]
         return ScriptContents(script, launches, _loose_configs(script, launches))

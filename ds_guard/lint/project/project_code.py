@@ -61,7 +61,7 @@ class ProjectTree:
     def __init__(self, root: str) -> None:
         self._root = root
         self._pieces: dict[str, Piece | None] = {}
-        self._may_start_deepspeed = cache(lambda path: bool(_MAY_START_DEEPSPEED.search(_read(path))))
+        self._may_start_deepspeed = cache(self._has_start)
         self._holding: dict[tuple[str, ...], list[str]] = {}
 
     @cached_property
@@ -114,6 +114,11 @@ class ProjectTree:
             for name in names
             for path in self.named(os.path.basename(name))
         )
+
+    def _has_start(self, path: str) -> bool:
+        text = _read(path)
+        has_group = b"hydra.main" in text and bool(self.named("deepspeed.yaml"))
+        return has_group or bool(_MAY_START_DEEPSPEED.search(text))
 
     def _paths_with(self, words: tuple[str, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""

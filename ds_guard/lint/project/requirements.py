@@ -19,12 +19,12 @@ from ds_guard.lint.project.paths import directories_above, project_root
 _FILE = r"requirements.*\.txt|pyproject\.toml|setup\.(?:py|cfg)|environment.*\.ya?ml"
 # Under these looser names, a file counts only if it names DeepSpeed.
 _OTHER_FILE = re.compile(r"(?!requirements)(?:[\w.-]*[-_.])?req(?:s|uirements?)(?:[-_.][\w.-]*)?\.txt")
-_CONDA_FILE = re.compile(r"^dependencies:(?s:.*)\bdeepspeed\b", re.MULTILINE)
+_CONDA_FILE = re.compile(r"^dependencies:(?s:.*?)^[ \t]*- +(?:[\w-]+::)?deepspeed\b", re.MULTILINE)
 _SIDE_FILE = re.compile(r"(?:requirements.+|requirements/.+)\.txt")
 _INCLUDE = re.compile(r"^[ \t]*(?:-[rc]|--requirement|--constraint)[ \t=]*(\S+)", re.MULTILINE)
 _NAMES_DEEPSPEED = re.compile(r"""(?:^[ \t-]*|["'])deepspeed(?![\w-])""", re.MULTILINE | re.IGNORECASE)
-_CONDA_NAMES = {"pytorch": "torch"}
-_PACKAGES = "|".join([*TITLES, *_CONDA_NAMES])
+_OTHER_NAMES = {"pytorch-lightning": "lightning", "pytorch_lightning": "lightning", "pytorch": "torch"}
+_PACKAGES = "|".join([*TITLES, *_OTHER_NAMES, "lightning"])
 _CLAUSE = r"(={1,3}|[<>~!]=|[<>^~]|)[ \t]*(\d{1,4}(?:\.\d{1,4}){0,2})(\.\*|[\w.+]*)"
 # One syntax serves pip's, conda's and the quoted lists of pyproject.toml and setup.py.
 # The other is Poetry's table.
@@ -82,13 +82,19 @@ class Pins:
 
 
 def _required_by(texts: Iterable[str]) -> Table:
-    """Exact pins outrank the ranges beside them. Where files disagree, any release between may be used."""
+    """Return each package's releases. Where files disagree, any release between may be used."""
     found: dict[str, list[Versions]] = {}
     for text in texts:
         for name, poetry, plain in re.findall(_REQUIREMENT, text, re.MULTILINE | re.IGNORECASE):
-            package = _CONDA_NAMES.get(name.lower(), name.lower())
+            package = _OTHER_NAMES.get(name.lower(), name.lower())
             found.setdefault(package, []).append(allowed_by(poetry or plain))
-    return {name: _span([pin for pin in pins if pin.is_exact] or pins) for name, pins in found.items()}
+    return {name: _span(_deciding(pins)) for name, pins in found.items()}
+
+
+def _deciding(pins: list[Versions]) -> list[Versions]:
+    """An exact pin outranks a range that allows it."""
+    exact = [pin for pin in pins if pin.is_exact]
+    return [pin for pin in pins if pin.is_exact or not any(map(pin.covers, exact))]
 
 
 def _installed_in(directory: str) -> Table:
@@ -131,7 +137,8 @@ def _requirement_texts(directory: str) -> list[str]:
         with contextlib.suppress(OSError):
             paths += [path] if path.is_file() and _CONDA_FILE.search(head_of(str(path)) or "") else []
     texts = {os.path.relpath(path, directory): "\n".join(_with_included(path, set())) for path in paths}
-    texts |= {name: _locked(Path(directory, name)) for name in _LOCK_FILES}
+    locks = {name: _locked(Path(directory, name)) for name in _LOCK_FILES}
+    texts |= {name: text for name, text in locks.items() if "deepspeed" in text}
     for_training = {name for name, text in texts.items() if _NAMES_DEEPSPEED.search(text)}
     texts = {
         name: text for name, text in texts.items() if name in for_training or not _OTHER_FILE.fullmatch(name)

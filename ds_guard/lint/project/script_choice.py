@@ -9,10 +9,12 @@ from itertools import pairwise
 from ds_guard.config.values import UNKNOWN
 from ds_guard.knowledge.launchers import ALWAYS_DEEPSPEED
 from ds_guard.launch.flag_names import is_off
-from ds_guard.launch.launch import Given, Launch
+from ds_guard.launch.launch import Arguments, Given, Launch
 from ds_guard.launch.start_in_code import InCode, Start
 from ds_guard.lint.project.discovery import is_config_data
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
+
+_MAY_CHANGE_THE_FILE = ("chdir", "dump", "write_text")
 
 
 def code_uses_deepspeed(launch: Launch) -> bool:
@@ -35,12 +37,18 @@ def code_uses_deepspeed(launch: Launch) -> bool:
 
 
 def with_config_from_code(launch: Launch, files: LaunchFiles) -> Launch:
-    """Add the config that the script names itself, if it names just one and that is in the project."""
-    starts = launch.script.starts.starts if launch.script else []
-    if len(takers := [start for start in starts if start.value is not None]) != 1:
+    """Add the one config that the script names, or takes from a flag that is given.
+
+    An option's default is not taken, since a launch has many ways to replace it.
+    """
+    script = launch.script
+    takers = [start for start in script.starts.starts if start.value is not None] if script else []
+    if script is None or len(takers) != 1 or any(map(script.code.uses, _MAY_CHANGE_THE_FILE)):
         return launch
     (start,) = takers
-    given = _value(launch, start) if start.is_in_script and _is_taken(launch, start) else None
+    if isinstance(start.value, str) and start.value not in launch.arguments.given:
+        return launch
+    given = _value(launch, start) if start.is_always_reached and _is_taken(launch, start) else None
     if given is None or start.kind == "strategy" or (name := written_text(given)) is None:
         return launch
     path = files.locator.find(name, given.value is not UNKNOWN)
@@ -49,7 +57,9 @@ def with_config_from_code(launch: Launch, files: LaunchFiles) -> Launch:
         return launch
     arguments = launch.arguments
     if start.kind == "trainer":
-        arguments = replace(arguments, given={**arguments.given, "deepspeed": given})
+        arguments = Arguments(
+            {**arguments.given, "deepspeed": given}, arguments.is_complete and not start.takes_more
+        )
     return replace(launch, config=config, arguments=arguments)
 
 
@@ -57,7 +67,7 @@ def _is_taken(launch: Launch, start: Start) -> bool:
     if start.has_other_conditions or not all(_is_on(launch, switch) for switch in start.switches):
         return False
     if start.kind == "engine":
-        return start.is_in_script and (
+        return start.is_always_reached and (
             launch.launcher is not None or bool(launch.script and launch.script.frontends)
         )
     value = _value(launch, start)

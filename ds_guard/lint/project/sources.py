@@ -308,8 +308,8 @@ class Sources:
         target = self._targets.get(os.path.realpath(path)) if self._targets else None
         contexts = list(target.contexts) if target else [self._options(path)]
         self.used_options.update(dict.fromkeys(contexts))
-        if self._launches and self._launches.never_asks_for_fp16:
-            contexts = [replace(options, fp16_is_unused=True) for options in contexts]
+        if self._launches:
+            contexts = [replace(options, asks_for_fp16=self._launches.asks_for_fp16) for options in contexts]
         if self._launches and (frontends := self._launches.shown.get(self._launches.name(path))):
             if "lightning" in frontends and not target:  # "auto" leaves Lightning out
                 contexts = [replace(self._options(path), frontend="lightning")]
@@ -321,11 +321,10 @@ class Sources:
         """Return whether a config that a walk found, and no launch is given, is there to be filled in."""
         if path in self._named or path == STDIN or os.path.realpath(path) in self._targets:
             return False
-        names = [os.path.basename(path), placeholder]
-        if "template" in path.lower() or (self._launches and any(map(self._launches.is_in_a_script, names))):
+        name, code = os.path.basename(path), self._options(path).own_code
+        if "template" in name.lower() or (code and code.fills(name)):
             return True
-        code = self._options(path).own_code
-        return code is not None and code.mentions(os.path.basename(path))
+        return bool(self._launches and any(map(self._launches.is_filled_by_a_script, (name, placeholder))))
 
     def _note_reference(self, path: str, document: Document) -> None:
         reference = referenced_config(document, self._options(path))

@@ -83,9 +83,21 @@ def accelerate_key(run: Run) -> Reports:
             if own:
                 help = "put it in a DeepSpeed config, and name that in deepspeed_config_file"
             is_built = own and accelerate.named_file(run.document) is None
-            report = advice if own and is_built and value in ("auto", own.default) else warning
+            is_default = own and is_built and value in ("auto", own.default)
+            report = advice if is_default or (fix is None and _is_set_anyway(run, name, value)) else warning
             message, label = f"unknown key {show(name)} in {BLOCK}", "Accelerate silently ignores it"
             yield report((BLOCK, name), message, help, on_key=True, fix=fix, label=label)
+
+
+def _is_set_anyway(run: Run, name: Any, value: Any) -> bool:
+    """Return whether an ignored key repeats one that Accelerate reads, or asks for no parallelism."""
+    if name in ("offload_optimizer", "offload_param") and isinstance(value, dict):
+        return bool(value.get("device") == (run.data[BLOCK].get(f"{name}_device") or "none"))
+    if name in ("bf16", "fp16") and isinstance(value, dict):
+        return bool(value.get("enabled") in ("auto", run.data.get("mixed_precision") == name))
+    if name == "data_parallel_size":
+        return bool(value == run.data.get("num_processes"))
+    return str(name).endswith("parallel_size") and value == 1
 
 
 def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[str, Fix | None]:

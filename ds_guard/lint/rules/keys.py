@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ds_guard.config import changes, fp16
+from ds_guard.config.document import KeyPath
 from ds_guard.config.schema import history, lifetime
 from ds_guard.config.values import ABSENT, INVALID, show
 from ds_guard.knowledge.frontends import PLAIN
@@ -108,10 +109,17 @@ def unknown_key(run: Run) -> Reports:
             # A typo or a misnamed block is a trap whatever it holds: the next change to it is lost.
             is_misspelt = is_sure or is_typo(name, stray.parent.members)
             is_misspelt |= bool(paths) and isinstance(stray.written, dict)
-            is_harmless = not is_misspelt and (name in _NEEDLESS or happens_anyway(run, stray.written, paths))
+            is_unused = name in _NEEDLESS or any(
+                _is_disabled(run, block[:end]) for end in range(1, len(block) + 1)
+            )
+            is_harmless = not is_misspelt and (is_unused or happens_anyway(run, stray.written, paths))
             fix = move(stray.path, paths[0]) if is_sure else None
             finding = _unread(run, stray, message, help, fix, is_harmless)
             yield finding if paths else _as_leftover(stray, finding)
+
+
+def _is_disabled(run: Run, block: KeyPath) -> bool:
+    return run.written((*block, "enabled")) is False
 
 
 def _loss_scaling_in_bf16(run: Run, strays: list[Stray]) -> Reports:
@@ -218,8 +226,13 @@ def deprecated_key(run: Run) -> Reports:
                     else remove(path)
                 )
             usable = setting.value is not INVALID and not _replacement_of(run, setting)
-            report = warning if key.name in _OFFLOAD_FLAGS and setting.value else advice
-            yield report(path, f"{key.name} is deprecated", help, on_key=True, fix=fix if usable else None)
+            is_overlooked = key.name in _OFFLOAD_FLAGS and setting.value
+            report, label = (
+                (warning, "Accelerate looks only for the new name") if is_overlooked else (advice, "")
+            )
+            yield report(
+                path, f"{key.name} is deprecated", help, on_key=True, fix=fix if usable else None, label=label
+            )
         elif key.deprecated:
             pins = key.name == "cpu_offload_use_pin_memory"
             help = 'set "pin_memory" in offload_optimizer or offload_param' if pins else "delete it"
@@ -235,7 +248,8 @@ def deprecated_key(run: Run) -> Reports:
             happens_anyway(run, block, [("bf16",)]) if shadowed else is_plain or is_switched_off(block)
         )
         report = advice if is_harmless else warning
-        yield report(("bfloat16",), message, 'use only "bf16"', on_key=True, fix=fix)
+        label = "" if is_harmless or shadowed else "Transformers and Accelerate look only for the new name"
+        yield report(("bfloat16",), message, 'use only "bf16"', on_key=True, fix=fix, label=label)
     if isinstance(run.data.get("zero_optimization"), bool):
         path = ("zero_optimization",)
         rewrite = None if "allgather_size" in run.data else Fix((SetValue(path, {"stage": run.stage}),))

@@ -37,6 +37,7 @@ _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "grad
 _REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 _GATHER_KEYS = ("gather_16bit_weights_on_model_save", "zero3_save_16bit_model")
 _WHOLE_STATE_DICT = "_zero3_consolidated_16bit_state_dict"
+_READS_SHARDS = ("load_state_dict_from_zero_checkpoint", "get_fp32_state_dict_from_zero_checkpoint")
 _OWN_GATHERING = ("GatheredParameters", "zero_to_fp32", _WHOLE_STATE_DICT)
 # The calls that need whole weights from DeepSpeed. A Trainer always makes one, and Lightning never.
 _GATHERING_CALLS = {
@@ -47,7 +48,7 @@ _GATHERING_CALLS = {
 
 def in_view_of(options: LintOptions, finding: Finding, run: Run) -> Finding | None:
     """Return the finding as it holds in this project, or None."""
-    if options.fp16_is_unused and _needs_fp16(finding, run):
+    if _needs_fp16(finding, run) and _is_fp16_unused(options):
         return replace(finding, severity="advice", label="this matters as soon as fp16 is switched on")
     if (
         finding.severity == "warning"
@@ -66,6 +67,13 @@ def _needs_fp16(finding: Finding, run: Run) -> bool:
     return is_about_scaling and run.value("fp16.enabled") is UNKNOWN
 
 
+def _is_fp16_unused(options: LintOptions) -> bool:
+    code = options.own_code
+    if options.asks_for_fp16 is None:
+        return code is not None and bool(code.frontends) and not code.gives_keyword("fp16")
+    return not options.asks_for_fp16
+
+
 def _is_named_for_inference(run: Run) -> bool:
     """The file's name raises the doubt, and a config that has no optimizer bears it out."""
     return is_named_for_inference(run.document.name) and "optimizer" not in run.data
@@ -82,8 +90,12 @@ def _in_view_of_code(code: OwnCode, finding: Finding, run: Run) -> Finding | Non
         is_moot = code.is_launched or is_left_open or finding.severity == "warning"
         return _lowered(finding, "advice" if is_moot else "warning", "the project's code sets it")
     parameter = _REPLACED_BY.get(str(finding.path[0])) if finding.path else None
-    if parameter and finding.phase != "config" and code.passes(parameter):
-        return _lowered(finding, "advice", f"the script passes its own {parameter}")
+    if parameter and finding.phase != "config":
+        unless = f"the script passes its own {parameter}"
+        if code.passes(parameter):
+            return _lowered(finding, "advice", unless)
+        if code.passes("**"):
+            return _lowered(finding, "warning" if finding.severity == "error" else "advice", unless)
     return finding
 
 
@@ -102,6 +114,8 @@ def _rests_on_an_assumption(code: OwnCode, finding: Finding, run: Run) -> bool:
     if _is_about_gathering(finding):
         if code.is_launched and code.uses(_WHOLE_STATE_DICT):
             return True  # it gathers the whole model, whatever the setting says
+        if any(map(code.uses, _READS_SHARDS)):
+            return True
         if code.uses("zero3_save_16bit_model") or code.mentions(
             "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL"
         ):

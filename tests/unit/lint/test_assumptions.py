@@ -151,6 +151,9 @@ FILLS = "sed s/BATCH_SIZE/8/ ds.json > made.json\ndeepspeed train.py --deepspeed
         ({"ds.json": TEMPLATE, "fill.py": "open('ds.json').read().replace('BATCH_SIZE', '8')"}, 0),
         ({"ds_TEMPLATE.json": TEMPLATE}, 0),
         ({"ds.json": TEMPLATE}, 1),
+        ({"chat_templates/ds.json": TEMPLATE}, 1),
+        ({"ds.json": TEMPLATE, "train.py": "start(os.path.join(here, 'ds.json'))"}, 1),
+        ({"ds.json": TEMPLATE, "run.sh": "BATCH_SIZE=8\ndeepspeed train.py --deepspeed_config $1"}, 1),
         ({"ds.json": TEMPLATE, "run.sh": PLAIN_LAUNCH}, 1),
     ],
 )
@@ -228,8 +231,8 @@ DECAYS = scheduler("WarmupDecayLR", total_num_steps=None)
         (
             "batch-size",
             {"zero_optimization": {"stage": 2}},
-            "base = {'train_batch_size': 8} | config",
-            "base = {}",
+            "config = {'train_batch_size': 8} | config",
+            "logged = {'train_batch_size': 8}",
         ),
         (
             "scheduler-value",
@@ -275,12 +278,34 @@ def test_an_unread_key_that_names_no_setting_of_training(report, key, script, ex
         ("train_env.yml", "dependencies:\n- pip:\n  - deepspeed==0.16.9\n", "0.16.9"),
         ("uv.lock", '[[package]]\nname = "deepspeed"\nversion = "0.16.9"\n', "0.16.9"),
         ("README.md", "It was tried with deepspeed==0.16.9.\n", None),
+        ("FAQ.md", "On CUDA 11:\n```\npip install deepspeed==0.16.9\n```\n", None),
+        (
+            "README.md",
+            "```\npip install deepspeed\n```\nOr:\n```\npip install deepspeed==0.16.9\n```\n",
+            None,
+        ),
         ("record.yml", "packages:\n- deepspeed==0.16.9\n", None),
     ],
 )
 def test_pins_in_pages_locks_and_condas_files(report, name, text, release):
     unpinned = report("removed-key", {"ds.json": zero(2)})["deepspeed"]
     assert report("removed-key", {name: text})["deepspeed"] == (release or unpinned)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("serve.yml", "dependencies:\n- pydantic==1.10.8  # no deepspeed here\n"),
+        ("uv.lock", '[[package]]\nname = "pydantic"\nversion = "1.10.8"\n'),
+        ("poetry.lock", '[[package]]\nname = "deepspeed"\nversion = "0.15.4"\n'),
+    ],
+)
+def test_another_environment_or_a_stale_lock_decides_nothing(project, name, text):
+    files = {"requirements.txt": "deepspeed>=0.18.9\n", "run.sh": PLAIN_LAUNCH, "train.py": PLAIN, name: text}
+    for path, content in (files | {"ds.json": json.dumps(zero(2))}).items():
+        project.write(path, content)
+    found = project.report(".")
+    assert (found["findings"], found["deepspeed"] == "0.15.4") == ([], False)
 
 
 def test_a_copy_of_deepspeeds_package_is_passed_over(report):
@@ -321,3 +346,37 @@ def test_the_trainer_fills_the_amp_block(report):
     files = {"ds.json": trainer(amp={"enabled": "auto", "opt_level": "auto"}), "train.py": TRAINS}
     pins = {"requirements.txt": "deepspeed==0.16.9\ntransformers==4.40.0\n"}
     assert report("auto-value", files | pins)["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("harmless", "harmful"),
+    [
+        ("tensor_parallel_size: 1", "tensor_parallel_size: 2"),
+        ("offload_param: {device: none}", "offload_param: {device: cpu}"),
+        ("bf16: {enabled: false}", "bf16: {enabled: true}"),
+    ],
+)
+def test_an_ignored_accelerate_key_that_asks_for_what_happens_anyway(report, harmless, harmful):
+    for line, expected in ((harmless, "advice"), (harmful, "warning")):
+        findings = report("accelerate-key", {"a.yaml": ACCELERATE_FILE % line})["findings"]
+        assert [one["severity"] for one in findings] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [(TRAINS, "advice"), (OWN_PARSER % "fp16=True", "warning"), ("", "warning")],
+)
+def test_without_launches_the_code_says_whether_fp16_is_used(report, script, expected):
+    files = {"ds.json": trainer(fp16={"enabled": "auto", "initial_scale_power": 32}), "train.py": script}
+    assert [one["severity"] for one in report("initial-scale-power", files)["findings"]] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("pin", "count"), [("pytorch-lightning==1.8.1", 0), ("lightning==2.0.5", 1), ("", 1)]
+)
+def test_lightning_checks_its_devices_from_one_release_on(report, pin, count):
+    files = {
+        "fit.yaml": "trainer:\n  strategy: deepspeed_stage_2\n  devices: [2, 3]\n",
+        "requirements.txt": pin,
+    }
+    assert len(report("lightning-conflict", files)["findings"]) == count

@@ -55,7 +55,10 @@ def test_a_command_that_is_cut_before_its_flag_for_deepspeed(report, cut_off, ru
     assert [one["rule"] for one in found["findings"]] == rules
 
 
-@pytest.mark.parametrize(("gap", "rules"), [("", ["cut-command"]), ("\n", []), ("# for evaluation\n", [])])
+@pytest.mark.parametrize(
+    ("gap", "rules"),
+    [("", ["cut-command"]), ("\n", []), ("# for evaluation\n", []), ("# --fp16 \\\n", ["cut-command"])],
+)
 def test_flags_that_stand_apart_from_a_whole_command_are_leftovers(report, gap, rules):
     found = report("run.sh", f"{LAUNCH}\n{gap}  --tasks a \\\n  --limit 8\n")
     assert [one["rule"] for one in found["findings"]] == rules
@@ -75,6 +78,9 @@ def test_deepspeeds_launcher_has_no_short_flag_for_a_module(report, flag, rules)
         ("job.yaml", f"resources:\n  accelerators: H100:8\nrun: |\n  echo start\n  {WRONG}\n", 5),
         ("job.yaml", "entrypoint: >-\n  " + WRONG.replace(" --", "\n  --") + "\n", 2),
         ("job.yaml", f"spec:\n  containers:\n  - command: [sh, -c]\n    args: ['{WRONG}']\n", 4),
+        ("job.yaml", f"kind: Service\n---\nrun: |  # torchrun\n  {WRONG}\n---\n", 4),
+        ("job.yaml", f"envs:\n  deepspeed: ds.json\nrun: {WRONG}\n", 3),
+        ("job.yaml", f"command: [torchrun]\nargs: [{', '.join(WRONG.split()[1:])}, --note, 'a - (b)']\n", 1),
         ("job.yml", "name: a\ncommand:\n" + "".join(f"- {word}\n" for word in WRONG.split()), 3),
     ],
 )
@@ -88,8 +94,57 @@ def test_commands_among_other_text_are_checked_as_examples(report, name, text, l
 
 @pytest.mark.parametrize(
     "text",
-    ["steps:\n- run: pip install deepspeed\n", f"notes: {LAUNCH}\nrun: [1, {{a: b}}]\n", f"run: '{LAUNCH}\n"],
+    ["steps:\n- run: pip install deepspeed\n", f"notes: {LAUNCH}\nrun: [1, {{a: b}}]\n"],
 )
 def test_other_yaml_holds_no_launch(report, text):
     found = report("job.yaml", text)
     assert (found["launches"], found["findings"]) == ([], [])
+
+
+def test_a_job_file_that_is_a_template_is_said_to_be_passed_over(report):
+    found = report("job.yaml", f"name: {{{{ .Values.name }}}}\nrun: {WRONG}\n")
+    assert (found["findings"], [one["what"] for one in found["unknown"]]) == ([], ["file"])
+
+
+def test_a_demanded_variable_leaves_the_other_defaults_known(report):
+    script = f'NORM=${{NORM:-0.5}}\n[ -z "${{DATA:-}}" ] && exit 1\n{LAUNCH} --max_grad_norm $NORM\n'
+    assert [one["rule"] for one in report("run.sh", script)["findings"]] == ["trainer-mismatch"]
+
+
+def test_a_program_that_submits_a_launch_may_choose_its_size(report):
+    script = "python submit.py --nodes 4 -- " + LAUNCH.replace("torchrun", "torchrun --nproc_per_node 2")
+    assert [launch["world_size"] for launch in report("run.sh", script)["launches"]] == [None]
+
+
+@pytest.mark.parametrize(
+    ("job", "sizes"), [("srun python train.py --deepspeed ds.json", [4]), ("srun python train.py", [])]
+)
+def test_a_job_that_sbatch_reads_from_a_here_document(report, job, sizes):
+    script = f"sbatch --nodes=2 <<END\n#!/bin/bash\n#SBATCH --ntasks-per-node=2\n{job}\nEND\n"
+    assert [launch["world_size"] for launch in report("run.sh", script)["launches"]] == sizes
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        ("experiment=large", 1),
+        ("trainer=deepspeed", 1),
+        ("--config-name=zero seed=1", 1),
+        ("experiment=large trainer=ddp", 0),
+        ("experiment=small", 0),
+        ("", 0),
+    ],
+)
+def test_hydra_may_select_deepspeed(project, words, count):
+    files = {
+        "train.py": "import hydra\n@hydra.main('configs', config_name='train')\ndef main(): ...\n",
+        "configs/train.yaml": "defaults:\n  - trainer: ddp\n",
+        "configs/zero.yaml": "training:\n  deepspeed: ds.json\n",
+        "configs/trainer/deepspeed.yaml": "",
+        "configs/experiment/large.yaml": "defaults:\n  - override /trainer: deepspeed\n",
+        "configs/experiment/small.yaml": "defaults:\n  # - override /trainer: deepspeed\n",
+        "run.sh": f"python train.py {words}\n",
+    }
+    for name, text in files.items():
+        project.write(name, text)
+    assert sum(launch["file"] == "run.sh" for launch in project.report(".")["launches"]) == count

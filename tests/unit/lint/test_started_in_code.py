@@ -13,6 +13,7 @@ PARSER = (
     "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument(%s)\nargs = parse(parser)\n"
 )
 SWITCHED = "import deepspeed\nif args.enable_deepspeed:\n    start = deepspeed.initialize\n"
+IN_FUNCTION = "import transformers\ndef run():\n    transformers.TrainingArguments(deepspeed='ds.json')\n"
 PLUGIN = "from accelerate import Accelerator, DeepSpeedPlugin\n"
 STRATEGY = PARSER + "L.Trainer(strategy=args.how)\n# deepspeed\n"
 
@@ -48,7 +49,7 @@ def configs(report, file="run.sh"):
         (
             "python train.py",
             TRAINER % (PARSER % "'--zero', default='ds.json'", "deepspeed=args.zero"),
-            ["ds.json"],
+            [None],
         ),
         ("python train.py", LIGHTNING % "L.Trainer(strategy=DeepSpeedStrategy(stage=2))", [None]),
         ("python train.py", LIGHTNING % "L.Trainer(strategy='deepspeed_stage_2')", [None]),
@@ -69,6 +70,16 @@ def configs(report, file="run.sh"):
         ("torchrun train.py --use_deepspeed False --deepspeed_config ds.json", SWITCHED, []),
         ("python train.py --zero-stage 2", "import deepspeed\n", [None]),
         ("python train.py --zero-stage 2", "import colossalai\n", []),
+        ("python train.py", "def main():\n    run()\nmain()\n" + IN_FUNCTION, ["ds.json"]),
+        ("python train.py", IN_FUNCTION + "if args.backend == 'ds':\n    run()\n", [None]),
+        ("python train.py", IN_FUNCTION + "os.chdir(here)\nrun()\n", [None]),
+        ("python train.py", IN_FUNCTION + "json.dump(made, open('ds.json', 'w'))\nrun()\n", [None]),
+        (
+            "torchrun train.py",
+            "C = 'ds.json'\n" + IN_FUNCTION.replace("()", "(C)").replace("'ds.json'", "C"),
+            [],
+        ),
+        ("python train.py --zero ds.json", TRAINER % ("args.zero = None", "deepspeed=args.zero"), []),
         ("torchrun train.py --engine ds.json", "import library\n", [None]),
         ("python train.py --input ds.json", "import library\n", []),
     ],
@@ -119,6 +130,9 @@ def test_a_file_of_the_programs_own_is_a_launch_whose_config_is_unknown(report, 
         (["NORM = 2", "for NORM in [1]: pass"], []),
         (["NORM = 2", "NORM, other = 1, 1"], []),
         (["NORM = 2 - 1"], []),
+        (["NORM = 2", "if large: NORM = 1"], []),
+        (["NORM = 2", "from settings import NORM"], []),
+        (["%%writefile settings.py\nNORM = 2"], []),
     ],
 )
 def test_a_notebooks_constant_is_filled_in_if_it_is_bound_once(report, cells, rules):

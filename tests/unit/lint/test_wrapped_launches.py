@@ -77,7 +77,7 @@ def test_a_launch_behind_a_wrapper_or_in_the_programs_own_settings(project, comm
     ("code", "count"),
     [
         ("plugin = DeepSpeedPlugin()", 1),
-        ("def main():\n    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin())", 1),
+        ("def main():\n    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin())\nmain()", 1),
         ("if args.shard:\n    plugin = DeepSpeedPlugin()", 0),
         ("plugin = DeepSpeedPlugin() if args.shard else None", 0),
     ],

@@ -169,8 +169,8 @@ trainer:
 def lightning_conflict(job: Job) -> LaunchReports:
     """A setting that Lightning's DeepSpeed strategy refuses.
 
-    It runs only on CUDA, takes only the first devices in their order, and cannot clip gradients by value.
-    The rule rests on the source of Lightning 2.6.6, and is not tested by running it.
+    It runs only on CUDA, and cannot clip gradients by value. From 2.0.5 on it takes only the first devices,
+    in their order. The rule rests on the source of Lightning 2.6.6, and is not tested by running it.
     """
     if job.frontends != LIGHTNING:
         return
@@ -182,7 +182,8 @@ def lightning_conflict(job: Job) -> LaunchReports:
         yield refusal(job, (accelerator,), message, "use gpu", label)
     devices = job.argument("trainer.devices", lambda value: value)
     ids = devices.value if isinstance(devices.value, list) else []
-    if all(type(one) is int for one in ids) and ids != list(range(len(ids))):
+    is_checked = not job.pins_before("lightning", "2.0.5")
+    if is_checked and all(type(one) is int for one in ids) and ids != list(range(len(ids))):
         message = f"the devices {show(ids)} are not numbered as the ranks are"
         help = f"set CUDA_VISIBLE_DEVICES={','.join(map(str, ids))}, and devices to {len(ids)}"
         yield refusal(job, (devices,), message, help, label)

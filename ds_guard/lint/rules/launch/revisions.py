@@ -56,7 +56,11 @@ def _if_the_argument_differs(job: Job, finding: Finding) -> Finding | None:
         return None
     if wanted is None:
         is_asked_for = TRAINER_ARGUMENTS[key] in job.launch.arguments.given
-        return finding if is_asked_for or not job.run.value(key) else replace(finding, severity="advice")
+        return (
+            finding
+            if is_asked_for or (key != STEPS and not job.run.value(key))
+            else replace(finding, severity="advice")
+        )
     if wanted.value == (job.run.value(key) or (1 if key == STEPS else 0)):
         return None
     flags = locations(*((part.given, "with this") for part in wanted.parts))

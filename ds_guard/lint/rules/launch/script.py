@@ -37,7 +37,7 @@ def _is_set_aside(place: Place) -> bool:
     *earlier, _ = place.document.text[max(0, place.span.start - 2000) : place.span.start].split("\n")
     lines = [line.strip() for line in earlier]
     code = [line for line in lines if line and not line.startswith("#")]
-    return bool(code) and lines[-1] != code[-1] and "\\" not in code[-1][-2:]
+    return bool(code) and lines[-1] != code[-1] and "\\" not in code[-1][-2:] + lines[-1][-1:]
 
 
 def _follows_a_cut(script: Script, place: Place) -> bool:
