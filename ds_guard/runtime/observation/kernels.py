@@ -21,8 +21,11 @@ from ds_guard.runtime.tensors.stats import (
 
 FUSED_KERNEL_VARIABLE = "DS_GUARD_FUSED_KERNEL"
 """Set to 1, it lets tests take the accelerator's path on a CPU."""
-# Before torch 2.9 a fused call overflows its index within one tensor of 2**31 values.
-_MAX_FUSED_VALUES = 2**30
+# A fused call takes a launch for every 21 million values, so a larger tensor is quicker on its own. Before
+# torch 2.9 it also overflows its index within one tensor of 2**31 values.
+_MAX_FUSED_VALUES = 2**26
+# A healthy fp16 gradient often has a norm that fp16 cannot hold.
+_NORM_DTYPES = {torch.float16: torch.float32}
 _MAX_STACKED_VALUES = 2**12
 _MAX_STACKINGS = 1024
 
@@ -52,15 +55,15 @@ class FusedKernel:
     def norm(self, tensors: Sequence[Tensor]) -> float | Tensor:
         """The joint norm. It is non-finite if any value is, or if the squares overflow."""
         groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+        norms: list[Tensor] = []
         for tensor in tensors:
             values = tensor if _is_plain(tensor) else stored_values(tensor)
-            is_huge = values.numel() > _MAX_FUSED_VALUES
-            pieces = stored_values(values).reshape(-1).split(_MAX_FUSED_VALUES) if is_huge else (values,)
-            groups[values.dtype, values.device] += pieces
-        norms: list[Tensor] = []
+            if values.numel() <= _MAX_FUSED_VALUES:
+                groups[values.dtype, values.device].append(values)
+            else:
+                norms.append(torch.linalg.vector_norm(values, dtype=_NORM_DTYPES.get(values.dtype)))
         for (dtype, _), group in groups.items():
-            # A healthy fp16 gradient often has a norm that fp16 cannot hold.
-            norms += foreach.norms(group, 2, torch.float32 if dtype is torch.float16 else None)
+            norms += foreach.norms(group, 2, _NORM_DTYPES.get(dtype))
         total: float | Tensor = torch.linalg.vector_norm(_stacked(norms).data.float()) if norms else 0.0
         return total
 

@@ -153,3 +153,13 @@ def test_the_kernel_sees_a_tensor_s_last_value(size, value):
     tensors[1][-1] = value
     assert FusedKernel().absmax_each(tensors).isfinite().tolist() == [True, False]
     assert not FusedKernel().norm(tensors).isfinite()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_large_tensor_is_measured_without_a_copy(dtype):
+    tensors = [torch.full((2**28,), 8.0, dtype=dtype, device="cuda")]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert FusedKernel().absmax_each(tensors).tolist() == [8]
+    assert FusedKernel().norm(tensors).item() == pytest.approx(8 * 2**14, rel=0.01)
+    assert torch.cuda.max_memory_allocated() - before < 2**22

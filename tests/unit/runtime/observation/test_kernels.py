@@ -54,4 +54,5 @@ def test_a_tensor_too_long_for_a_fused_call_never_gets_one(monkeypatch):
     )
     some = [torch.tensor([0.0] * 8 + [3, -4]), torch.zeros(2)]
     assert (KERNELS[0].absmax_each(some).tolist(), KERNELS[0].norm(some).item()) == ([4, 0], 5)
-    assert max(sizes) == 4
+    assert max(sizes) == 2
+    assert KERNELS[0].norm([torch.full((16,), 6e4, dtype=torch.half)]).item() == pytest.approx(24e4)
