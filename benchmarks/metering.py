@@ -26,7 +26,9 @@ class Meter:
         self.between_steps = 0
         self._section = "start-up"
         self._profile = None
-        if not is_cuda:
+        if is_cuda:  # DeepSpeed would forget the peak whenever it empties the cache
+            deepspeed.get_accelerator().reset_peak_memory_stats = lambda *_: None
+        else:
             activities = [torch.profiler.ProfilerActivity.CPU]
             self._profile = torch.profiler.profile(profile_memory=True, activities=activities)
             self._profile.start()
