@@ -1,17 +1,20 @@
 """What Lightning's real Trainer does with a config. This runs on a rank of its own."""
 
+import os
 import tempfile
 from pathlib import Path
 
 from tests.support.cpu import prepare_deepspeed
+from tests.support.ranks import DEVICE
 
 
 def strategy_on_this_rank(**options):
     import torch
     from pytorch_lightning.strategies import DeepSpeedStrategy
 
-    class OnTheRanksCpu(DeepSpeedStrategy):
-        root_device = torch.device("cpu", 0)  # DeepSpeed wants an index
+    class OnTheRanksDevice(DeepSpeedStrategy):
+        # DeepSpeed wants an index, also of a CPU.
+        root_device = torch.device(DEVICE, 0 if DEVICE == "cpu" else int(os.environ["LOCAL_RANK"]))
 
         def setup_environment(self):
             """The original insists on CUDA, and starts the process group that this rank already has."""
@@ -19,7 +22,7 @@ def strategy_on_this_rank(**options):
         def _configure_launcher(self):
             """The rank is already running."""
 
-    return OnTheRanksCpu(**options)
+    return OnTheRanksDevice(**options)
 
 
 def _fit(path, arguments):

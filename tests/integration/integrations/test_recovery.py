@@ -514,7 +514,7 @@ def lightning(directory, stage):
     )
     strategy = strategy_on_this_rank(stage=stage, reduce_bucket_size=10**5, allgather_bucket_size=10**5)
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         strategy=strategy,
         max_epochs=3,
         callbacks=[guard],

@@ -422,7 +422,7 @@ def test_pipeline_names_the_module_when_a_fault_repeats(pipeline_ranks, layer, p
 def skip_in_tensor_parallel(stage):
     config = make_config("fp32", stage, tensor_parallel={"autotp_size": 2})
     engine = make_engine(config, tiny_llama)
-    batch = clean_batch(0, torch.float)
+    batch = {name: one.to(engine.device) for name, one in clean_batch(0, torch.float).items()}
     dist.broadcast(batch["input_ids"], 0)
     batch["labels"] = batch["input_ids"]
     states = []

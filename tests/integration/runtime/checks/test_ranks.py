@@ -153,7 +153,7 @@ def train_in_tensor_parallel(run_dir, unsynchronised):
         engine.module.model.norm.weight.register_hook(torch.neg)
 
     def loss_of(seed):
-        tokens = clean_batch(seed, torch.float)["input_ids"]
+        tokens = clean_batch(seed, torch.float)["input_ids"].to(engine.device)
         dist.broadcast(tokens, 0)
         return engine(input_ids=tokens, labels=tokens).loss
 

@@ -35,10 +35,11 @@ def counting_host_reads(counts):
         def call(tensor, *args, **kwargs):
             if tensor.untyped_storage().data_ptr() not in fetched:
                 counts["syncs"] += 1
+            result = original(tensor, *args, **kwargs)
             if name == "cpu":
-                fetched.add(tensor.untyped_storage().data_ptr())
-                kept.append(tensor)
-            return original(tensor, *args, **kwargs)
+                fetched.add(result.untyped_storage().data_ptr())
+                kept.append(result)
+            return result
 
         return call
 

@@ -123,7 +123,7 @@ def one_rank_fully_poisoned(stage):
     engine.step()
 
     torch.manual_seed(0)
-    twin, clean = Student(), features(0)
+    twin, clean = Student().to(DEVICE), features(0)
     expected = twin.token_losses(clean["hidden_states"], clean["last_hidden_states"]).mean()
     expected.backward()
     torch.testing.assert_close((loss, gradient), (expected, twin.mix.weight.grad))
