@@ -101,6 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
     for note in filter(None, dict.fromkeys(map(release_note, used))):
         _warn(note)
     reporter.release = "; ".join(dict.fromkeys(map(checked_release, used)))
+    totals.releases = list(dict.fromkeys(map(target_release, used)))
     reporter.finish(totals)
     return status
 

@@ -25,6 +25,9 @@ _BRACKETED = re.compile(
 # A page may explain each line of a command beside it, or between the lines. It is read as it is meant.
 _EXPLANATION = re.compile(r"(?<=\\)(?:(?:[ \t]*#.*)?(?:\n[ \t]*#.*)+(?=\n[ \t]*-)|[ \t]*#.*)")
 _LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM) srun ..."
+_OF_A_SERVICE = re.compile(
+    r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_"
+)  # such a variable has no bearing on the job
 _PLACEHOLDER = re.compile(
     rf"{_BLANK}|(?i:path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
 )
@@ -53,7 +56,11 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
 def is_template(command: Command) -> bool:
     """Whether the reader of the page is meant to fill something in."""
     start, end = command.place.span
-    prefixes = [word for word in command.environment.values() if start <= word.place.span.start < end]
+    prefixes = [
+        word
+        for name, word in command.environment.items()
+        if start <= word.place.span.start < end and not _OF_A_SERVICE.search(name)
+    ]
     return any(_PLACEHOLDER.search(word.text) for word in (*prefixes, *command.words))
 
 

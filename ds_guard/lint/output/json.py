@@ -61,4 +61,4 @@ class JsonReporter(Reporter):
         json.dump(list(self._launches.values()), self.stream)
         self.stream.write(', "unknown": ')
         json.dump([one._asdict() for one in totals.passed_over], self.stream)
-        self.stream.write("}\n")
+        self.stream.write(f', "releases": {json.dumps(list(totals.releases or [self.release]))}}}\n')

@@ -37,6 +37,8 @@ class Totals:
     fixable: int = 0
     fixable_unsafely: int = 0
     passed_over: Sequence[PassedOver] = ()
+    releases: Sequence[str] = ()
+    """Those of DeepSpeed that the files were checked for."""
 
 
 class Described(Protocol):

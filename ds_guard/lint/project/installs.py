@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ SETUP_FOLDERS = ("docker", "scripts", "setup", "install", "env", "envs", "enviro
 _PAGES = ("README.md", "readme.md", "INSTALL.md")
 # At the start of a command, and so not in the text of an `echo` or an `ssh`.
 _PIP = (
-    r"(?:^|\$ |&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
+    r"(?:^|\$ |\"[!%]|&&|\|\||;|\b(?:then|else|do) )[ \t]*(?:RUN +(?:--\S+ +)*)?"
     r"(?:\w+=\S{0,200} +|sudo +|uv +|\S{0,200}(?:conda|mamba) +run +(?:-[np] +\S+ +|--\S+ +)*"
     r"|\S{0,200}python[\d.]* +-m +){0,20}"
     r"(?:\S{0,200}/)?pip3? +install +([^\n;&|]*)"
@@ -41,7 +42,7 @@ def installed_before_launch(script: str) -> list[Install]:
 def installed_by_setup(directory: str) -> Iterator[Install]:
     """Yield what the Dockerfiles and scripts that start no job install, where they install DeepSpeed too.
 
-    Also yield the DeepSpeed that the directory's README installs.
+    Also yield the DeepSpeed that the directory's README and notebooks install.
     """
     for path in _setup_files(directory):
         text = _commands(path)
@@ -49,7 +50,7 @@ def installed_by_setup(directory: str) -> Iterator[Install]:
             for part in _environments(text):
                 if any(package == "deepspeed" for package, _, _ in _requirements(part)):
                     yield from _installs(part)
-    for page in _PAGES:
+    for page in [*_PAGES, *glob.glob("*.ipynb", root_dir=directory)]:
         # A page may build several environments, and only DeepSpeed is sure to be in the one that trains.
         found = _requirements(_commands(os.path.join(directory, page)))
         yield from (Install(package, specifier) for package, specifier, _ in found if package == "deepspeed")
@@ -71,6 +72,7 @@ def _commands(path: str) -> str:
     with contextlib.suppress(OSError):
         text = (head_of(path) or "") if os.path.isfile(path) else ""
         if re.search(r"pip3? +install", text):
+            text = re.sub(r'\\n"|"$', "\n", text, flags=re.MULTILINE) if path.endswith(".ipynb") else text
             text = re.sub(r"^[ \t]*#.*\n|[ \t]#.*", "", text.replace("\r\n", "\n"), flags=re.MULTILINE)
             return text.replace("\\\n", " ")
     return ""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ds_guard.config.values import UNKNOWN
 from ds_guard.launch.command import Place, Script
 from ds_guard.launch.launch import Launch
 from ds_guard.lint.job import Job
 from ds_guard.lint.passed_over import PassedOver, What
 
 _ELSEWHERE = ("ssh", "pdsh", "docker", "podman")
-_STARTS_DEEPSPEED = re.compile(r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)")
+_STARTS_DEEPSPEED = re.compile(r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)|\.py\s+\$\{")
 
 
 def passed_over_at(place: Place, what: What, reason: str) -> PassedOver:
@@ -45,5 +46,6 @@ def unknown_in_launch(job: Job) -> Iterator[PassedOver]:
 def _why_no_config(launch: Launch) -> str:
     for path in launch.paths:
         if path.role in ("config", "accelerate", "recipe") and path.path is None:
-            return f"the file that {path.given.name} names was not found"
+            why = "depends on a value from outside" if path.given.value is UNKNOWN else "was not found"
+            return f"the file that {path.given.name} names {why}"
     return "the program builds its config, or is given it in a way that cannot be followed"

@@ -229,7 +229,7 @@ def accelerate_effect(run: Run) -> Reports:
             yield warning(path, "NVMe offload has no path", f"add offload_{what}_nvme_path", label=label)
     if stage == 3 and str(block.get("zero3_save_16bit_model")).lower() != "true":
         message = "at ZeRO stage 3 without zero3_save_16bit_model, saving the model writes no whole weights"
-        help = "add zero3_save_16bit_model: true, or rebuild the weights with zero_to_fp32.py"
+        help = "set zero3_save_16bit_model: true, or rebuild the weights with zero_to_fp32.py"
         yield warning((BLOCK, "zero3_save_16bit_model"), message, help)
     if stage in range(3) and block.get("zero3_init_flag") is True:
         path = (BLOCK, "zero3_init_flag")

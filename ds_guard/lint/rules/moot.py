@@ -103,6 +103,8 @@ def _rests_on_an_assumption(code: OwnCode, finding: Finding, run: Run) -> bool:
     """Return whether a warning needs the code to do something that it is not seen to do."""
     if finding.rule in _ONLY_FOR_TRAINING and not code.is_launched and _may_be_for_inference(run):
         return True
+    if finding.rule == "unknown-key" and finding.key == "gradient_checkpointing":
+        return code.uses("gradient_checkpointing_enable") or code.gives_keyword("gradient_checkpointing")
     if finding.rule == "unknown-key":
         return finding.fix is None and not _may_change_training(finding, run)
     if finding.rule == "activation-checkpointing" and finding.only == TRANSFORMERS:

@@ -262,6 +262,8 @@ def test_an_error_that_the_code_prevents(report, rule, written, moot, holds):
         ("timeout", PLAIN, "advice"),
         ("timeout", "", "warning"),
         ("min_lr", PLAIN, "warning"),
+        ("gradient_checkpointing", PLAIN, "warning"),
+        ("gradient_checkpointing", PLAIN + "model.gradient_checkpointing_enable()", "advice"),
         ("max_grad_norm", PLAIN, "warning"),
         ("steps_per_prnit", PLAIN, "warning"),
     ],
@@ -278,6 +280,16 @@ def test_an_unread_key_that_names_no_setting_of_training(report, key, script, ex
         ("train_env.yml", "dependencies:\n- pip:\n  - deepspeed==0.16.9\n", "0.16.9"),
         ("uv.lock", '[[package]]\nname = "deepspeed"\nversion = "0.16.9"\n', "0.16.9"),
         ("README.md", "It was tried with deepspeed==0.16.9.\n", None),
+        (
+            "a.ipynb",
+            json.dumps({"cells": [{"source": ["!A=1 pip install deepspeed==0.16.9"]}]}, indent=1),
+            "0.16.9",
+        ),
+        (
+            "a.ipynb",
+            json.dumps({"cells": [{"source": ["%pip install deepspeed==0.16.9\n", "1"]}]}, indent=1),
+            "0.16.9",
+        ),
         ("FAQ.md", "On CUDA 11:\n```\npip install deepspeed==0.16.9\n```\n", None),
         (
             "README.md",
@@ -380,3 +392,12 @@ def test_lightning_checks_its_devices_from_one_release_on(report, pin, count):
         "requirements.txt": pin,
     }
     assert len(report("lightning-conflict", files)["findings"]) == count
+
+
+def test_json_names_every_release_that_was_checked(report):
+    files = {
+        f"{name}/{file}": text
+        for name, pin in (("a", "0.16.9"), ("b", "0.17.6"))
+        for file, text in (("ds.json", zero(2)), ("requirements.txt", f"deepspeed=={pin}"))
+    }
+    assert report("removed-key", files)["releases"] == ["0.16.9", "0.17.6"]

@@ -148,3 +148,13 @@ def test_hydra_may_select_deepspeed(project, words, count):
     for name, text in files.items():
         project.write(name, text)
     assert sum(launch["file"] == "run.sh" for launch in project.report(".")["launches"]) == count
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("WANDB_API_KEY", [2]), ("NNODES", [])])
+def test_a_blank_for_a_service_makes_no_template(report, variable, expected):
+    assert lines(report("README.md", f"```bash\n{variable}=xxx {LAUNCH}\n```\n")) == expected
+
+
+def test_a_launch_with_unknown_flags_inside_ssh_is_said_to_be_passed_over(report):
+    script = 'FLAGS=$(make_flags deepspeed)\nssh node "torchrun train.py $FLAGS"\n'
+    assert [one["what"] for one in report("run.sh", script)["unknown"]] == ["commands"]

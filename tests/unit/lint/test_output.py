@@ -78,6 +78,7 @@ def test_json_has_the_documented_shape_and_exact_keys():
         "files": [AWKWARD_NAME],
         "launches": [],
         "unknown": [],
+        "releases": [report["deepspeed"]],
     }
     assert list(finding) == [
         "file",
