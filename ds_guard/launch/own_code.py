@@ -68,7 +68,8 @@ class OwnCode:
         )
 
     def _uses_of_key(self, path: KeyPath) -> Iterator[Uses]:
-        for spelling in (f'"{path[-1]}"', f"'{path[-1]}'", f"update({path[-1]}=", f".{path[-1]} ="):
+        dotted = ".".join(map(str, path[-2:]))
+        for spelling in (f'"{path[-1]}"', f"'{path[-1]}'", f"update({path[-1]}=", f".{dotted} ="):
             pieces = self._pieces_with(str(path[-1]), spelling)
             yield from (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
 

@@ -110,15 +110,15 @@ class ProjectTree:
         names = {word for word in words if word.endswith(".py")}
         names |= {word.replace(".", "/") + ".py" for flag, word in pairwise(words) if flag == "-m"}
         return any(
-            _is_reached(path, os.path.normpath(name), directory) and self._may_start_deepspeed(path)
+            self._may_start_deepspeed(path) and _is_reached(path, os.path.normpath(name), directory)
             for name in names
-            for path in self.named(os.path.basename(name))
+            for path in self.named(name.rpartition("/")[2])
         )
 
     def _has_start(self, path: str) -> bool:
         text = _read(path)
         has_group = b"hydra.main" in text and bool(self.named("deepspeed.yaml"))
-        return has_group or bool(_MAY_START_DEEPSPEED.search(text))
+        return has_group or (b"peed" in text and bool(_MAY_START_DEEPSPEED.search(text)))
 
     def _paths_with(self, words: tuple[str, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""

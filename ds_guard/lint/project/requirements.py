@@ -126,6 +126,8 @@ def _requirement_texts(directory: str) -> list[str]:
 
     Beside a file that names DeepSpeed, one such as `requirements-vllm.txt` may be for another environment.
     """
+    if not os.path.isdir(directory):
+        return []
     paths = []
     for folder, pattern in (
         (directory, f"{_FILE}|{_OTHER_FILE.pattern}"),
@@ -137,7 +139,7 @@ def _requirement_texts(directory: str) -> list[str]:
         with contextlib.suppress(OSError):
             paths += [path] if path.is_file() and _CONDA_FILE.search(head_of(str(path)) or "") else []
     texts = {os.path.relpath(path, directory): "\n".join(_with_included(path, set())) for path in paths}
-    locks = {name: _locked(Path(directory, name)) for name in _LOCK_FILES}
+    locks = {name: _locked(Path(directory, name)) for name in _LOCK_FILES if Path(directory, name).is_file()}
     texts |= {name: text for name, text in locks.items() if "deepspeed" in text}
     for_training = {name for name, text in texts.items() if _NAMES_DEEPSPEED.search(text)}
     texts = {
