@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import yaml
@@ -17,6 +18,7 @@ from ds_guard.config.document import (
     UnreadableError,
 )
 
+_COMMENTS = re.compile(r"(?: *(?:#[^\r\n\x85\u2028\u2029\0]*)?\n)+")
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -65,6 +67,14 @@ class _LocatingLoader(yaml.SafeLoader):
         self._heights: dict[yaml.Node, int] = {}
         self._written_keys: dict[yaml.Node, list[yaml.Node]] = {}
         self._built: dict[yaml.Node, Any] = {}
+
+    def scan_to_next_token(self) -> None:
+        """Skip comments by whole lines. PyYAML goes by characters, which takes half of a recipe's time."""
+        if comments := _COMMENTS.match(self.buffer, self.pointer):
+            self.index += len(comments[0])
+            self.pointer, self.line, self.column = comments.end(), self.line + comments[0].count("\n"), 0
+            self.allow_simple_key = self.allow_simple_key or not self.flow_level
+        super().scan_to_next_token()
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         offset = self.peek_event().start_mark.index  # type: ignore[no-untyped-call]

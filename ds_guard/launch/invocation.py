@@ -127,7 +127,7 @@ def _under_python(found: Invocation, words: Sequence[Word]) -> Invocation | None
     module = words[1].text
     if module in LAUNCHER_MODULES and found.launcher not in SYNTAX.keys() - {"srun"}:
         return _under_launcher(found, LAUNCHER_MODULES[module], words[2:])
-    if module in TOOLS:
+    if module in TOOLS or (module.startswith("axolotl.cli.") and module != "axolotl.cli.train"):
         return None
     if module == "llamafactory.cli":
         return _under_framework(found, "llamafactory-cli", words[2:])

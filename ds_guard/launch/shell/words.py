@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from functools import cache
 
 from ds_guard.config.document import Span
@@ -63,8 +64,9 @@ class WordReader(ABC):
         return match
 
     def span(self, start: int, end: int) -> Span:
-        stop, shift, span, _ = self.source.runs[0]
-        if span is None and end <= stop:  # as in any file with LF line ends
+        runs = self.source.runs
+        stop, shift, span, _ = runs[min(bisect_left(runs, (start + 1,)), len(runs) - 1)]
+        if span is None and end <= stop:  # typed in one piece, as most words are
             return Span(start + shift, end + shift)
         return self.source[start:end].span(Span(0, 0))
 

@@ -1,4 +1,4 @@
-"""What a file's name suggests that it is for. That only ever lowers a warning."""
+"""What the name of a file or a key suggests that it is for. That only ever lowers a warning."""
 
 from __future__ import annotations
 
@@ -7,6 +7,14 @@ import re
 
 _INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)")
 _FOLDERS = frozenset({"eval", "evaluation", "inference"})
+_SETTING_OF_TRAINING = re.compile(
+    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|zero|lora"
+    r"|precision|fp16|bf16|fp32|optimizer|scheduler|dropout|parallel"
+)
+
+
+def names_a_setting_of_training(key: str) -> bool:
+    return bool(_SETTING_OF_TRAINING.search(key))
 
 
 def is_named_for_inference(path: str) -> bool:

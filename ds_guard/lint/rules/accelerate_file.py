@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ds_guard.config.conversion import one_of
@@ -12,7 +13,8 @@ from ds_guard.config.placeholders import has_placeholder
 from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show, show_path
 from ds_guard.knowledge.frontends import ACCELERATE
 from ds_guard.launch import accelerate_file as accelerate
-from ds_guard.lint.finding import Fix, Severity
+from ds_guard.lint.derived.purpose import names_a_setting_of_training
+from ds_guard.lint.finding import Fix, Location, Severity
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.run import Run
@@ -39,6 +41,7 @@ BLOCK_KEYS = (
     *("deepspeed_exclusion_filter", "deepspeed_inclusion_filter", "deepspeed_moe_layer_cls_names"),
 )
 _DISTRIBUTED_TYPES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "NO")
+_TO_A_CONFIG = "put %s in a DeepSpeed config, and name that in deepspeed_config_file"
 _REFUSED = "accelerate launch fails"
 _FILE = "distributed_type: DEEPSPEED\nnum_processes: 2\n%sdeepspeed_config:\n  %s\n"
 _STAGE_2 = _FILE % ("", "zero_stage: 2")
@@ -57,8 +60,9 @@ def _is_local(run: Run) -> bool:
 def accelerate_key(run: Run) -> Reports:
     """An unknown, misplaced or missing key in an Accelerate file.
 
-    Accelerate refuses unknown keys at the top level, and ignores those under `deepspeed_config`. There, a key
-    of DeepSpeed's own is advice if it asks for what happens anyway.
+    Accelerate refuses unknown keys at the top level, and ignores those under `deepspeed_config`. There, the
+    keys of DeepSpeed's own share a warning, and are advice if they ask for what happens anyway. A key that
+    neither knows is advice too, unless it is a slip or names a setting of training.
     """
     if not _is_local(run):
         return
@@ -73,31 +77,48 @@ def accelerate_key(run: Run) -> Reports:
             yield error(
                 "config", (name,), f"unknown key {show(name)}", help, on_key=True, fix=fix, label=_REFUSED
             )
+    yield from _ignored_keys(run)
+
+
+def _ignored_keys(run: Run) -> Reports:
+    """Report each slip in the block, and in one finding the keys that belong in a DeepSpeed config."""
+    label, misplaced = "Accelerate silently ignores it", list[KeyPath]()
     for name, value in accelerate.deepspeed_block(run.document).items():
         # The block's keys become arguments of the launcher, so the top level's work here too.
-        if name not in BLOCK_KEYS and name not in TOP_LEVEL_KEYS:
-            help, fix = _meant((BLOCK, name), BLOCK_KEYS, safe=False)
-            own = run.release.root.members.get(name) or run.release.keys["zero_optimization"].members.get(
-                name
-            )
-            if own:
-                help = "put it in a DeepSpeed config, and name that in deepspeed_config_file"
-            is_built = own and accelerate.named_file(run.document) is None
-            is_default = own and is_built and value in ("auto", own.default)
-            report = advice if is_default or (fix is None and _is_set_anyway(run, name, value)) else warning
-            message, label = f"unknown key {show(name)} in {BLOCK}", "Accelerate silently ignores it"
-            yield report((BLOCK, name), message, help, on_key=True, fix=fix, label=label)
+        if name in BLOCK_KEYS or name in TOP_LEVEL_KEYS:
+            continue
+        path, message = (BLOCK, name), f"unknown key {show(name)} in {BLOCK}"
+        help, fix = _meant(path, BLOCK_KEYS, safe=False)
+        own = run.release.root.members.get(name) or run.release.keys["zero_optimization"].members.get(name)
+        if not own:
+            asks_for_more = names_a_setting_of_training(str(name)) and value not in (None, 0, 1)
+            report = warning if asks_for_more or help != "delete it" else advice
+            yield report(path, message, help, on_key=True, fix=fix, label=label)
+        elif accelerate.named_file(run.document) is None and _is_set_anyway(run, name, value, own.default):
+            yield advice(path, message, _TO_A_CONFIG % "it", on_key=True, label=label)
+        else:
+            misplaced.append(path)
+    if misplaced:
+        first, *others = misplaced
+        message = f"unknown key {show(first[-1])} in {BLOCK}" + (
+            f", and {len(others)} more" if others else ""
+        )
+        finding = warning(
+            first, message, _TO_A_CONFIG % ("them" if others else "it"), on_key=True, label=label
+        )
+        also = (Location(label="and this", path=path, on_key=True) for path in others)
+        yield replace(finding, places=(*finding.places, *also))
 
 
-def _is_set_anyway(run: Run, name: Any, value: Any) -> bool:
-    """Return whether an ignored key repeats one that Accelerate reads, or asks for no parallelism."""
+def _is_set_anyway(run: Run, name: Any, value: Any, default: Any) -> bool:
+    """Return whether an ignored key has its default, or repeats one that Accelerate reads."""
     if name in ("offload_optimizer", "offload_param") and isinstance(value, dict):
         return bool(value.get("device") == (run.data[BLOCK].get(f"{name}_device") or "none"))
     if name in ("bf16", "fp16") and isinstance(value, dict):
         return bool(value.get("enabled") in ("auto", run.data.get("mixed_precision") == name))
     if name == "data_parallel_size":
         return bool(value == run.data.get("num_processes"))
-    return str(name).endswith("parallel_size") and value == 1
+    return value in ("auto", default) or name == "zero_allow_untested_optimizer"  # Accelerate sets that
 
 
 def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[str, Fix | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from ds_guard.config.document import KeyPath
 from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.values import ABSENT, UNKNOWN
 from ds_guard.knowledge.frontends import AUTO, HUGGING_FACE, PLAIN, TRANSFORMERS
-from ds_guard.lint.derived.purpose import is_named_for_inference
+from ds_guard.lint.derived.purpose import is_named_for_inference, names_a_setting_of_training
 from ds_guard.lint.finding import Finding, Severity
 from ds_guard.lint.key_search import guess
 from ds_guard.lint.options import LintOptions
@@ -28,10 +27,6 @@ _OF_TRAINING = (
     "upstream-bug",
     "overflow-check",
     "offload-needs-cpu-optimizer",
-)
-_SETTING_OF_TRAINING = re.compile(
-    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|zero|lora|precision"
-    r"|fp16|bf16|fp32|optimizer|scheduler|dropout"
 )
 _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "gradient_clipping")
 _REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
@@ -116,7 +111,9 @@ def _rests_on_an_assumption(code: OwnCode, finding: Finding, run: Run) -> bool:
     if _is_about_gathering(finding):
         if code.is_launched and code.uses(_WHOLE_STATE_DICT):
             return True  # it gathers the whole model, whatever the setting says
-        if any(map(code.uses, _READS_SHARDS)):
+        # The project's Trainer says nothing of a config that no launch names, and that has no "auto".
+        is_unclaimed = not code.is_launched and finding.rule == "zero3-save" and not run.is_for_hugging_face
+        if any(map(code.uses, _READS_SHARDS)) or (is_unclaimed and "deepspeed" not in code.frontends):
             return True
         if code.uses("zero3_save_16bit_model") or code.mentions(
             "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL"
@@ -133,7 +130,7 @@ def _may_change_training(finding: Finding, run: Run) -> bool:
     if stray is None:
         return True
     meant = [path for path in guess(run, stray).paths if run.written(path) is ABSENT]
-    return bool(meant or _SETTING_OF_TRAINING.search(str(stray.path[-1])))
+    return bool(meant or names_a_setting_of_training(str(stray.path[-1])))
 
 
 def _may_be_for_inference(run: Run) -> bool:

@@ -401,3 +401,26 @@ def test_json_names_every_release_that_was_checked(report):
         for file, text in (("ds.json", zero(2)), ("requirements.txt", f"deepspeed=={pin}"))
     }
     assert report("removed-key", files)["releases"] == ["0.16.9", "0.17.6"]
+
+
+def test_a_deepspeed_config_pasted_into_accelerates_block_is_one_warning(report):
+    block = "zero_optimization: {stage: 3}\n  scheduler: {type: WarmupLR}\n  log_file: a.txt"
+    warning, advice = report("accelerate-key", {"a.yaml": ACCELERATE_FILE % block})["findings"]
+    assert (warning["severity"], warning["line"], [one["line"] for one in warning["related"]]) == (
+        "warning",
+        3,
+        [4],
+    )
+    assert (advice["severity"], advice["key"]) == ("advice", "deepspeed_config.log_file")
+
+
+@pytest.mark.parametrize(("folder", "expected"), [("axolotl/configs", "advice"), ("my/configs", "warning")])
+def test_a_file_in_a_frameworks_clone_is_not_missed(report, folder, expected):
+    files = {"run.sh": PLAIN_LAUNCH.replace("ds.json", f"{folder}/ds.json"), "train.py": PLAIN}
+    assert [one["severity"] for one in report("missing-path", files)["findings"]] == [expected]
+
+
+@pytest.mark.parametrize(("written", "expected"), [(zero(3), "advice"), (STAGE_3, "warning")])
+def test_the_projects_trainer_claims_only_a_config_with_auto(report, written, expected):
+    findings = report("zero3-save", {"ds.json": written, "train.py": TRAINS})["findings"]
+    assert [one["severity"] for one in findings] == [expected]

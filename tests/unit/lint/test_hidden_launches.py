@@ -42,6 +42,7 @@ def lines(report):
         ("python -m deepspeed.launcher.launch --master_port 1 train.py", [1]),
         ("python -m openrlhf.cli.train_ppo_ray --pretrain model", [1]),
         ("python -m openrlhf.cli.serve_rm --pretrain model", []),
+        ("python -m axolotl.cli.merge_lora --deepspeed ds.json", []),
         ("deepspeed          0.15.3", []),
     ],
 )

@@ -23,12 +23,16 @@ from ds_guard.lint.rules.launch.report import (
 
 _WHAT = {"config": "DeepSpeed config", "accelerate": "Accelerate file", "script": "training script"}
 _COMMITTED = ("config", "accelerate", "recipe", "script")
+_CLONES = frozenset(
+    {"llama-factory", "llamafactory", "axolotl", "ms-swift", "megatron-deepspeed", "megatron-lm"}
+)
 _FRAMEWORK_FOLDERS = {"llamafactory": "examples/deepspeed", "axolotl": "deepspeed_configs"}
 
 
 def _is_committed(job: Job, named: NamedPath) -> bool:
     folder = os.path.dirname(os.path.normpath(str(named.given.value)))
-    return named.role in _COMMITTED and folder != _FRAMEWORK_FOLDERS.get(job.launch.framework or "")
+    is_bundled = folder == _FRAMEWORK_FOLDERS.get(job.launch.framework or "")
+    return named.role in _COMMITTED and not is_bundled and _CLONES.isdisjoint(folder.lower().split("/"))
 
 
 @launch_rule(
@@ -42,8 +46,8 @@ def missing_path(job: Job) -> LaunchReports:
     It is an error for a DeepSpeed config when a file with a near name shows a typo. Otherwise it is a
     warning, since the file may be fetched or written before the launch. Data, models and hostfiles are seldom
     committed, so without a near name they are advice, as is a config that comes with LLaMA-Factory or
-    axolotl. Names on a hub, placeholders, and paths on another machine, in a container or in a submodule
-    that is not checked out are not reported.
+    axolotl, and any file in a clone of such a framework. Names on a hub, placeholders, and paths on another
+    machine, in a container or in a submodule that is not checked out are not reported.
 
     Where the script is missing too, the launch gets one finding. That is advice if the project has the
     script's path under another directory, or lacks its first folder: the launch may start elsewhere.
