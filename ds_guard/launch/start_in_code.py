@@ -42,7 +42,6 @@ class Start(NamedTuple):
     switches: tuple[str, ...]
     """The options that must be on, such as `use_deepspeed`."""
     has_other_conditions: bool
-    is_in_script: bool
     is_always_reached: bool
     """It is in the script, and no branch decides whether its function is called."""
     takes_more: bool
@@ -109,7 +108,6 @@ def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_
         _value(piece, value),
         switches=tuple(filter(None, switches)),
         has_other_conditions=None in switches,
-        is_in_script=is_in_script,
         is_always_reached=is_in_script and _is_always_reached(piece, call),
         takes_more=any(keyword.arg is None for keyword in call.keywords),
     )

@@ -45,3 +45,15 @@ def project_fixture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     return Project(capsys)
+
+
+@pytest.fixture(name="report")
+def report_fixture(project):
+    """Writes files, and returns the JSON of a walk that selects one rule."""
+
+    def report(rule, files):
+        for name, content in files.items():
+            project.write(name, content if isinstance(content, str) else json.dumps(content))
+        return project.report(".", "--select", rule)
+
+    return report

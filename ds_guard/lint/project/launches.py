@@ -26,6 +26,7 @@ from ds_guard.lint.project.earlier_commands import EarlierCommands
 from ds_guard.lint.project.files import ProjectFiles
 from ds_guard.lint.project.launch_building import completed, with_program, with_recipe
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
+from ds_guard.lint.project.other_branches import variables_to_open
 from ds_guard.lint.project.paths import Locator, directories_above, project_root
 from ds_guard.lint.project.stray_flags import lost_its_flag, may_get_its_flag
 
@@ -36,10 +37,6 @@ _NAMES_SETTINGS = re.compile(r"\.json\b|\.ya?ml\b|\bsed +-i|python.*(?:\$[@*]|\$
 _MENTION = re.compile(
     r"deepspeed|^--ds[_-](?:config|cfg|stage)|^--zero[_-]stage|^--trainer\.strategy|\.ya?ml$"
 )
-_HAS_DEFAULT = re.compile(r"\$\{\w+:?[-=]")
-_ASKS = re.compile(r"^[^#\n]*(?:--deepspeed[ =]|accelerate launch)|^[ \t]*deepspeed ", re.MULTILINE)
-_SPEAKS_OF_DEEPSPEED = re.compile(r"(?i:deepspeed)|zero[_-]?[0-3s]|ds_config|accelerate launch")
-_TEST = re.compile(r"(?:\[ |\(\(|\btest |\bcase |\bif ).*")
 _COMMITTED_ROLES = ("config", "accelerate", "recipe", "script")
 
 
@@ -91,25 +88,23 @@ class LaunchReader:
             script = read_script(document, starts[-1], name_of=self.files.name)
         launches = list(self._launches(script, starts, runs_here=runs_here))
         places = {_place_of(launch) for launch in launches if launch.uses_deepspeed}
-        if script.has_skipped and _may_start_another_way(document.text, len(places)):
-            tests = " ".join(_TEST.findall(document.text))
-            tested = frozenset(re.findall(r"\w+", tests))
+        if tested := variables_to_open(script, document.text, len(places)):
             other = read_script(document, starts[-1], name_of=self.files.name, without_default=tested)
             more = [one for one in self._launches(other, starts, runs_here) if one.uses_deepspeed]
             launches += [launch for launch in more if _place_of(launch) not in places]
         return ScriptContents(script, launches, _loose_configs(script, launches))
 
     def in_page(self, page: Document) -> Iterator[ScriptContents]:
-        """Yield what each block of a page holds. Raises NotebookError for a broken notebook."""
+        """Yield what each block of a page holds. Raises what `read_page` does."""
         from ds_guard.launch.shell.reader import read_script
 
         starts = self._starts_for(page.name)
         read = partial(read_script, root=starts[-1], name_of=self.files.name)
-        for script in read_page(
-            page,
-            read,
-            lambda text: may_show_launch(text) or self.files.starts_deepspeed_program(page.name, text),
-        ):
+
+        def is_wanted(text: str) -> bool:
+            return may_show_launch(text) or self.files.starts_deepspeed_program(page.name, text)
+
+        for script in read_page(page, read, is_wanted):
             launches = list(map(_as_example, self._launches(script, starts, in_page=True)))
             yield ScriptContents(script, launches, [])
 
@@ -120,27 +115,20 @@ class LaunchReader:
         commands = [command for command in script.commands if command.words]
         for index, command in enumerate(commands, 1):
             invocation = read_invocation(command.words)
-            is_meant = invocation is not None and (
-                lost_its_flag(commands[index : index + _MAX_CUT_LINES]) or may_get_its_flag(command)
-            )
-            if (
-                invocation
-                and (is_meant or self._may_be_launch(command, invocation))
-                and not _is_prose(invocation, in_page)
-            ):
-                names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
-                # A page may be about any directory, or another project. Only its script tells which.
-                program = invocation.program.text if invocation.program else ""
-                anchor = program if in_page and program.endswith(".py") else None
-                bases = starts[:1] if runs_here else starts
-                locator = Locator(starts[-1], bases, _directory(command, invocation), names, anchor)
-                files = LaunchFiles(self.files, locator, command, earlier)
-                launch = with_program(_begun(command, invocation), invocation, files, starts)
-                launch = completed(launch, files)
-                if is_meant and not launch.uses_deepspeed and (launch.launcher or launch.script):
-                    launch = replace(launch, uses_deepspeed=True)
-                if launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun"):
-                    yield launch
+            if invocation and not _is_prose(invocation, in_page):
+                is_meant = lost_its_flag(commands[index : index + _MAX_CUT_LINES]) or may_get_its_flag(
+                    command
+                )
+                if is_meant or self._may_be_launch(command, invocation):
+                    locator = _locator(command, invocation, starts, runs_here, in_page)
+                    files = LaunchFiles(self.files, locator, command, earlier)
+                    launch = completed(
+                        with_program(_begun(command, invocation), invocation, files, starts), files
+                    )
+                    if is_meant and (launch.launcher or launch.script):
+                        launch = replace(launch, uses_deepspeed=True)
+                    if launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun"):
+                        yield launch
             earlier.add(command)
 
     def _may_be_launch(self, command: Command, invocation: Invocation) -> bool:
@@ -172,14 +160,19 @@ class LaunchReader:
         return self._starts[directory]
 
 
-def _may_start_another_way(text: str, found: int) -> bool:
-    """With nothing set, a script may only exit, or pass over a branch with a launch."""
-    is_short = len(_ASKS.findall(text)) > found if found else bool(_SPEAKS_OF_DEEPSPEED.search(text))
-    return is_short and bool(_HAS_DEFAULT.search(text))
-
-
 def _place_of(launch: Launch) -> tuple[str, Span]:
     return launch.place.document.name, launch.place.span
+
+
+def _locator(
+    command: Command, invocation: Invocation, starts: list[str], runs_here: bool, in_page: bool
+) -> Locator:
+    names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
+    # A page may be about any directory, or another project. Only its script tells which.
+    program = invocation.program.text if invocation.program else ""
+    anchor = program if in_page and program.endswith(".py") else None
+    bases = starts[:1] if runs_here else starts
+    return Locator(starts[-1], bases, _directory(command, invocation), names, anchor)
 
 
 def _witnesses(names: list[str]) -> list[str]:

@@ -70,8 +70,11 @@ def _is_fp16_unused(options: LintOptions) -> bool:
 
 
 def _is_named_for_inference(run: Run) -> bool:
-    """The file's name raises the doubt, and a config that has no optimizer bears it out."""
-    return is_named_for_inference(run.document.name) and "optimizer" not in run.data
+    """The file's name raises the doubt, and a config that has no optimizer bears it out.
+
+    In `initialize` it is known whether the run trains.
+    """
+    return run.caller is None and is_named_for_inference(run.document.name) and "optimizer" not in run.data
 
 
 def _in_view_of_code(code: OwnCode, finding: Finding, run: Run) -> Finding | None:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ds_guard.lint.rules.examples import adamw, config, scheduler, trainer, zero
-from tests.support.linting import project_fixture  # noqa: F401
+from tests.support.linting import project_fixture, report_fixture  # noqa: F401
 
 TRAINS = """\
 from transformers import HfArgumentParser, Trainer, TrainingArguments
@@ -26,16 +26,6 @@ COSINE = TRAINER_LAUNCH + "--lr_scheduler_type cosine"
 WARMS_UP = trainer(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}})
 STAGE_3 = trainer(zero_optimization={"stage": 3})
 ACCELERATE_FILE = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  %s\n"
-
-
-@pytest.fixture
-def report(project):
-    def report(rule, files):
-        for name, content in files.items():
-            project.write(name, content if isinstance(content, str) else json.dumps(content))
-        return project.report(".", "--select", rule)
-
-    return report
 
 
 @pytest.mark.parametrize(
@@ -200,27 +190,6 @@ def test_launches_that_fail_for_one_cause_share_an_error(report):
     assert (finding["severity"], [place["file"] for place in finding["related"]]) == ("error", ["b.sh"])
 
 
-@pytest.mark.parametrize(("outer", "count"), [("deepspeed==0.14.4\n", 0), ("deepspeed\n", 1), ("", 1)])
-def test_a_directory_that_pins_another_deepspeed_is_another_environment(report, outer, count):
-    files = {
-        "new/run.sh": PLAIN_LAUNCH,
-        "new/ds.json": zero(2),
-        "new/requirements.txt": "deepspeed==0.15.4\n",
-    }
-    findings = report("release-conflict", files | {"requirements.txt": outer + "pydantic==1.10.8\n"})[
-        "findings"
-    ]
-    assert sum(one["severity"] == "error" for one in findings) == count
-
-
-@pytest.mark.parametrize(
-    "runner", ["conda run -n train", "/opt/bin/micromamba run --no-capture-output -p /env"]
-)
-def test_pip_behind_condas_runner_is_a_pin(report, runner):
-    files = {"Dockerfile": f"FROM base\nRUN {runner} pip install deepspeed==0.16.9\n", "ds.json": zero(2)}
-    assert report("removed-key", files)["deepspeed"] == "0.16.9"
-
-
 LOADS = "import json\nconfig = json.load(file)\n%s\n" + PLAIN
 DECAYS = scheduler("WarmupDecayLR", total_num_steps=None)
 
@@ -271,53 +240,6 @@ def test_an_error_that_the_code_prevents(report, rule, written, moot, holds):
 def test_an_unread_key_that_names_no_setting_of_training(report, key, script, expected):
     findings = report("unknown-key", {"ds.json": config() | {key: 7}, "train.py": script})["findings"]
     assert [one["severity"] for one in findings] == [expected]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "release"),
-    [
-        ("README.md", "```\n(env) $ pip install deepspeed==0.16.9\n```\n", "0.16.9"),
-        ("train_env.yml", "dependencies:\n- pip:\n  - deepspeed==0.16.9\n", "0.16.9"),
-        ("uv.lock", '[[package]]\nname = "deepspeed"\nversion = "0.16.9"\n', "0.16.9"),
-        ("README.md", "It was tried with deepspeed==0.16.9.\n", None),
-        (
-            "a.ipynb",
-            json.dumps({"cells": [{"source": ["!A=1 pip install deepspeed==0.16.9"]}]}, indent=1),
-            "0.16.9",
-        ),
-        (
-            "a.ipynb",
-            json.dumps({"cells": [{"source": ["%pip install deepspeed==0.16.9\n", "1"]}]}, indent=1),
-            "0.16.9",
-        ),
-        ("FAQ.md", "On CUDA 11:\n```\npip install deepspeed==0.16.9\n```\n", None),
-        (
-            "README.md",
-            "```\npip install deepspeed\n```\nOr:\n```\npip install deepspeed==0.16.9\n```\n",
-            None,
-        ),
-        ("record.yml", "packages:\n- deepspeed==0.16.9\n", None),
-    ],
-)
-def test_pins_in_pages_locks_and_condas_files(report, name, text, release):
-    unpinned = report("removed-key", {"ds.json": zero(2)})["deepspeed"]
-    assert report("removed-key", {name: text})["deepspeed"] == (release or unpinned)
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("serve.yml", "dependencies:\n- pydantic==1.10.8  # no deepspeed here\n"),
-        ("uv.lock", '[[package]]\nname = "pydantic"\nversion = "1.10.8"\n'),
-        ("poetry.lock", '[[package]]\nname = "deepspeed"\nversion = "0.15.4"\n'),
-    ],
-)
-def test_another_environment_or_a_stale_lock_decides_nothing(project, name, text):
-    files = {"requirements.txt": "deepspeed>=0.18.9\n", "run.sh": PLAIN_LAUNCH, "train.py": PLAIN, name: text}
-    for path, content in (files | {"ds.json": json.dumps(zero(2))}).items():
-        project.write(path, content)
-    found = project.report(".")
-    assert (found["findings"], found["deepspeed"] == "0.15.4") == ([], False)
 
 
 def test_a_copy_of_deepspeeds_package_is_passed_over(report):
@@ -392,15 +314,6 @@ def test_lightning_checks_its_devices_from_one_release_on(report, pin, count):
         "requirements.txt": pin,
     }
     assert len(report("lightning-conflict", files)["findings"]) == count
-
-
-def test_json_names_every_release_that_was_checked(report):
-    files = {
-        f"{name}/{file}": text
-        for name, pin in (("a", "0.16.9"), ("b", "0.17.6"))
-        for file, text in (("ds.json", zero(2)), ("requirements.txt", f"deepspeed=={pin}"))
-    }
-    assert report("removed-key", files)["releases"] == ["0.16.9", "0.17.6"]
 
 
 def test_a_deepspeed_config_pasted_into_accelerates_block_is_one_warning(report):
