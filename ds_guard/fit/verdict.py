@@ -9,8 +9,8 @@ from ds_guard.fit.workload import Workload
 from ds_guard.memory.sizes import GIB
 
 # Allowances for what no trace of tensors shows. They vary with the driver, the card and the network.
-CUDA_CONTEXT = int(0.75 * GIB)
-NCCL_BUFFERS = GIB
+# DeepSpeed starts NCCL even for one rank, which with CUDA then took 1.68 GiB of an H200.
+CUDA_AND_NCCL = int(1.75 * GIB)
 _PROCESS = {"cuda": 2 * GIB, "cpu": GIB // 2}
 # The band of "too close to call", as a share of the estimate. Four in five published GPU jobs were measured
 # within it (docs/benchmarks.md). The CPU's is the error that the tests allow.
@@ -46,9 +46,7 @@ class Verdict:
 
     @property
     def context(self) -> int:
-        if self.workload.device == "cpu":
-            return 0
-        return CUDA_CONTEXT + NCCL_BUFFERS * (self.workload.world_size > 1)
+        return 0 if self.workload.device == "cpu" else CUDA_AND_NCCL
 
     @property
     def margin(self) -> float:

@@ -20,7 +20,7 @@ from ds_guard.fit.question import Flags, Question
 from ds_guard.fit.source import Source
 from ds_guard.fit.step import Companion, Step
 from ds_guard.fit.text import render
-from ds_guard.fit.verdict import CUDA_CONTEXT
+from ds_guard.fit.verdict import CUDA_AND_NCCL
 from ds_guard.fit.workload import SequenceParallel, Workload
 from ds_guard.memory.sizes import GIB, MIB
 
@@ -105,7 +105,7 @@ def test_only_the_side_that_could_turn_the_verdict_is_traced(formula, assumed, l
 
 def test_an_open_verdict_gives_the_range_and_the_flag(formula):
     result = ask(length(256, 16384))
-    assert "the GPU has 80.0 GiB, and needs 20.8 GiB as assumed but up to 170.8 GiB" in render(result)
+    assert "the GPU has 80.0 GiB, and needs 21.8 GiB as assumed but up to 171.8 GiB" in render(result)
     assert "Give --sequence-length to settle it." in render(result)
     assert as_json(result)["far_end"]["peak_allocated_mib"] == 170 * 1024
 
@@ -127,7 +127,7 @@ def test_a_far_end_that_cannot_be_traced_leaves_the_verdict_open(formula):
 
 
 def test_a_far_end_within_the_margin_is_too_close_to_call(formula):
-    result = ask(length(256, 7000))
+    result = ask(length(256, 6900))
     assert (result.fits, as_json(result)["too_close_to_call"]) == (True, True)
     assert "as assumed but up to 79.1 GiB, which is within the estimate's margin" in render(result)
 
@@ -149,7 +149,7 @@ def test_what_is_not_modelled_leaves_only_its_own_side_open(formula, needs_more,
 def test_an_allowance_adds_to_the_peak_or_to_what_stays_between_steps(formula, gib, lasts, needed, when):
     formula.allowances = (Allowance("a server", gib * GIB, lasts),)
     result = ask()
-    assert result.verdict.gpu.size == needed * GIB + CUDA_CONTEXT
+    assert result.verdict.gpu.size == needed * GIB + CUDA_AND_NCCL
     assert f"with the peak {when}" in render(result)
     assert f"allowed for: a server; {gib}.0 GiB" in render(result)
     assert [one["mib"] for one in as_json(result)["allowances"]] == [gib * 1024]
@@ -215,7 +215,7 @@ def test_generation_can_set_the_largest_micro_batch(formula):
     formula.estimate = with_generation
     question = Question(replace(WORKLOAD, sequence_length=64), None, None, (), ())
     largest = answer_question(question).largest.workload
-    assert largest.micro_batch == 6  # 10 + 60 + 0.75 GiB leaves the margin, and 10 more do not fit
+    assert largest.micro_batch == 5  # 10 + 50 + 1.75 GiB leaves the margin, and 10 more do not fit
 
 
 def test_numbers_of_gpus_on_which_the_job_cannot_run_are_passed_over(formula):
@@ -240,7 +240,7 @@ def test_an_assumption_without_a_range_leaves_either_verdict_open(formula, token
 
 def test_a_job_that_is_itself_too_close_to_call_gets_no_range(formula):
     result = ask(length(7200, 16384), sequence_length=7500)
-    assert "Too close to call: the GPU is 4.0 GiB short" in render(result)
+    assert "Too close to call: the GPU is 5.0 GiB short" in render(result)
 
 
 @pytest.mark.parametrize(
