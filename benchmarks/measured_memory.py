@@ -25,7 +25,7 @@ from ds_guard.fit.workload import Lora, Workload
 
 KINDS = ("llama", "qwen3", "phi3", "gemma2", "gpt2", "gpt_neox", "mixtral", "qwen3_moe")
 MOST_SECONDS = 300
-_STEPS = "benchmarks.real_training"
+_TRAINING = "benchmarks.real_training"
 
 
 class Measured(NamedTuple):
@@ -81,7 +81,7 @@ def random_workload(seed: int, folder: Path) -> Workload:
     )
 
 
-def measure(workloads: Sequence[Workload], module: str = _STEPS) -> list[Measured]:
+def measure(workloads: Sequence[Workload], module: str = _TRAINING) -> list[Measured]:
     """As `measure_each`, from a fresh process. Raises if one fails."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "workloads")
@@ -98,7 +98,7 @@ def measure(workloads: Sequence[Workload], module: str = _STEPS) -> list[Measure
 
 
 def measure_each(
-    workloads: Sequence[Workload], shares: Sequence[float] | None = None, module: str = _STEPS
+    workloads: Sequence[Workload], shares: Sequence[float] | None = None, module: str = _TRAINING
 ) -> Iterator[tuple[int, Measured | str]]:
     """Yields each one's index and its peaks, or why it failed, as it ends. The `train` of `module` trains it.
 
