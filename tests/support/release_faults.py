@@ -146,13 +146,13 @@ def warnings_under_frontends():
         plugin = types.SimpleNamespace(deepspeed_config=copy.deepcopy(config))
         accelerator = types.SimpleNamespace(state=types.SimpleNamespace(deepspeed_plugin=plugin))
         record(f"trl {stage}", functools.partial(prepare_reference_model, model, accelerator))
-        strategy = DeepSpeedStrategy(
-            stage=stage, logging_batch_size_per_gpu=1, parallel_devices=[model.weight.device], thread_count=4
-        )
-        with mock.patch.object(DeepSpeedStrategy, "root_device", model.weight.device):
-            record(
-                f"lightning {stage}", functools.partial(strategy._setup_model_and_optimizer, model, object())
-            )
+    # Lightning writes aio.thread_count, which DeepSpeed no longer reads. That matters only with NVMe.
+    offload = {"offload_optimizer": True, "offload_optimizer_device": "nvme", "thread_count": 4}
+    strategy = DeepSpeedStrategy(
+        stage=3, logging_batch_size_per_gpu=1, parallel_devices=[model.weight.device], **offload
+    )
+    with mock.patch.object(DeepSpeedStrategy, "root_device", model.weight.device):
+        record("lightning", functools.partial(strategy._setup_model_and_optimizer, model, object()))
     for name, arguments in calls:
         check(name, arguments)
     return logged

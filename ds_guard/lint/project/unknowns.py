@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -23,8 +24,9 @@ def unknown_elsewhere(script: Script) -> Iterator[PassedOver]:
     """Yield the launches that a script hands to another machine or to a container. They are not read."""
     for command in script.commands:
         texts = [word.text for word in command.words]
-        if texts and texts[0] in _ELSEWHERE and _STARTS_DEEPSPEED.search(" ".join(texts)):
-            yield passed_over_at(command.place, "commands", f"a launch inside {texts[0]} is not read")
+        program = os.path.basename(texts[0]) if texts and texts[1:2] != ["build"] else ""
+        if program in _ELSEWHERE and _STARTS_DEEPSPEED.search(" ".join(texts)):
+            yield passed_over_at(command.place, "commands", f"a launch inside {program} is not read")
 
 
 def unknown_in_launch(job: Job) -> Iterator[PassedOver]:

@@ -62,7 +62,7 @@ def test_initialize_warns_of_what_is_imported_and_lets_the_run_start(two_ranks, 
 
 def test_initialize_is_silent_on_what_a_front_end_wrote(two_ranks):
     logged = two_ranks.run(release_faults.warnings_under_frontends, timeout=300)[0]
-    assert len(logged) == 8
+    assert len(logged) == 6
     for name, messages in logged.items():
         assert bool(messages) == name.endswith("by hand"), (name, messages)
 

@@ -337,3 +337,9 @@ def test_a_file_in_a_frameworks_clone_is_not_missed(report, folder, expected):
 def test_the_projects_trainer_claims_only_a_config_with_auto(report, written, expected):
     findings = report("zero3-save", {"ds.json": written, "train.py": TRAINS})["findings"]
     assert [one["severity"] for one in findings] == [expected]
+
+
+@pytest.mark.parametrize(("program", "expected"), [("train.py", "warning"), ("$PROGRAM", "advice")])
+def test_only_a_program_that_is_here_shows_where_a_launch_starts(report, program, expected):
+    files = {"run.sh": f"deepspeed {program} --deepspeed_config other/ds.json", "train.py": PLAIN}
+    assert [one["severity"] for one in report("missing-path", files)["findings"]] == [expected]

@@ -159,3 +159,14 @@ def test_a_blank_for_a_service_makes_no_template(report, variable, expected):
 def test_a_launch_with_unknown_flags_inside_ssh_is_said_to_be_passed_over(report):
     script = 'FLAGS=$(make_flags deepspeed)\nssh node "torchrun train.py $FLAGS"\n'
     assert [one["what"] for one in report("run.sh", script)["unknown"]] == ["commands"]
+
+
+@pytest.mark.parametrize(
+    ("command", "count"),
+    [
+        ("/usr/bin/pdsh -w a,b bash node.sh --deepspeed ds.json", 1),
+        ("docker build -t deepspeed -f file .", 0),
+    ],
+)
+def test_only_a_launch_elsewhere_is_said_to_be_passed_over(report, command, count):
+    assert len(report("run.sh", command + "\n")["unknown"]) == count

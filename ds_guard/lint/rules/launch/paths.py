@@ -64,11 +64,14 @@ def missing_path(job: Job) -> LaunchReports:
             yield _not_found(job, named)
 
 
-def _may_start_elsewhere(named: NamedPath) -> bool:
+def _may_start_elsewhere(job: Job, named: NamedPath) -> bool:
     """Return whether the path is right from another directory of the project, or is into another project."""
     path = os.path.normpath(str(named.given.value))
     is_right_there = named.elsewhere is not None and named.elsewhere.endswith(f"/{path}")
-    return named.role == "script" and (is_right_there or named.lacks_folder)
+    if named.role == "script":
+        return is_right_there or named.lacks_folder
+    # Nothing shows where a launch starts if its program is not known to be here.
+    return named.lacks_folder and not (job.launch.script or job.launch.framework or job.launch.recipe)
 
 
 def _may_be_output(job: Job, named: NamedPath) -> bool:
@@ -92,7 +95,11 @@ def _not_found(job: Job, named: NamedPath) -> Finding:
     report = (
         warning
         if named.near
-        or (_is_committed(job, named) and not _may_start_elsewhere(named) and not _may_be_output(job, named))
+        or (
+            _is_committed(job, named)
+            and not _may_start_elsewhere(job, named)
+            and not _may_be_output(job, named)
+        )
         else advice
     )
     if named.role == "hostfile":
