@@ -9,8 +9,7 @@ from ds_guard.errors import UsageError
 from ds_guard.fit import likely
 from ds_guard.fit.assumption import Assumption
 from ds_guard.fit.frameworks.training import Training
-from ds_guard.fit.workload import FILLED_FROM_THE_MODEL
-from ds_guard.knowledge.frontends import HUGGING_FACE
+from ds_guard.knowledge.frontends import FILLED_FROM_THE_MODEL, HUGGING_FACE
 from ds_guard.launch.trainer_arguments import as_text
 from ds_guard.lint.filling import MICRO, PRECISIONS, STEPS, TOTAL, mixed_precision
 from ds_guard.lint.job import Job

@@ -13,6 +13,7 @@ from ds_guard.fit import likely, unmodelled
 from ds_guard.fit.assumption import Assumption
 from ds_guard.fit.engine_config import engine_config
 from ds_guard.fit.estimate import Omission
+from ds_guard.fit.frameworks.options import known_variable
 from ds_guard.fit.frameworks.reading import describe
 from ds_guard.fit.frameworks.training import Training
 from ds_guard.fit.preparation import Media
@@ -178,10 +179,7 @@ def _with_step(workload: Workload, training: Training, flags: Flags, assumed: li
 
 
 def _expands_segments(job: Job, training: Training) -> bool:
-    given = [
-        job.variable(name) or job.launch.arguments.given.get(f"ENV.{name}") for name in ALLOCATOR_VARIABLES
-    ]
-    settings = [str(one.value).replace(" ", "").split(",") for one in given if one]
+    settings = [(known_variable(job, name) or "").replace(" ", "").split(",") for name in ALLOCATOR_VARIABLES]
     return training.expands_segments or any("expandable_segments:True" in one for one in settings)
 
 

@@ -13,12 +13,6 @@ Device = Literal["cuda", "cpu"]
 Attention = Literal["sdpa", "eager", "flash"]
 Optimizer = Literal["adamw", "adamw-foreach", "adamw-8bit", "adafactor", "sgd"]
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-# The ZeRO keys that may stay "auto", as the Trainer fills them from the model's width.
-FILLED_FROM_THE_MODEL = (
-    "reduce_bucket_size",
-    "stage3_prefetch_bucket_size",
-    "stage3_param_persistence_threshold",
-)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,15 @@ READ_STRICT_JSON = HUGGING_FACE | LIGHTNING
 FILL_NO_AUTO = PLAIN | LIGHTNING
 NONE: frozenset[str] = frozenset()
 
+LIGHTNING_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
+"""The variable from which Lightning takes a config's path."""
+FILLED_FROM_THE_MODEL = (
+    "reduce_bucket_size",
+    "stage3_prefetch_bucket_size",
+    "stage3_param_persistence_threshold",
+)
+"""The ZeRO keys whose "auto" the Trainer fills from the model's width."""
+
 # Libraries whose trainers derive from Transformers' Trainer.
 TRAINER_LIBRARIES = (
     "transformers",

@@ -16,5 +16,10 @@ def flag_name(written: str) -> str:
     return written.lstrip("-").replace("-", "_")
 
 
+def is_switch(name: str) -> bool:
+    """Return whether an option of this name, as a boolean, turns DeepSpeed on."""
+    return name == "deepspeed" or SWITCH.fullmatch(name) is not None
+
+
 def is_off(value: object) -> bool:
     return str(value).lower() in ("", "0", "false", "none", "null")

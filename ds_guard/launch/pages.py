@@ -25,9 +25,8 @@ _BRACKETED = re.compile(
 # A page may explain each line of a command beside it, or between the lines. It is read as it is meant.
 _EXPLANATION = re.compile(r"(?<=\\)(?:(?:[ \t]*#.*)?(?:\n[ \t]*#.*)+(?=\n[ \t]*-)|[ \t]*#.*)")
 _LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM) srun ..."
-_OF_A_SERVICE = re.compile(
-    r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_"
-)  # such a variable has no bearing on the job
+# Such a variable has no bearing on the job.
+_OF_A_SERVICE = re.compile(r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_")
 _PLACEHOLDER = re.compile(
     rf"{_BLANK}|(?i:path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
 )

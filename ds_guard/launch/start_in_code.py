@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from ds_guard.config.document import Span
 from ds_guard.config.values import UNKNOWN
 from ds_guard.launch.command import Place
-from ds_guard.launch.flag_names import SWITCH, flag_name
+from ds_guard.launch.flag_names import flag_name, is_switch
 from ds_guard.launch.python_module import Conditional, Module, dotted_name, last_name
 from ds_guard.launch.python_project import Piece
 
@@ -176,7 +176,7 @@ def _declared_defaults(piece: Piece) -> Iterator[tuple[str, ast.expr]]:
 def _switch(branch: Conditional) -> str | None:
     """Return the option that a branch tests, if that is one which turns DeepSpeed on."""
     name = last_name(branch.test)
-    return name if name == "deepspeed" or SWITCH.fullmatch(name) else None
+    return name if is_switch(name) else None
 
 
 def _initializes(module: Module, branch: Conditional) -> bool:

@@ -23,6 +23,12 @@ class Unread(NamedTuple):
     """UNKNOWN if it cannot be known."""
 
 
+def known_variable(job: Job, name: str) -> str | None:
+    """Return a known variable of the environment. ms-swift's recipes may give it in their ENV block."""
+    given = job.variable(name) or job.launch.arguments.given.get(f"ENV.{name}")
+    return None if given is None or given.value is UNKNOWN else str(given.value)
+
+
 class Options:
     """Only the names in `defaults` can be read, so a test of that table covers all that a description uses.
 
@@ -101,9 +107,7 @@ class Options:
         return dict(self.value(name, _as_mapping) or {})
 
     def variable(self, name: str) -> str | None:
-        """Return a known variable of the environment. ms-swift's recipes may give it in their ENV block."""
-        given = self.job.variable(name) or self.job.launch.arguments.given.get(f"ENV.{name}")
-        return None if given is None or given.value is UNKNOWN else str(given.value)
+        return known_variable(self.job, name)
 
     def value(self, name: str, convert: Convert) -> Any:
         """Return the default in place of a value that cannot be known."""

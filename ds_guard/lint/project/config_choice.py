@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.knowledge.launchers import LIGHTNING_PRESETS, OTHER_ACCELERATE_MODES, SWIFT_PRESETS, zero_config
 from ds_guard.launch.embedded import block_document, preset_document, string_document
 from ds_guard.launch.flag_names import CONFIG_FLAG, NOT_A_NAME, SWITCH, is_off
@@ -17,7 +18,6 @@ from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 from ds_guard.lint.project.own_settings import key_in_files_given, names_json
 from ds_guard.lint.project.script_choice import code_uses_deepspeed, with_config_from_code
 
-LIGHTNING_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 STRATEGY = "trainer.strategy"
 _STRATEGY_BLOCKS = (".init_args", ".dict_kwargs", "")
 _CHOICE = re.compile(r".*(?:strategy|engine|backend|launcher|plugin)")
@@ -54,7 +54,7 @@ def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys
     uses_deepspeed = (
         by_launcher
         or (key is not None and _may_train(launch))
-        or (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true"
+        or _variable_asks(environment)
         or any(str(given.value).lower() == "true" for given in candidates)
         or bool(launch.recipe and launch.recipe.unreadable and "deepspeed" in launch.recipe.text)
         or _asks_in_its_own_way(launch)
@@ -83,9 +83,13 @@ def _config_candidates(
     if accelerate_keys is not None:
         found.append(launch.launcher_flags.given.get("deepspeed_config_file"))
         found.append(accelerate_keys.given.get("deepspeed_config.deepspeed_config_file"))
-    if (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true":
+    if _variable_asks(environment):
         found.append(environment.given.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
     return [given for given in found if given]
+
+
+def _variable_asks(environment: Arguments) -> bool:
+    return (environment.text("ACCELERATE_USE_DEEPSPEED") or "").lower() == "true"
 
 
 def _may_train(launch: Launch) -> bool:

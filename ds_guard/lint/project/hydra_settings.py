@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 
 from ds_guard.launch.launch import Launch
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
@@ -24,14 +23,15 @@ def hydra_asks(launch: Launch, files: LaunchFiles) -> bool:
     ]
     given = launch.arguments.given.get("config_name")
     main = (written_text(given) or "") if given else "".join(_DEFAULT_NAME.findall(launch.script.source)[:1])
-    texts = [text for group, name in [("", main), *overrides] for text in _texts(group, name, files)]
+    texts = [_text_of(group, name, files) for group, name in [("", main), *overrides]]
     # As in Hydra, a later choice replaces an earlier one.
     choices = dict(choice for text in texts for choice in _CHOICE.findall(text)) | dict(overrides)
     is_chosen = any(choices.get(group, "").startswith("deepspeed") for group in ("trainer", "strategy"))
     return is_chosen or any(map(_NAMES_A_CONFIG.search, texts))
 
 
-def _texts(group: str, name: str, files: LaunchFiles) -> Iterator[str]:
+def _text_of(group: str, name: str, files: LaunchFiles) -> str:
+    """Return the text of a group's file, or "" unless exactly one file of the project fits."""
     ending = os.path.join(os.sep, group, name.removesuffix(".yaml") + ".yaml")
     paths = [path for path in files.project.named(ending, files.locator.root) if path.endswith(ending)]
-    return (files.project.text(path).text for path in paths[: len(paths) == 1])
+    return files.project.text(paths[0]).text if len(paths) == 1 else ""

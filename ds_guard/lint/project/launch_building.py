@@ -9,6 +9,7 @@ from dataclasses import replace
 from ds_guard.config.document import Document
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.knowledge.launchers import (
     TRAINER_FLAGS,
     TRL_PRESETS,
@@ -23,7 +24,7 @@ from ds_guard.launch.launch import Arguments, Given, Launch, Role, TrainingScrip
 from ds_guard.launch.overrides import overridden_keys, with_overrides
 from ds_guard.launch.recipes import document_keys, is_recipe, recipe_framework
 from ds_guard.launch.world_size import Hosts, read_hosts, world_size
-from ds_guard.lint.project.config_choice import LIGHTNING_VARIABLE, STRATEGY, with_config
+from ds_guard.lint.project.config_choice import STRATEGY, with_config
 from ds_guard.lint.project.launch_files import LaunchFiles, written_text
 from ds_guard.lint.project.misspelt_keys import misspelt_keys
 from ds_guard.lint.project.own_settings import names_json

@@ -75,16 +75,8 @@ class LaunchFiles:
             is_missing = is_missing or (is_local and os.path.dirname(name) in ("", "."))
             self.paths.append(NamedPath(role, given, None, is_missing, near if is_missing else None))
             return None
-        elsewhere, folder = (
-            self.project.namesake(name, self.locator.root),
-            os.path.normpath(name).split("/")[:-1][:1],
-        )
-        lacks_folder = (
-            bool(folder)
-            and folder[0] != os.path.basename(self.locator.root)
-            and not self.locator.find(folder[0] or "/")
-        )
-        self.paths.append(NamedPath(role, given, None, True, near, elsewhere, lacks_folder))
+        elsewhere = self.project.namesake(name, self.locator.root)
+        self.paths.append(NamedPath(role, given, None, True, near, elsewhere, self._lacks_folder(name)))
         return None
 
     def locate_last_checkpoint(self, switch: Given, output: Given) -> None:
@@ -106,6 +98,13 @@ class LaunchFiles:
 
     def is_in_source(self, name: str) -> bool:
         return self.project.is_in_source(name, self.locator.root)
+
+    def _lacks_folder(self, name: str) -> bool:
+        """Return whether the path starts with a folder that is neither here nor the project itself."""
+        folder, slash, _ = os.path.normpath(name).partition("/")
+        if not slash or folder == os.path.basename(self.locator.root):
+            return False
+        return not self.locator.find(folder or "/")
 
     def _has_parent(self, name: str) -> bool:
         return "/" in name and self.locator.find(os.path.dirname(name)) is not None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.knowledge.launchers import ALWAYS_DEEPSPEED, SYNTAX, may_show_launch
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.containers import starts_inside_container
@@ -113,27 +114,30 @@ class LaunchReader:
     ) -> Iterator[Launch]:
         earlier = EarlierCommands()
         commands = [command for command in script.commands if command.words]
-        for index, command in enumerate(commands, 1):
+
+        def launch_of(command: Command, following: list[Command]) -> Launch | None:
             invocation = read_invocation(command.words)
-            if invocation and not _is_prose(invocation, in_page):
-                is_meant = lost_its_flag(commands[index : index + _MAX_CUT_LINES]) or may_get_its_flag(
-                    command
-                )
-                if is_meant or self._may_be_launch(command, invocation):
-                    locator = _locator(command, invocation, starts, runs_here, in_page)
-                    files = LaunchFiles(self.files, locator, command, earlier)
-                    launch = completed(
-                        with_program(_begun(command, invocation), invocation, files, starts), files
-                    )
-                    if is_meant and (launch.launcher or launch.script):
-                        launch = replace(launch, uses_deepspeed=True)
-                    if launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun"):
-                        yield launch
+            if not invocation or _is_prose(invocation, in_page):
+                return None
+            is_meant = lost_its_flag(following) or may_get_its_flag(command)
+            if not is_meant and not self._may_be_launch(command, invocation):
+                return None
+            locator = _locator(command, invocation, starts, runs_here, in_page)
+            files = LaunchFiles(self.files, locator, command, earlier)
+            launch = completed(with_program(_begun(command, invocation), invocation, files, starts), files)
+            if is_meant and (launch.launcher or launch.script):
+                return replace(launch, uses_deepspeed=True)
+            return launch
+
+        for index, command in enumerate(commands, 1):
+            launch = launch_of(command, commands[index : index + _MAX_CUT_LINES])
+            if launch and (launch.uses_deepspeed or launch.launcher not in (None, "srun", "mpirun")):
+                yield launch
             earlier.add(command)
 
     def _may_be_launch(self, command: Command, invocation: Invocation) -> bool:
         """Plain `python` starts many things, so its words or its program must speak of DeepSpeed."""
-        if invocation.launcher or "PL_DEEPSPEED_CONFIG_PATH" in command.environment:
+        if invocation.launcher or LIGHTNING_VARIABLE in command.environment:
             return True
         if any(_MENTION.search(word.text) for word in invocation.words):
             return True

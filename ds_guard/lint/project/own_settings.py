@@ -5,7 +5,7 @@ from __future__ import annotations
 from ds_guard.config.document import Document
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.launch.accelerate_file import is_accelerate_file
-from ds_guard.launch.flag_names import CONFIG_FLAG, SWITCH, is_off
+from ds_guard.launch.flag_names import CONFIG_FLAG, is_switch
 from ds_guard.launch.launch import Given, Launch
 from ds_guard.launch.recipes import document_keys
 from ds_guard.lint.project.discovery import is_config_data
@@ -23,8 +23,8 @@ def deepspeed_key(settings: Document) -> Given | None:
     found = []
     for path, key in document_keys(settings).given.items():
         name = path.rpartition(".")[2]
-        if (name == "deepspeed" or SWITCH.fullmatch(name)) and isinstance(key.value, bool):
-            if is_off(key.value):
+        if is_switch(name) and isinstance(key.value, bool):
+            if not key.value:
                 return None
             found.append(key)
         elif (name == "deepspeed" or CONFIG_FLAG.fullmatch(name)) and (

@@ -137,7 +137,8 @@ def _requirement_texts(directory: str) -> list[str]:
             paths += [Path(folder, name) for name in os.listdir(folder) if re.fullmatch(pattern, name)]
     for path in Path(directory).glob("*.y*ml"):  # conda takes its file under any name
         with contextlib.suppress(OSError):
-            paths += [path] if path.is_file() and _CONDA_FILE.search(head_of(str(path)) or "") else []
+            if path not in paths and path.is_file() and _CONDA_FILE.search(head_of(str(path)) or ""):
+                paths.append(path)
     texts = {os.path.relpath(path, directory): "\n".join(_with_included(path, set())) for path in paths}
     locks = {name: _locked(Path(directory, name)) for name in _LOCK_FILES if Path(directory, name).is_file()}
     texts |= {name: text for name, text in locks.items() if "deepspeed" in text}

@@ -84,8 +84,10 @@ def _value(launch: Launch, start: Start) -> Given | None:
 
 def _option(launch: Launch, name: str) -> Given | None:
     """Return what the launch gives for one of the script's options, or else its default."""
+    if given := launch.arguments.given.get(name):
+        return given
     default = launch.script.starts.default(name) if launch.script else None
-    return launch.arguments.given.get(name) or (Given(name, *default) if default else None)
+    return Given(name, *default) if default else None
 
 
 def _is_on(launch: Launch, switch: str) -> bool:

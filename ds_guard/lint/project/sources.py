@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.config.reading import YAML_SUFFIXES, parse_document, read_document
 from ds_guard.errors import UsageError
+from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.launch.accelerate_file import is_accelerate_file
 from ds_guard.lint.api import lint_document, referenced_config
 from ds_guard.lint.finding import GRAVITY, Finding
@@ -241,7 +242,7 @@ class Sources:
             file
             for file in (self._find([os.curdir], discover=True) if names else [])
             if file.kind is not Kind.CONFIG and os.path.abspath(file.path) not in known
-            if mentions(file.path, "strategy") or mentions(file.path, "PL_DEEPSPEED_CONFIG_PATH")
+            if mentions(file.path, "strategy") or mentions(file.path, LIGHTNING_VARIABLE)
             if any(mentions(file.path, name) for name in names)
         ]
 

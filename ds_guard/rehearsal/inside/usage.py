@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from ds_guard.fit.preparation import Dtype
-from ds_guard.fit.workload import ALLOCATOR_VARIABLES, FILLED_FROM_THE_MODEL, Lora
+from ds_guard.fit.workload import ALLOCATOR_VARIABLES, Lora
+from ds_guard.knowledge.frontends import FILLED_FROM_THE_MODEL
 from ds_guard.rehearsal.inside import engine_config
 from ds_guard.rehearsal.inside.figures import LAYER_NUMBER, PEFT_PARTS
 from ds_guard.rehearsal.inside.launchers import asked_ranks

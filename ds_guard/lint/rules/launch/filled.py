@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ds_guard.config.values import ABSENT, UNKNOWN, as_int, is_number, show
-from ds_guard.knowledge.frontends import HUGGING_FACE, LIGHTNING, TRAINER_ARGUMENTS
+from ds_guard.knowledge.frontends import FILLED_FROM_THE_MODEL, HUGGING_FACE, LIGHTNING, TRAINER_ARGUMENTS
 from ds_guard.knowledge.models import WITHOUT_HIDDEN_SIZE
 from ds_guard.launch.trainer_arguments import Value
 from ds_guard.lint import filling
@@ -28,11 +28,6 @@ from ds_guard.lint.rules.launch.report import (
 from ds_guard.lint.run import is_auto
 
 REFUSED = "the Trainer refuses to start"
-_FROM_HIDDEN_SIZE = (
-    "reduce_bucket_size",
-    "stage3_prefetch_bucket_size",
-    "stage3_param_persistence_threshold",
-)
 _SAME_SCHEDULES = {
     "WarmupLR": "constant_with_warmup",
     "WarmupDecayLR": "linear",
@@ -281,7 +276,7 @@ def auto_without_hidden_size(job: Job) -> LaunchReports:
     script = job.launch.script
     if job.launch.framework == "swift" or (script and "hidden_size" in script.source):
         return  # they set it on the model's config
-    for name in _FROM_HIDDEN_SIZE:
+    for name in FILLED_FROM_THE_MODEL:
         key = key_in(job.config, "zero_optimization", name)
         if key and is_auto(key.value):
             message = f'{name} is "auto", and a model of type {kind.value} has no hidden_size'

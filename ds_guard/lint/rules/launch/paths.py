@@ -92,16 +92,10 @@ def _not_found(job: Job, named: NamedPath) -> Finding:
         help = f"from its root, the project has {show_path(named.elsewhere)}"
     if named.role == "config" and named.near:
         return error(named.given, message, help, "the run fails at its start")
-    report = (
-        warning
-        if named.near
-        or (
-            _is_committed(job, named)
-            and not _may_start_elsewhere(job, named)
-            and not _may_be_output(job, named)
-        )
-        else advice
+    is_likely = named.near or (
+        _is_committed(job, named) and not _may_start_elsewhere(job, named) and not _may_be_output(job, named)
     )
+    report = warning if is_likely else advice
     if named.role == "hostfile":
         label = "without it, DeepSpeed uses this node alone"
     else:

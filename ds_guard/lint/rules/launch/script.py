@@ -80,8 +80,8 @@ def cut_command(script: Script) -> LaunchReports:
     kind share a warning. Flags that stand apart from a whole command are taken for leftovers, and are advice.
     """
     cuts: dict[tuple[str, str, str], list[Place]] = {}
-    strays = [one.place for one in script.commands if one.words and re.match(r"--\w", one.words[0].text)]
-    set_aside = [place for place in strays if _is_set_aside(place)]
+    strays = [one for one in script.commands if one.words and re.match(r"--\w", one.words[0].text)]
+    set_aside = [one.place for one in strays if _is_set_aside(one.place)]
     for document, problem in script.cuts:
         if any(
             one.document is document and one.span.start < problem.span.start <= one.span.end
@@ -95,8 +95,8 @@ def cut_command(script: Script) -> LaunchReports:
         count = f" (in {len(others) + 1} places)" if others else ""
         also = [(Given("", True, place), "also here") for place in others]
         yield warning(first, message + count, help, "the command ends here", *also)
-    for word in (command.words[0] for command in script.commands if command.words):
-        if re.match(r"--\w", word.text) and not _follows_a_cut(script, word.place):
+    for word in (command.words[0] for command in strays):
+        if not _follows_a_cut(script, word.place):
             yield (advice if _is_set_aside(word.place) else warning)(
                 Given(word.text.partition("=")[0], True, word.place),
                 f"{word.text} starts a command of its own",
