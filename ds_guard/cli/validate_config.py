@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.command == []:  # what argparse makes of `--command=--`
         raise UsageError("--command needs a command line")
     # A walk keeps millions of small objects alive, and the collector would spend a fifth of the time on them.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 1000)
     settings = SettingsFinder(_given_settings(arguments))
     sources = Sources(paths, settings, arguments.discover, _warn, arguments.command)
     first = paths[0] if paths else os.curdir

@@ -23,7 +23,7 @@ def frontend_of(launch: Launch) -> Frontend:
     if script and len(script.frontends) == 1:
         (only,) = script.frontends
         return "auto" if only == "deepspeed" and not script.hands_on_config else only
-    if script and (script.parser or script.frontends) and "transformers" not in script.frontends:
+    if script and (script.arguments.parser or script.frontends) and "transformers" not in script.frontends:
         return "auto"  # it takes the flags itself, and shows no Trainer
     if script and script.frontends and TRAINER_ONLY_FLAGS.isdisjoint(given):
         return "auto"  # it can reach a Trainer, and another front end too
@@ -42,7 +42,7 @@ def arguments_for_trainer(launch: Launch) -> Arguments:
     if script is None or launch.frontend != "transformers":
         return arguments
     given = dict(arguments.given)
-    own = (script.own_defaults - given.keys()) | script.assigned
+    own = (script.arguments.own_defaults - given.keys()) | script.arguments.assigned
     for name in sorted(own & (TRAINER_FLAGS | ARGUMENTS.keys())):
         given[name] = replace(given.get(name, Given(name, UNKNOWN, launch.place)), value=UNKNOWN)
     is_passed_on = bool(script.frontends) and not script.has_own_parser

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from ds_guard.config.document import Document
 from ds_guard.config.values import UNKNOWN
 from ds_guard.knowledge.frontends import Frontend
+from ds_guard.launch.arguments_in_code import ArgumentsInCode
 from ds_guard.launch.command import Command, Place, Word
 from ds_guard.launch.own_code import OwnCode
 from ds_guard.launch.python_module import Module
@@ -16,8 +17,6 @@ from ds_guard.launch.start_in_code import StartsInCode
 
 Framework = Literal["llamafactory", "swift", "axolotl", "lightning", "trl"]
 Role = Literal["config", "accelerate", "recipe", "script", "model", "dataset", "checkpoint", "hostfile"]
-Parser = Literal["own", "dataclasses", "stock"]
-"""argparse or Hydra; Transformers' parser; or that parser with TrainingArguments or a subclass in sight."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +91,7 @@ class TrainingScript:
     forms_groups: bool
     """It gives DeepSpeed an mpu, a mesh or a pipeline, which split a model over several ranks."""
     starts: StartsInCode
-    parser: Parser | None
-    """None if it leaves its flags to code that cannot be seen."""
-    own_defaults: frozenset[str]
-    """Fields that its subclass of Trainer's arguments declares again."""
-    assigned: frozenset[str]
-    """Trainer's arguments that its code sets, whatever the flags say."""
+    arguments: ArgumentsInCode
 
     @property
     def document(self) -> Document:
@@ -111,7 +105,7 @@ class TrainingScript:
     @property
     def has_own_parser(self) -> bool:
         """Trainer's arguments are whatever its code makes of the flags."""
-        return self.parser == "own"
+        return self.arguments.parser == "own"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,11 @@ _LOADER = re.compile(
     r"(?i:(?:json|yaml|conf).*(?:load|read)|(?:load|read).*(?:json|yaml|conf))|DeepSpeedConfig"
 )
 _SUBSTITUTES = ("replace", "sub", "substitute", "safe_substitute", "render", "expandvars")
+# How code that does each thing to a key must look. Only such files are parsed.
+_READS = r"""KEY["']\s*[\]),]"""
+_REMOVES = r"""pop\(\s*["']KEY["']|del [^\n]*KEY["']"""
+_SETS = r"""KEY["']\s*(?:\][\s\w:,"'[\]]*[-+*/|]?=(?!=)|:)|setdefault\(\s*["']KEY|update\([^()]*KEY="""
+_SETS_ATTRIBUTE = r"|\.KEY ="
 _INITIALIZE = ("deepspeed", "initialize")
 # Code that uses a front end holds all the words of one of its entries.
 _WORDS = {
@@ -29,7 +34,7 @@ _WORDS = {
 
 
 class OwnCode:
-    """`pieces_with` yields at least the code that holds all the words that it is given.
+    """`pieces_with` yields at least the code that holds all the words and patterns that it is given.
 
     `is_launched` is False for a whole project, any part of which may have nothing to do with a given config.
     """
@@ -52,10 +57,11 @@ class OwnCode:
         )
 
     def reads(self, path: KeyPath) -> bool:
-        return any(_names(keys, path) for uses in self._uses_of_key(path) for keys in uses.read_keys)
+        return any(_names(keys, path) for uses in self._uses_of_key(path, _READS) for keys in uses.read_keys)
 
     def removes(self, path: KeyPath) -> bool:
-        return any(_names(keys, path) for uses in self._uses_of_key(path) for keys in uses.removed_keys)
+        found = self._uses_of_key(path, _REMOVES)
+        return any(_names(keys, path) for uses in found for keys in uses.removed_keys)
 
     def sets(self, path: KeyPath) -> bool:
         """Return whether it assigns to this key of a config, or to a block that holds it."""
@@ -63,15 +69,15 @@ class OwnCode:
         return any(
             _names(keys, block)
             for block in blocks
-            for uses in self._uses_of_key(block)
+            for uses in self._uses_of_key(block, _SETS + _SETS_ATTRIBUTE * (len(block) > 1))
             for keys in uses.set_keys
         )
 
-    def _uses_of_key(self, path: KeyPath) -> Iterator[Uses]:
-        dotted = ".".join(map(str, path[-2:]))
-        for spelling in (f'"{path[-1]}"', f"'{path[-1]}'", f"update({path[-1]}=", f".{dotted} ="):
-            pieces = self._pieces_with(str(path[-1]), spelling)
-            yield from (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
+    def _uses_of_key(self, path: KeyPath, spelling: str) -> Iterator[Uses]:
+        key = str(path[-1])
+        pattern = spelling.replace("KEY", re.escape(key)).encode(errors="replace")
+        pieces = self._pieces_with(key, re.compile(pattern))
+        return (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
 
     def merges_with(self, key: str) -> bool:
         """Return whether code that loads a file also writes out a config with this key."""

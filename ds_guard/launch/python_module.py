@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from weakref import WeakValueDictionary
 
 from ds_guard.config.document import BOM, Document
 
@@ -19,6 +20,8 @@ ON_IMPORT = ""
 """Stands among the definitions for the statements that importing the module runs."""
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# By text, since large projects hold many copies of a file.
+_TREES = WeakValueDictionary[str, ast.Module]()
 
 
 @dataclass(eq=False)
@@ -67,7 +70,7 @@ class Module:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the file's own invalid escapes
-                return cls(document, ast.parse(document.text.removeprefix(BOM)))
+                return cls(document, _tree(document.text))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
 
@@ -126,6 +129,12 @@ class Module:
                 self.imported.add(origin)
             if origin not in self.imports.setdefault(local, []):
                 self.imports[local].append(origin)
+
+
+def _tree(text: str) -> ast.Module:
+    if (tree := _TREES.get(text)) is None:
+        tree = _TREES[text] = ast.parse(text.removeprefix(BOM))
+    return tree
 
 
 def dotted_name(node: ast.AST | None) -> str:

@@ -154,4 +154,4 @@ class TrainerArguments:
 
     @property
     def has_stock_parser(self) -> bool:
-        return self._launch.script is not None and self._launch.script.parser == "stock"
+        return self._launch.script is not None and self._launch.script.arguments.parser == "stock"

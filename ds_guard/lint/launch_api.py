@@ -70,7 +70,7 @@ def _own_code(launch: Launch, options: LintOptions) -> OwnCode | None:
 
 def _goes_through_accelerate(launch: Launch) -> bool:
     """A script that has a flag of its own for the config may hand it to anything."""
-    is_trainers = launch.frontend == "transformers" or not (launch.script and launch.script.parser)
+    is_trainers = launch.frontend == "transformers" or not (launch.script and launch.script.arguments.parser)
     flags = [
         given for name, given in launch.arguments.given.items() if name != "deepspeed" or not is_trainers
     ]

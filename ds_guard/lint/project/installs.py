@@ -90,7 +90,8 @@ def _installs(text: str) -> Iterator[Install]:
 def _requirements(text: str) -> Iterator[tuple[str, str, bool]]:
     """Yield each package that pip is given, its specifier, and whether the command chooses a release."""
     packages = "|".join(TITLES)
-    for arguments in re.findall(_PIP, text, re.MULTILINE):
+    lines = "\n".join(line for line in text.split("\n") if "pip" in line)
+    for arguments in re.findall(_PIP, lines, re.MULTILINE):
         upgrades = bool(re.search(r"(?<!\S)(?:-\w*U\w*|--upgrade|--force-reinstall)(?!\S)", arguments))
         for quoted, bare in re.findall(r"""["']([^"']*)["']|([^\s>]+)""", arguments):
             word = (quoted or bare).lower()

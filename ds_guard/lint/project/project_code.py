@@ -24,6 +24,8 @@ _MAY_START_DEEPSPEED = re.compile(
 )
 _TEST = re.compile(r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$)")
 
+Word = str | re.Pattern[bytes]
+
 
 class ProjectCode:
     """`walked` holds the directories that the user named, which bound a project that is not in git."""
@@ -62,7 +64,7 @@ class ProjectTree:
         self._root = root
         self._pieces: dict[str, Piece | None] = {}
         self._may_start_deepspeed = cache(self._has_start)
-        self._holding: dict[tuple[str, ...], list[str]] = {}
+        self._holding: dict[tuple[Word, ...], list[str]] = {}
 
     @cached_property
     def _all_paths(self) -> list[str]:
@@ -120,15 +122,19 @@ class ProjectTree:
         has_group = b"hydra.main" in text and bool(self.named("deepspeed.yaml"))
         return has_group or (b"peed" in text and bool(_MAY_START_DEEPSPEED.search(text)))
 
-    def _paths_with(self, words: tuple[str, ...]) -> list[str]:
+    def _paths_with(self, words: tuple[Word, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""
         if words not in self._holding:
             paths = self._paths_with(words[:-1]) if words[1:] else self._texts
-            wanted, texts = words[-1].encode(errors="replace"), self._texts
-            self._holding[words] = [path for path in paths if wanted in texts[path]]
+            word, texts = words[-1], self._texts
+            if isinstance(word, str):
+                wanted = word.encode(errors="replace")
+                self._holding[words] = [path for path in paths if wanted in texts[path]]
+            else:
+                self._holding[words] = [path for path in paths if word.search(texts[path])]
         return self._holding[words]
 
-    def pieces_with(self, *words: str) -> Iterator[Piece]:
+    def pieces_with(self, *words: Word) -> Iterator[Piece]:
         for path in self._paths_with(words):
             if path not in self._pieces:
                 self._pieces[path] = _piece(Document(path, None, self._texts[path].decode(errors="replace")))

@@ -103,9 +103,9 @@ def test_defaults_and_assignments_are_followed_into_other_modules(script):
             "  bf16: bool = True\n  def __post_init__(self): self.max_steps = 5",
         }
     )
-    assert found.parser == "stock"
-    assert found.own_defaults == {"bf16"}
-    assert found.assigned == {"max_steps"}
+    assert found.arguments.parser == "stock"
+    assert found.arguments.own_defaults == {"bf16"}
+    assert found.arguments.assigned == {"max_steps"}
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_defaults_and_assignments_are_followed_into_other_modules(script):
 def test_defaults_that_a_mixin_or_setattr_may_change_are_not_sure(script, lines):
     source = "import transformers as t\nfrom options import Mine\nt.HfArgumentParser(Mine)"
     found = script({"train.py": source, "options.py": f"from transformers import TrainingArguments\n{lines}"})
-    assert found.parser == "dataclasses"
+    assert found.arguments.parser == "dataclasses"
 
 
 def test_arguments_that_a_script_builds_by_hand_have_its_own_defaults(lint):

@@ -82,7 +82,7 @@ def _is_passed_on(job: Job, value: Value) -> bool:
     script = job.launch.script
     if script is None or not script.has_own_parser or value.given is None:
         return True
-    return value.given.name.lstrip("-").replace("-", "_") in script.own_defaults
+    return value.given.name.lstrip("-").replace("-", "_") in script.arguments.own_defaults
 
 
 def is_placeholder(given: Given) -> bool:
