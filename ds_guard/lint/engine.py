@@ -10,8 +10,9 @@ from ds_guard.knowledge.frontends import titles
 from ds_guard.launch.accelerate_file import is_accelerate_file
 from ds_guard.lint.finding import GRAVITY, Finding, Location
 from ds_guard.lint.options import LintOptions
-from ds_guard.lint.rule import CHECKS, MERGES, Subject
-from ds_guard.lint.rules import catalog, moot  # noqa: F401  (registers the rules)
+from ds_guard.lint.review import reviewed
+from ds_guard.lint.rule import CHECKS, MERGES, RULES, Subject
+from ds_guard.lint.rules import catalog  # noqa: F401  (registers the rules)
 from ds_guard.lint.run import Run
 from ds_guard.lint.suppression import suppressed_rules
 
@@ -54,7 +55,8 @@ def lint_run(run: Run, options: LintOptions) -> list[Finding]:
 
 def findings_in_view_of(run: Run, options: LintOptions) -> list[Finding]:
     """Return what `collect_reports` does, without what the project's launches and code make moot."""
-    return [kept for one in collect_reports(run) if (kept := moot.in_view_of(options, one, run))]
+    kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in collect_reports(run))
+    return [finding for finding in kept if finding]
 
 
 def collect_reports(run: Run) -> list[Finding]:

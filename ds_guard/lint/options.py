@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,8 @@ class LintOptions:
     """Whether the config's launch, or else one of the project's, does. None without launches."""
     own_code: OwnCode | None = field(default=None, compare=False)
     """The code that hands the config on, which may read or set keys itself."""
+    is_template: Callable[[str], bool] | None = field(default=None, compare=False)
+    """Tells by a placeholder whether the project fills the config in."""
 
 
 def possible_frontends(options: LintOptions) -> frozenset[str]:

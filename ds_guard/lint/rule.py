@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +11,7 @@ from ds_guard.config.document import KeyPath, Span
 from ds_guard.lint.finding import Finding, Fix, Location, MoveKey, RemoveKey, SetValue, Severity, dotted
 from ds_guard.lint.finding import Phase as Phase
 from ds_guard.lint.options import LintOptions
+from ds_guard.lint.review import Review
 from ds_guard.lint.run import Run
 
 Subject = Literal["text", "config", "accelerate", "launch", "script"]
@@ -41,6 +42,8 @@ class Rule:
     """What the examples are linted with."""
     needs: str = ""
     """What running the examples takes, beyond one CPU rank."""
+    reviews: Sequence[Review] = ()
+    """What makes its errors and warnings in a config moot, in a project."""
 
 
 RULES: dict[str, Rule] = {}
@@ -59,6 +62,7 @@ def rule(
     subject: Subject = "config",
     options: LintOptions = _PLAIN_OPTIONS,
     needs: str = "",
+    reviews: Sequence[Review] = (),
 ) -> Callable[[_AnyCheck], _AnyCheck]:
     """Registers a check. Its name names the rule, and its docstring is the summary and the explanation."""
 
@@ -67,7 +71,9 @@ def rule(
         summary, *paragraphs = [" ".join(part.split()) for part in (check.__doc__ or "").split("\n\n")]
         explanation = "\n\n".join(paragraphs)
         shown = "launch" if subject == "script" else subject
-        RULES[name] = Rule(name, severity, summary, explanation, shown, failing, passing, options, needs)
+        RULES[name] = Rule(
+            name, severity, summary, explanation, shown, failing, passing, options, needs, reviews
+        )
         CHECKS[subject].append((name, check))
         return check
 

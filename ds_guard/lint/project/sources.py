@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ds_guard.config.document import MAX_BYTES, Document
@@ -53,22 +54,15 @@ class Source:
     is_config: bool = True
     piped: bytes = b""
     """What was read from stdin, which a filter must hand on even if it is not text."""
-    is_template: Callable[[str, str], bool] = field(default=lambda path, placeholder: False)
-    """Tells by its path and its first placeholder whether the file is there to be filled in."""
 
     def lint(self, document: Document) -> list[Finding]:
         """Lints this file, or an edited copy of it."""
         found = [finding for options in self.contexts for finding in lint_document(document, options)]
-        found = [
-            one
-            for one in found
-            if one.rule != "placeholder" or not self.is_template(self.path, _text_of(one))
-        ]
-        said = {(finding.line, finding.column, finding.rule) for finding in found}
-        bugs = {finding.message for finding in found if finding.rule == "upstream-bug"}
+        places = {(finding.rule, finding.line, finding.column) for finding in found}
+        messages = {(finding.rule, finding.message) for finding in found}
         for finding in self.launch_set.findings(document) if self.launch_set else ():
-            is_said = (finding.line, finding.column, finding.rule) in said or finding.message in bugs
-            if finding.severity == "error" or not is_said:
+            is_said = (finding.rule, finding.line, finding.column) in places
+            if finding.severity == "error" or not (is_said or (finding.rule, finding.message) in messages):
                 found.append(finding)
         ignored = self.settings.ignored_in(self.path)
         findings = _without_repeats([finding for finding in found if finding.rule not in ignored])
@@ -84,11 +78,6 @@ class Source:
             "compute_environment",
         }.isdisjoint(data)
         return self.is_config and (is_accelerate or is_config_data(data))
-
-
-def _text_of(finding: Finding) -> str:
-    document = finding.places[0].document
-    return document.text[slice(*finding.span)].strip('",') if document and finding.span else ""
 
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:
@@ -316,7 +305,8 @@ class Sources:
                 contexts = [replace(self._options(path), frontend="lightning")]
             named = replace(document, name=self._launches.name(path))
             return Source(path, named, settings, contexts, self._launches)
-        return Source(path, document, settings, contexts, is_template=self._is_template)
+        is_template = partial(self._is_template, path)
+        return Source(path, document, settings, [replace(one, is_template=is_template) for one in contexts])
 
     def _is_template(self, path: str, placeholder: str) -> bool:
         """Return whether a config that a walk found, and no launch is given, is there to be filled in."""

@@ -14,8 +14,10 @@ from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show, sho
 from ds_guard.knowledge.frontends import ACCELERATE
 from ds_guard.launch import accelerate_file as accelerate
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
-from ds_guard.lint.finding import Fix, Location, Severity
+from ds_guard.lint.finding import Finding, Fix, Location, Severity
 from ds_guard.lint.options import LintOptions
+from ds_guard.lint.review import Review, apply_reviews
+from ds_guard.lint.reviews import saving, usage
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.run import Run
 from ds_guard.lint.spelling import nearest
@@ -41,15 +43,19 @@ BLOCK_KEYS = (
     *("deepspeed_exclusion_filter", "deepspeed_inclusion_filter", "deepspeed_moe_layer_cls_names"),
 )
 _DISTRIBUTED_TYPES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "NO")
+_DELETE = "delete it"
 _TO_A_CONFIG = "put %s in a DeepSpeed config, and name that in deepspeed_config_file"
+_SAVES_WHOLE = (BLOCK, "zero3_save_16bit_model")
 _REFUSED = "accelerate launch fails"
 _FILE = "distributed_type: DEEPSPEED\nnum_processes: 2\n%sdeepspeed_config:\n  %s\n"
 _STAGE_2 = _FILE % ("", "zero_stage: 2")
 
 
-def _launch_rule(severity: Severity, failing: str, passing: str) -> Callable[[Check], Check]:
+def _launch_rule(
+    severity: Severity, failing: str, passing: str, *reviews: Review
+) -> Callable[[Check], Check]:
     options = LintOptions(frontend="accelerate")
-    return rule(severity, failing, passing, subject="accelerate", options=options)
+    return rule(severity, failing, passing, subject="accelerate", options=options, reviews=reviews)
 
 
 def _is_local(run: Run) -> bool:
@@ -71,7 +77,8 @@ def accelerate_key(run: Run) -> Reports:
         yield error("config", ("distributed_type",), "distributed_type is required", help, label=_REFUSED)
     for name in run.data:
         if name not in TOP_LEVEL_KEYS:
-            help, fix = _meant((name,), TOP_LEVEL_KEYS)
+            meant, fix = _meant((name,), TOP_LEVEL_KEYS)
+            help = meant or _DELETE
             if name in BLOCK_KEYS:
                 help, fix = f"move it under {BLOCK}", move((name,), (BLOCK, name))
             yield error(
@@ -88,12 +95,12 @@ def _ignored_keys(run: Run) -> Reports:
         if name in BLOCK_KEYS or name in TOP_LEVEL_KEYS:
             continue
         path, message = (BLOCK, name), f"unknown key {show(name)} in {BLOCK}"
-        help, fix = _meant(path, BLOCK_KEYS, safe=False)
+        meant, fix = _meant(path, BLOCK_KEYS, safe=False)
         own = run.release.root.members.get(name) or run.release.keys["zero_optimization"].members.get(name)
         if not own:
             asks_for_more = names_a_setting_of_training(str(name)) and value not in (None, 0, 1)
-            report = warning if asks_for_more or help != "delete it" else advice
-            yield report(path, message, help, on_key=True, fix=fix, label=label)
+            report = warning if asks_for_more or meant else advice
+            yield report(path, message, meant or _DELETE, on_key=True, fix=fix, label=label)
         elif accelerate.named_file(run.document) is None and _is_set_anyway(run, name, value, own.default):
             yield advice(path, message, _TO_A_CONFIG % "it", on_key=True, label=label)
         else:
@@ -121,11 +128,12 @@ def _is_set_anyway(run: Run, name: Any, value: Any, default: Any) -> bool:
     return value in ("auto", default) or name == "zero_allow_untested_optimizer"  # Accelerate sets that
 
 
-def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[str, Fix | None]:
+def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[str | None, Fix | None]:
+    """Return the hint and the fix for a key that is a slip for one of these names."""
     close = nearest(str(path[-1]), names)
     if not close:
         longer = [name for name in names if name.startswith(str(path[-1]))]
-        return f"did you mean {show(longer[0])}?" if len(longer) == 1 else "delete it", None
+        return f"did you mean {show(longer[0])}?" if len(longer) == 1 else None, None
     fix = move(path, (*path[:-1], close[0]), safe=safe) if len(close) == 1 else None
     return f"did you mean {show(close[0])}?", fix
 
@@ -222,7 +230,12 @@ def missing_config_file(run: Run) -> Reports:
         yield report((BLOCK, "deepspeed_config_file"), f"cannot find {show_path(name)}", help, label=label)
 
 
-@_launch_rule("warning", _FILE % ("", "zero_stage: 2\n  offload_param_device: cpu"), _STAGE_2)
+def _review_saving(options: LintOptions, finding: Finding, run: Run) -> Finding | None:
+    reviews = [usage.named_for_inference, saving.saves_only_checkpoints, saving.gathers_the_weights]
+    return apply_reviews(reviews, options, finding, run) if finding.path == _SAVES_WHOLE else finding
+
+
+@_launch_rule("warning", _FILE % ("", "zero_stage: 2\n  offload_param_device: cpu"), _STAGE_2, _review_saving)
 def accelerate_effect(run: Run) -> Reports:
     """A DeepSpeed setting in an Accelerate file that does not do what it says.
 
@@ -251,7 +264,7 @@ def accelerate_effect(run: Run) -> Reports:
     if stage == 3 and str(block.get("zero3_save_16bit_model")).lower() != "true":
         message = "at ZeRO stage 3 without zero3_save_16bit_model, saving the model writes no whole weights"
         help = "set zero3_save_16bit_model: true, or rebuild the weights with zero_to_fp32.py"
-        yield warning((BLOCK, "zero3_save_16bit_model"), message, help)
+        yield warning(_SAVES_WHOLE, message, help)
     if stage in range(3) and block.get("zero3_init_flag") is True:
         path = (BLOCK, "zero3_init_flag")
         yield advice(path, f"zero3_init_flag does nothing at stage {stage}", "delete it", fix=remove(path))

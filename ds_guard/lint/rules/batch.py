@@ -11,6 +11,7 @@ from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.values import UNKNOWN, is_finite, is_number, show
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.options import LintOptions
+from ds_guard.lint.reviews import training
 from ds_guard.lint.rule import Phase, Reports, error, error_or_warning, rule, set_to, warning
 from ds_guard.lint.rules.examples import config
 from ds_guard.lint.rules.hugging_face import using_accelerate
@@ -20,7 +21,7 @@ TOTAL, MICRO, STEPS = BATCH_KEYS
 _ONE_RANK = LintOptions(world_size=1, frontend="deepspeed")
 
 
-@rule("error", {STEPS: 2}, config(**{STEPS: 2}))
+@rule("error", {STEPS: 2}, config(**{STEPS: 2}), reviews=[training.code_adds_a_batch_size])
 def batch_size(run: Run) -> Reports:
     """No batch size is given, or one of the three batch keys is not a positive whole number."""
     if run.value("elasticity.enabled"):

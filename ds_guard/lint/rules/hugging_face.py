@@ -23,6 +23,7 @@ from ds_guard.knowledge.frontends import (
 from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.key_search import did_you_mean, guess
+from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config, trainer
 from ds_guard.lint.run import Run, dotted, is_auto
@@ -203,7 +204,13 @@ def _float_warmup(run: Run) -> Finding | None:
     )
 
 
-@rule("warning", trainer(gradient_clipping=None), trainer(), options=UNDER_TRAINER)
+@rule(
+    "warning",
+    trainer(gradient_clipping=None),
+    trainer(),
+    options=UNDER_TRAINER,
+    reviews=[usage.named_for_inference, usage.may_be_for_inference],
+)
 def trainer_argument_ignored(run: Run) -> Reports:
     """The config lacks the key through which a Trainer argument reaches DeepSpeed."""
     if not run.is_for_hugging_face:

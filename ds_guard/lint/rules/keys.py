@@ -13,6 +13,7 @@ from ds_guard.knowledge.frontends import PLAIN
 from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.finding import Finding, Fix, MoveKey, RemoveKey, SetValue
 from ds_guard.lint.key_search import did_you_mean, guess, happens_anyway, homes, is_switched_off
+from ds_guard.lint.reviews import keys
 from ds_guard.lint.rule import Reports, advice, error, move, remove, rule, warning
 from ds_guard.lint.rules.examples import BF16, SAVES, config, on_release, zero
 from ds_guard.lint.run import Run, Setting, Stray, dotted, is_auto
@@ -82,7 +83,12 @@ def _is_loss_scale_in_bf16(stray: Stray) -> bool:
     return stray.parent.path == "bf16" and stray.path[-1] in fp16.DEFAULTS
 
 
-@rule("error", zero(2, overlap_com=True), zero(2, overlap_comm=True))
+@rule(
+    "error",
+    zero(2, overlap_com=True),
+    zero(2, overlap_comm=True),
+    reviews=[keys.code_reads_it, keys.changes_no_training],
+)
 def unknown_key(run: Run) -> Reports:
     """A key that DeepSpeed does not know, often a misspelling.
 
@@ -143,7 +149,12 @@ def _as_leftover(stray: Stray, finding: Finding) -> Finding:
     )
 
 
-@rule("error", zero(2, gradient_clipping=1.0), zero(2) | {"gradient_clipping": 1.0})
+@rule(
+    "error",
+    zero(2, gradient_clipping=1.0),
+    zero(2) | {"gradient_clipping": 1.0},
+    reviews=[keys.launched_code_reads_it],
+)
 def misplaced_key(run: Run) -> Reports:
     """A real key in the wrong block.
 
@@ -206,7 +217,12 @@ def newer_key(run: Run) -> Reports:
             yield _unread(run, stray, message, help, None, is_switched_off(stray.written))
 
 
-@rule("warning", zero(2, cpu_offload=True), zero(2, offload_optimizer={"device": "cpu"}))
+@rule(
+    "warning",
+    zero(2, cpu_offload=True),
+    zero(2, offload_optimizer={"device": "cpu"}),
+    reviews=[keys.old_name_is_read],
+)
 def deprecated_key(run: Run) -> Reports:
     """An old spelling that still works.
 

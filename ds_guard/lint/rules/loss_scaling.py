@@ -8,6 +8,7 @@ from ds_guard.config import changes, fp16
 from ds_guard.config.fp16 import ScaleProblem
 from ds_guard.config.values import INVALID, UNKNOWN, is_finite, is_number, show
 from ds_guard.lint.finding import Finding, Fix, RemoveKey
+from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Phase, Reports, error_or_warning, rule, set_to, warning
 from ds_guard.lint.rules import examples
 from ds_guard.lint.run import Run
@@ -96,7 +97,12 @@ def min_loss_scale(run: Run) -> Reports:
     return _refusal(run, "min_loss_scale", changes.DYNAMIC_SCALE_CHECKED)
 
 
-@rule("warning", examples.fp16(hysteresis=0), examples.fp16(hysteresis=2))
+@rule(
+    "warning",
+    examples.fp16(hysteresis=0),
+    examples.fp16(hysteresis=2),
+    reviews=[usage.fp16_is_unused, usage.named_for_inference],
+)
 def hysteresis(run: Run) -> Reports:
     """`hysteresis` is below 1.
 
@@ -106,7 +112,12 @@ def hysteresis(run: Run) -> Reports:
         yield _report(problem, None, "one overflow can skip every later step")
 
 
-@rule("error", examples.fp16(initial_scale_power=128), examples.fp16(initial_scale_power=16))
+@rule(
+    "error",
+    examples.fp16(initial_scale_power=128),
+    examples.fp16(initial_scale_power=16),
+    reviews=[usage.fp16_is_unused, usage.named_for_inference],
+)
 def initial_scale_power(run: Run) -> Reports:
     """The first loss scale, 2 to this power, overflows or lies below `min_loss_scale`.
 
@@ -122,7 +133,12 @@ def initial_scale_power(run: Run) -> Reports:
         yield _report(problem, "training" if crashes and is_sure else None, label)
 
 
-@rule("warning", examples.fp16(loss_scale=128, hysteresis=2), examples.fp16(loss_scale=128))
+@rule(
+    "warning",
+    examples.fp16(loss_scale=128, hysteresis=2),
+    examples.fp16(loss_scale=128),
+    reviews=[usage.fp16_is_unused, usage.named_for_inference],
+)
 def static_loss_scale(run: Run) -> Reports:
     """Keys of dynamic loss scaling beside a static `loss_scale`, which turns them off."""
     scale = run.value("fp16.loss_scale")

@@ -11,6 +11,7 @@ from ds_guard.knowledge.frontends import EVERY, FILL_NO_AUTO, HUGGING_FACE, LIGH
 from ds_guard.lint.derived.optimizer_class import TITLES, builtin_name, possible_classes
 from ds_guard.lint.derived.parameters import not_a_bool, not_a_number, unknown_parameter, unless_newer
 from ds_guard.lint.finding import Finding
+from ds_guard.lint.reviews import training, usage
 from ds_guard.lint.rule import (
     Phase,
     Reports,
@@ -40,7 +41,12 @@ _SETS_THE_RATE = ("WarmupDecayLR", "OneCycle", "LRRangeTest")
 _SGD = optimizer("SGD", lr=0.001)
 
 
-@rule("error", optimizer("FusedAdam", lr=0.001), adamw(lr=0.001))
+@rule(
+    "error",
+    optimizer("FusedAdam", lr=0.001),
+    adamw(lr=0.001),
+    reviews=[training.library_builds_the_optimizer],
+)
 def optimizer_type(run: Run) -> Reports:
     """DeepSpeed cannot build or step the optimizer of this name.
 
@@ -307,6 +313,7 @@ def adam_is_adamw(run: Run) -> Reports:
     "warning",
     zero(2, offload_optimizer={"device": "cpu"}),
     zero(2, offload_optimizer={"device": "cpu"}) | adamw(),
+    reviews=[usage.named_for_inference, training.code_has_a_cpu_optimizer],
 )
 def offload_needs_cpu_optimizer(run: Run) -> Reports:
     """With optimizer offload, the script's own optimizer must be DeepSpeedCPUAdam or DeepSpeedCPULion.

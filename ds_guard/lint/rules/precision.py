@@ -8,6 +8,7 @@ from ds_guard.config import changes
 from ds_guard.config.raw_values import dtype_name
 from ds_guard.config.values import UNKNOWN, show
 from ds_guard.lint.derived.optimizer_class import optimizer_class
+from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Reports, advice, error, error_or_warning, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import BF16, config, zero
 from ds_guard.lint.run import Run
@@ -153,7 +154,12 @@ def autocast(run: Run) -> Reports:
         yield warning(run.at("torch_autocast.dtype"), "autocast only lowers to bf16 or fp16", 'use "bf16"')
 
 
-@rule("warning", zero(2) | {"bf16": BF16 | {"check_grad_overflow": False}}, zero(2) | {"bf16": BF16})
+@rule(
+    "warning",
+    zero(2) | {"bf16": BF16 | {"check_grad_overflow": False}},
+    zero(2) | {"bf16": BF16},
+    reviews=[usage.named_for_inference],
+)
 def overflow_check(run: Run) -> Reports:
     """In bf16, nothing stops a non-finite gradient from reaching the weights.
 

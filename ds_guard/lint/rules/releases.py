@@ -17,6 +17,7 @@ from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.launch import accelerate_file as accelerate
 from ds_guard.lint.derived.triggers import CONFIG_TRIGGERS, config_triggers, is_about_config, releases_of
 from ds_guard.lint.finding import Finding
+from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Reports, advice, rule, warning
 from ds_guard.lint.rules.examples import config, on_release, zero
 from ds_guard.lint.run import Run
@@ -30,7 +31,12 @@ _DEFAULTS_THAT_MATTER = (
 )
 
 
-@rule("warning", config(fp16={"enabled": True}), zero(1) | {"fp16": {"enabled": True}})
+@rule(
+    "warning",
+    config(fp16={"enabled": True}),
+    zero(1) | {"fp16": {"enabled": True}},
+    reviews=[usage.named_for_inference],
+)
 def upstream_bug(run: Run) -> Reports:
     """This release of DeepSpeed trains this config wrongly, without a word.
 

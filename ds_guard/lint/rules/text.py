@@ -6,6 +6,7 @@ import re
 
 from ds_guard.config.values import INVALID, show, unquoted
 from ds_guard.knowledge.frontends import AUTO, EVERY, LIGHTNING, PLAIN, READ_STRICT_JSON
+from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Reports, error, rule, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config
 from ds_guard.lint.run import Run, dotted
@@ -82,7 +83,9 @@ def duplicate_key(run: Run) -> Reports:
         )
 
 
-@rule("error", config(gradient_clipping="${CLIP}"), config(gradient_clipping=1.0))
+@rule(
+    "error", config(gradient_clipping="${CLIP}"), config(gradient_clipping=1.0), reviews=[usage.is_filled_in]
+)
 def placeholder(run: Run) -> Reports:
     """The file is a template whose placeholders are not filled in.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ds_guard.config.values import UNKNOWN, is_number, show
 from ds_guard.knowledge.frontends import AUTO
 from ds_guard.lint.derived.optimizer_class import optimizer_class
+from ds_guard.lint.reviews import saving, usage
 from ds_guard.lint.rule import Reports, advice, error, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import SAVES, zero
 from ds_guard.lint.rules.precision import may_use_bf16_optimizer
@@ -138,7 +139,18 @@ def elastic_checkpoint(run: Run) -> Reports:
         yield warning(path, message, help, fix=remove(path), label="save_checkpoint raises")
 
 
-@rule("warning", zero(3), zero(3, **SAVES))
+@rule(
+    "warning",
+    zero(3),
+    zero(3, **SAVES),
+    reviews=[
+        usage.named_for_inference,
+        saving.saves_only_checkpoints,
+        usage.may_be_for_inference,
+        saving.gathers_the_weights,
+        saving.is_not_the_trainers,
+    ],
+)
 def zero3_save(run: Run) -> Reports:
     """At ZeRO stage 3, saving the model writes no whole weights.
 

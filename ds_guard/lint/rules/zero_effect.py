@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ds_guard.config.values import ABSENT, INVALID, UNKNOWN
 from ds_guard.knowledge.frontends import TRANSFORMERS
+from ds_guard.lint.reviews import training
 from ds_guard.lint.rule import Reports, advice, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import config, zero
 from ds_guard.lint.run import Run, Setting
@@ -125,6 +126,7 @@ def not_enabled(run: Run) -> Reports:
     "warning",
     config(activation_checkpointing={"contiguous_memory_optimization": True}),
     config(activation_checkpointing={"partition_activations": True}),
+    reviews=[training.checkpoints_in_another_way],
 )
 def activation_checkpointing(run: Run) -> Reports:
     """The `activation_checkpointing` block does not turn checkpointing on, or lacks what it needs.

@@ -1,0 +1,43 @@
+"""Reviews by what the project's training code provides itself: a batch size, an optimizer, checkpointing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ds_guard.config.raw_values import BATCH_KEYS
+from ds_guard.knowledge.frontends import TRANSFORMERS
+from ds_guard.lint.finding import Finding
+from ds_guard.lint.review import drops, frontends_in, lowers
+from ds_guard.lint.run import Run
+
+if TYPE_CHECKING:
+    from ds_guard.launch.own_code import OwnCode
+
+
+@drops
+def code_adds_a_batch_size(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """The file may be one part of a config that the code puts together."""
+    if not finding.path or finding.path[0] in run.data:
+        return False
+    frontends = frontends_in(code, run)
+    return "lightning" in frontends or (
+        "deepspeed" in frontends and any(map(code.merges_with, BATCH_KEYS[:2]))
+    )
+
+
+@drops
+def library_builds_the_optimizer(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """SwissArmyTransformer imports a class of its own by the name in the config."""
+    return str(run.optimizer_type).startswith("sat.") and code.uses_from("sat", "training_main")
+
+
+@drops
+def code_has_a_cpu_optimizer(code: OwnCode, finding: Finding, run: Run) -> bool:
+    return code.uses("DeepSpeedCPUAdam") or code.uses("DeepSpeedCPULion")
+
+
+@lowers
+def checkpoints_in_another_way(code: OwnCode, finding: Finding, run: Run) -> bool:
+    if finding.only == TRANSFORMERS:
+        return not code.is_launched or code.uses("gradient_checkpointing_enable")
+    return not code.uses_from("deepspeed", "checkpointing")
