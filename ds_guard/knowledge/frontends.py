@@ -48,7 +48,9 @@ STARTED_BY: dict[Frontend, re.Pattern[str]] = {
     "deepspeed": re.compile(r"deepspeed\.initialize"),
     "transformers": re.compile(rf"(?:{'|'.join(TRAINER_LIBRARIES)})\.(?:\w+\.)*\w*(?<!PPO)Trainer"),
     "accelerate": re.compile(r"accelerate\.(?:accelerator\.)?Accelerator"),
-    "lightning": re.compile(r"(?:pytorch_)?lightning\.(?:\w+\.)*(?:Trainer|LightningCLI)"),
+    "lightning": re.compile(
+        r"(?:pytorch_)?lightning\.(?:\w+\.)*(?:Trainer(?:\.from_argparse_args)?|LightningCLI)"
+    ),
 }
 
 _TITLES = {

@@ -104,34 +104,33 @@ LAUNCH_LINE = (
     r" +[\w./$<{\"'\\-]"
 )
 _DEEPSPEED_WORDS = (
-    "deepspeed",
-    "ds_config",
-    "ds-config",
-    "ds_cfg",
-    "ds_stage",
-    "--zero_stage",
-    "--zero-stage",
+    *("deepspeed", "zero_optimi", "--zero_stage", "--zero-stage", "openrlhf.cli."),
+    *("ds_config", "ds-config", "ds_cfg", "ds_stage"),
 )
-# These may reach DeepSpeed through a file or a preset, without naming it.
-_READERS_OF_FILES = (
-    "torchrun",
-    "torch.distributed.",
-    "accelerate launch",
-    "llamafactory",
-    "lmf ",
-    "axolotl",
-    "swift ",
-    "trl ",
+_RANK_STARTERS = ("torchrun", "torch.distributed", "accelerate")
+_FRAMEWORKS = ("llamafactory", "lmf ", "axolotl", "swift ", "trl ")
+STARTS_A_PROGRAM = re.compile(
+    r"^[^#\n]*?(?:\.py\b|python|PYTHON|torchrun|accelerate|llamafactory|axolotl|swift |trl "
+    r"|\w (?:train|fit)\b|deepspeed +[^\s=])",
+    re.MULTILINE,
 )
 
 
-def may_show_launch(text: str) -> bool:
-    """A quick test that spares most pages and blocks from being parsed."""
-    text = text.lower()
-    if any(word in text for word in _DEEPSPEED_WORDS):
+def may_show_launch(text: str, is_script: bool = False) -> bool:
+    """Return whether text names DeepSpeed, or gives a program a file that may. This spares parsing the rest.
+
+    In a script a launcher is enough, since its program may start DeepSpeed through a module that it imports.
+    """
+    text = text.lower().replace("\0", "")  # a script in UTF-16 is an error, and must be found
+
+    def has(*words: str) -> bool:
+        return any(word in text for word in words)
+
+    if has(*_DEEPSPEED_WORDS) or (is_script and has(*_RANK_STARTERS)):
         return True
-    names_file = any(word in text for word in (".yaml", ".yml", ".json", "accelerate_config"))
-    return names_file and any(word in text for word in _READERS_OF_FILES)
+    if has(".yaml", ".yml"):
+        return has("python", *_RANK_STARTERS, *_FRAMEWORKS)
+    return has(".json", "accelerate_config") and has(*_RANK_STARTERS, *_FRAMEWORKS)
 
 
 # Scripts with parsers of their own often copy the names of Trainer's other flags, but seldom these.

@@ -9,7 +9,7 @@ from typing import Any
 from ds_guard.config.document import Document
 from ds_guard.config.values import INVALID, as_int
 
-_MARKS = ("distributed_type", "compute_environment", "deepspeed_config")
+_MARKS = ("distributed_type", "compute_environment")
 
 
 def is_accelerate_file(document: Document) -> bool:
@@ -17,7 +17,9 @@ def is_accelerate_file(document: Document) -> bool:
     if not isinstance(data, dict):
         return False
     if document.syntax == "yaml":
-        return any(mark in data for mark in _MARKS)
+        # A program's own settings may name a config under this key. Accelerate's holds a block.
+        has_block = "deepspeed_config" in data and not isinstance(data["deepspeed_config"], str)
+        return has_block or any(mark in data for mark in _MARKS)
     return "distributed_type" in data and "zero_optimization" not in data
 
 

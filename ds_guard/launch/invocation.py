@@ -165,6 +165,8 @@ def _with_program(found: Invocation, words: Sequence[Word], is_module: bool = Fa
     if not words:
         return None
     texts = [word.text for word in words]
+    if "--help" in texts:
+        return None
     started = words[texts.index("--") + 1 :] if "--" in texts and found.launcher is None else ()
     if started and _is_starter(_basename(started[0])):  # a program that submits the command after `--`
         inner = read_invocation(started)  # the program may add options of its own

@@ -56,6 +56,15 @@ class OwnCode:
             )
         )
 
+    @cached_property
+    def is_at_hand(self) -> bool:
+        """Whether there is code for a model, so that what it lacks says something."""
+        return bool(self.frontends) or self.mentions("import torch") or self.mentions("from transformers")
+
+    @cached_property
+    def enables_checkpointing(self) -> bool:
+        return self.uses("gradient_checkpointing_enable") or self.gives_keyword("gradient_checkpointing")
+
     def reads(self, path: KeyPath) -> bool:
         return any(_names(keys, path) for uses in self._uses_of_key(path, _READS) for keys in uses.read_keys)
 
@@ -128,8 +137,7 @@ class OwnCode:
     def passes(self, parameter: str) -> bool:
         """Return whether `deepspeed.initialize` is given this parameter. "**" stands for any."""
         calls = initialize_arguments(self._pieces_with(*_INITIALIZE))
-        is_given = any(parameter in arguments for arguments in calls)
-        return is_given and (self.is_launched or self.frontends == {"deepspeed"})
+        return any(parameter in arguments for arguments in calls)
 
 
 def initialize_arguments(pieces: Iterable[Piece]) -> Iterator[dict[str, ast.expr]]:

@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 
 from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import YAML_SUFFIXES
+from ds_guard.knowledge.launchers import STARTS_A_PROGRAM
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.excerpt import Excerpt, Relocation
 from ds_guard.launch.job_file import job_commands
 from ds_guard.launch.markdown import TextFilter, code_blocks, launch_lines
 from ds_guard.launch.notebook import notebook_commands
 
-_STARTS_A_PROGRAM = re.compile(
-    r"torchrun|accelerate|python|PYTHON|swift |trl | train\b| fit\b|deepspeed +[^\s=]"
-)
 _BLANK = "left_to_the_reader"
 # Placeholders that a shell would take for syntax: <path>, {x}, {{ x }}, [options] and `...`.
 _BRACKETED = re.compile(
@@ -39,7 +37,7 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
     Raises NotebookError or JobFileError for a file that cannot be parsed.
     """
     for block in _blocks(page, is_wanted):
-        if not (is_wanted(block.text) and _STARTS_A_PROGRAM.search(block.text)):
+        if not (is_wanted(block.text) and STARTS_A_PROGRAM.search(block.text)):
             continue
         block = block.sub(_LABEL, "").sub(_EXPLANATION, "").sub(_BRACKETED, f"${{{_BLANK}}}")
         if script := _followed(block, page, read):

@@ -197,6 +197,10 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
         word for call in uses.calls for word in call.keywords if word.arg in ("config", "config_params")
     )
     configs = {dotted_name(word.value) for word in passed}
+    blocks = (
+        {dotted_name(line.targets[0]): _block_of(line.value) for line in uses.assignments} if stored else {}
+    )
+    stored |= {(name, (block, *keys)) for name, keys in stored if name and (block := blocks.get(name))}
     uses.set_keys = {
         keys for name, keys in stored if len(keys) > 1 or name in configs or _CONFIG_VARIABLE.search(name)
     }
@@ -205,6 +209,13 @@ def _uses(roots: Iterable[ast.AST]) -> Uses:
         tuple(names[-2:]) for names in attributes if _CONFIG_VARIABLE.search(".".join(names[:-2]))
     }
     return uses
+
+
+def _block_of(node: ast.expr) -> str | None:
+    """Return the key in `config["a"]`, `config.get("a")` or `config.setdefault("a", {})`."""
+    if isinstance(node, ast.Call) and last_name(node.func) in ("get", "setdefault") and node.args:
+        return _text(node.args[0])
+    return _text(node.slice) if isinstance(node, ast.Subscript) else None
 
 
 @cache

@@ -55,15 +55,19 @@ def lint_run(run: Run, options: LintOptions) -> list[Finding]:
 
 def findings_in_view_of(run: Run, options: LintOptions) -> list[Finding]:
     """Return what `collect_reports` does, without what the project's launches and code make moot."""
-    kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in collect_reports(run))
-    return [finding for finding in kept if finding]
+    kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in _weighed(run))
+    return _one_per_cause([finding for finding in kept if finding])
 
 
 def collect_reports(run: Run) -> list[Finding]:
     """Return what the rules say under the run's front ends, one finding a cause and not yet placed."""
+    return _one_per_cause(_weighed(run))
+
+
+def _weighed(run: Run) -> list[Finding]:
     findings = _unweighed(run)
     causes = _failure_under_each(run, findings)
-    return _one_per_cause([_weigh(finding, run.frontends, causes) for finding in findings])
+    return [_weigh(finding, run.frontends, causes) for finding in findings]
 
 
 def _unweighed(run: Run) -> list[Finding]:

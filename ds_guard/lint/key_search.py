@@ -28,6 +28,8 @@ _PARAMS = {
         "total_num_steps",
     ),
 }
+# What Adam and AdamW both take for a parameter that is left out.
+_ADAM_DEFAULTS = {"eps": 1e-8, "betas": [0.9, 0.999], "adam_w_mode": True, "torch_adam": False}
 # What other tools call a setting.
 _OTHER_NAMES = {
     "batch_size": "train_micro_batch_size_per_gpu",
@@ -110,6 +112,10 @@ def happens_anyway(run: Run, written: Any, homes: Sequence[KeyPath]) -> bool:
 
 
 def _has_value(run: Run, path: KeyPath, written: Any) -> bool:
+    if path[:-1] == ("optimizer", "params") and run.written(path) is ABSENT:
+        default = _ADAM_DEFAULTS.get(str(path[-1]), ABSENT)
+        is_adam = str(run.optimizer_type).lower() in ("adam", "adamw")
+        return is_adam and type(written) is type(default) and written == default
     if not isinstance(written, dict):
         key = run.release.keys.get(dotted(path[:-1]), run.release.root).members.get(str(path[-1]))
         own = (run.written(path), run.value(key.path) if key else ABSENT)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ds_guard.config.document import KeyPath
 from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.values import ABSENT
-from ds_guard.knowledge.frontends import AUTO
+from ds_guard.knowledge.frontends import AUTO, PLAIN
 from ds_guard.lint.finding import Finding, Severity
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.run import Run
@@ -27,7 +27,13 @@ _REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 
 def reviewed(finding: Finding, run: Run, options: LintOptions, of_rule: Iterable[Review]) -> Finding | None:
     """Return the finding as it holds in this project, or None. `of_rule` holds its own rule's reviews."""
-    reviews = (_is_for_another_frontend, _code_deletes_the_key, *of_rule, _if_the_code_sets_it)
+    reviews = (
+        _is_for_another_frontend,
+        _needs_an_unseen_frontend,
+        _code_deletes_the_key,
+        *of_rule,
+        _if_the_code_sets_it,
+    )
     return apply_reviews(reviews, options, finding, run)
 
 
@@ -54,11 +60,11 @@ def drops(test: CodeTest) -> Review:
 
 
 def lowers(test: CodeTest) -> Review:
-    """Make a review that turns a warning into advice, if the code shows a front end and passes the test."""
+    """Make a review that turns a warning into advice, if the code is at hand and passes the test."""
 
     def review(options: LintOptions, finding: Finding, run: Run) -> Finding:
         code = options.own_code
-        is_moot = finding.severity == "warning" and code and code.frontends and test(code, finding, run)
+        is_moot = finding.severity == "warning" and code and code.is_at_hand and test(code, finding, run)
         return replace(finding, severity="advice") if is_moot else finding
 
     return review
@@ -76,6 +82,12 @@ def _is_for_another_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
     return not finding.only >= run.frontends and finding.only.isdisjoint(frontends_in(code, run))
 
 
+@lowers
+def _needs_an_unseen_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """The code uses no front end at all, and the config has no "auto" that speaks for one."""
+    return not (code.frontends or run.is_for_hugging_face or finding.only >= run.frontends)
+
+
 @drops
 def _code_deletes_the_key(code: OwnCode, finding: Finding, run: Run) -> bool:
     return bool(finding.path and finding.places[0].on_key and code.removes(finding.path))
@@ -91,7 +103,9 @@ def _if_the_code_sets_it(options: LintOptions, finding: Finding, run: Run) -> Fi
         is_moot = code.is_launched or is_left_open or finding.severity == "warning"
         return _lowered(finding, "advice" if is_moot else "warning", "the project's code sets it")
     parameter = _REPLACED_BY.get(str(finding.path[0])) if finding.path else None
-    if parameter and finding.phase != "config":
+    # Without a launch, a config is for the code that calls `deepspeed.initialize` unless it counts on "auto".
+    is_for_initialize = code.is_launched or code.frontends == PLAIN or not run.is_for_hugging_face
+    if parameter and finding.phase != "config" and is_for_initialize:
         unless = f"the script passes its own {parameter}"
         if code.passes(parameter):
             return _lowered(finding, "advice", unless)

@@ -14,6 +14,7 @@ from ds_guard.config.schema import Key, Release
 from ds_guard.config.values import ABSENT, INVALID, UNKNOWN, is_finite, kind_of
 from ds_guard.knowledge.frontends import HUGGING_FACE, LIGHTNING, LIGHTNING_ADDS, fillers
 from ds_guard.lint.finding import dotted as dotted
+from ds_guard.lint.spelling import nearest
 
 # Deeper than any key that DeepSpeed reads; it also ends the walk of a dict that holds itself.
 _MAX_DEPTH = 8
@@ -93,6 +94,10 @@ class Run:
             key = parent.members.get(name)
             if key is None or key.refused:
                 self.strays.append(Stray(here, parent, written))
+                # The config is refused, so the key that was meant never gets its default.
+                for meant in nearest(str(name), parent.members) if parent.block == "strict" else ():
+                    if meant not in block:
+                        self._values[parent.members[meant].path] = UNKNOWN
             elif not key.needs_enabled or block.get("enabled"):
                 setting = Setting(here, key, written, self._understand(here, key, written))
                 self.written_settings.append(setting)

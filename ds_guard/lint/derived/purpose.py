@@ -8,13 +8,13 @@ import re
 _INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)")
 _FOLDERS = frozenset({"eval", "evaluation", "inference"})
 _SETTING_OF_TRAINING = re.compile(
-    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|zero|lora"
+    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|lora"
     r"|precision|fp16|bf16|fp32|optimizer|scheduler|dropout|parallel"
 )
 
 
 def names_a_setting_of_training(key: str) -> bool:
-    return bool(_SETTING_OF_TRAINING.search(key))
+    return bool(_SETTING_OF_TRAINING.search(key)) and not key.startswith(("save_", "load_", "log_"))
 
 
 def is_named_for_inference(path: str) -> bool:

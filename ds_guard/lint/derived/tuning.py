@@ -126,3 +126,9 @@ def _as_switch(value: Any) -> Any:
     """axolotl also takes words such as `offload`."""
     switch = as_bool(value)
     return True if switch is INVALID and isinstance(value, str) else switch
+
+
+def may_keep_gpus_for_generation(job: Job) -> bool:
+    """Return whether ms-swift generates with an engine, to which early releases give GPUs of its own."""
+    engines = (job.argument(name, as_bool).value for name in ("use_vllm", "use_lmdeploy"))
+    return job.launch.framework == "swift" and any(engines) and "vllm_mode" not in job.launch.arguments.given

@@ -52,7 +52,8 @@ class JsonReporter(Reporter):
             "world_size": launch.world_size,
             "config": launch.config.name if launch.config else None,
         }
-        self._launches[tuple(record.values())] = record  # a loop's rounds may differ in nothing that is shown
+        # A loop's rounds may differ in nothing that is shown. A whole notebook may be one line.
+        self._launches[(launch.place.span.start, *record.values())] = record
 
     def finish(self, totals: Totals) -> None:
         self.stream.write('\n], "files": ')

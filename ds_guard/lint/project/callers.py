@@ -8,7 +8,8 @@ import re
 from collections.abc import Collection, Sequence
 
 from ds_guard.config.document import Document
-from ds_guard.lint.project.discovery import SCRIPT_NAME, has_launch_words
+from ds_guard.knowledge.launchers import may_show_launch
+from ds_guard.lint.project.discovery import SCRIPT_NAME
 from ds_guard.lint.project.launches import LaunchReader, ScriptContents
 
 _VARIABLE = re.compile(r"\$\{[^}]*\}?|\$\w+|[^\w.*-]")
@@ -50,7 +51,8 @@ def _leading_to_launches(scripts: Sequence[Document], reader: LaunchReader) -> s
     found = {
         one.name
         for one in scripts
-        if has_launch_words(one.text) or reader.files.starts_deepspeed_program(one.name, one.text)
+        if may_show_launch(one.text, is_script=True)
+        or reader.files.starts_deepspeed_program(one.name, one.text)
     }
     callers: dict[str, set[str]] = {}
     for script in scripts:

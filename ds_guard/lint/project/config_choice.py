@@ -34,7 +34,7 @@ _NAMED_FOR_DEEPSPEED = re.compile(
 def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys: Arguments) -> Launch:
     """Add the config, or say that the launch has no DeepSpeed. `keys` are those of its Accelerate file."""
     flags = launch.launcher_flags.given
-    file_asks = keys.text("distributed_type") == "DEEPSPEED"
+    file_asks = (keys.text("distributed_type") or "").upper() == "DEEPSPEED"
     by_accelerate = "use_deepspeed" in flags or (
         file_asks and flags.keys().isdisjoint(OTHER_ACCELERATE_MODES)
     )

@@ -14,7 +14,7 @@ from typing import Any
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.config.schema import top_level_keys
-from ds_guard.knowledge.launchers import JOB_COMMANDS, LAUNCH_LINE, may_show_launch
+from ds_guard.knowledge.launchers import JOB_COMMANDS, LAUNCH_LINE, STARTS_A_PROGRAM, may_show_launch
 from ds_guard.lint.project.gitignore import IgnoreRules
 from ds_guard.lint.spelling import nearest
 
@@ -33,6 +33,7 @@ _SKIPPED_DIRECTORIES = frozenset(
 # Names that only DeepSpeed uses. They are prefixes, so that a misspelt config is still found.
 _OWN_KEY = re.compile(r"zero_optimi|zero_allow_|train_micro_batch|steps_per_print|wall_clock_break")
 _SHARED_KEY = re.compile(r"train_batch_s|gradient_clipping|gradient_accumulation_s|fp16|bf16|bfloat16")
+_CONFIG_WORDS = (*f"{_OWN_KEY.pattern}|{_SHARED_KEY.pattern}".split("|"), "distributed_type")
 # Model configs, trainer arguments and GPT-NeoX files, which all borrow some of DeepSpeed's keys.
 _NEOX_KEYS = frozenset({"pipe_parallel_size", "num_layers", "num_attention_heads"})
 _FOREIGN_KEYS = frozenset(
@@ -51,18 +52,9 @@ _TOKEN = re.compile(
 )
 _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#SBATCH ")
 _LAUNCHER_LINE = re.compile(f"^{LAUNCH_LINE}", re.MULTILINE)
-# A script without one of these words neither writes a config nor names anything that may lead to one.
-_LAUNCH_WORDS = (
-    *("deepspeed", "zero_optimi", "ds_config", "--zero_stage", "--zero-stage", "openrlhf.cli."),
-    *("torchrun", "torch.distributed", "accelerate"),
-)
-_RECIPE_WORDS = ("llamafactory", "lmf ", "swift ", "axolotl", "trl ", "python")
 SCRIPT_NAME = re.compile(r"^[ \t]*(?:source|\.) +(\S+)|(?<![^\s/=])([^\s/=]*\.(?:ba)?sh)\b", re.MULTILINE)
-_STARTS_A_PROGRAM = re.compile(
-    r"^[^#\n]*(?:\.py\b|python|torchrun|accelerate.{1,4}launch|llamafactory-cli|axolotl|swift|trl )",
-    re.MULTILINE,
-)
 _IS_A_RECIPE_OR_CONFIG = re.compile(r"^(?:deepspeed|zero_optimization):", re.MULTILINE)
+_RECORD_OF_A_RUN = re.compile(r"^(?:_wandb|wandb_version):", re.MULTILINE)
 _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
     r"""|^[ \t]*(?:deepspeed|ds)(?:_config|_cfg)?(?:_file|_path)?:[ \t]*(?:\S+\.json|(?:#.*)?\r?\n)"""
@@ -132,7 +124,11 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
     if head is None:
         return None
     if is_script(path, head):
-        may_launch = has_launch_words(head) or SCRIPT_NAME.search(head) or os.path.getsize(path) > HEAD_BYTES
+        may_launch = (
+            may_show_launch(head, is_script=True)
+            or SCRIPT_NAME.search(head)
+            or os.path.getsize(path) > HEAD_BYTES
+        )
         return Kind.SCRIPT if may_launch or starts_program(path, head) else None
     if path.lower().endswith(YAML_SUFFIXES):
         if _ACCELERATE_KEY.search(head):
@@ -140,7 +136,7 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
         if _is_job_file(head):
             return Kind.PAGE
         if _RECIPE_KEY.search(head):
-            return Kind.RECIPE
+            return None if _RECORD_OF_A_RUN.search(head) else Kind.RECIPE
         # DeepSpeed reads JSON under any name. GPT-NeoX's files look alike, but mix in keys of their own.
         return Kind.CONFIG if is_config_text(head) and _are_mostly_known(_top_level_keys(head)) else None
     if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
@@ -189,7 +185,7 @@ def mentions(path: str, word: str) -> bool:
 
 
 def _is_job_file(head: str) -> bool:
-    has_commands = JOB_COMMANDS.search(head) and may_show_launch(head) and _STARTS_A_PROGRAM.search(head)
+    has_commands = JOB_COMMANDS.search(head) and may_show_launch(head) and STARTS_A_PROGRAM.search(head)
     return bool(has_commands) and not _IS_A_RECIPE_OR_CONFIG.search(head)
 
 
@@ -224,15 +220,8 @@ def is_script(name: str, head: str) -> bool:
     return bool(_SHELL_HEADER.match(head) or (is_bare and head[:2] != "#!" and _LAUNCHER_LINE.search(head)))
 
 
-def has_launch_words(text: str) -> bool:
-    text = text.lower().replace("\0", "")  # a script in UTF-16 is an error, and must be found
-    if any(word in text for word in _LAUNCH_WORDS):
-        return True
-    return any(word in text for word in _RECIPE_WORDS) and (".yaml" in text or ".yml" in text)
-
-
 def is_config_text(text: str, needs_brace: bool = True) -> bool:
-    if not (_OWN_KEY.search(text) or _SHARED_KEY.search(text) or "distributed_type" in text):
+    if not any(word in text for word in _CONFIG_WORDS):
         return False
     if needs_brace and not text.lstrip().startswith("{"):
         return False

@@ -23,6 +23,14 @@ _PIP = (
     r"|\S{0,200}python[\d.]* +-m +){0,20}"
     r"(?:\S{0,200}/)?pip3? +install +([^\n;&|]*)"
 )
+_BY_VARIABLE = re.compile(
+    rf"""["']?(?P<package>{"|".join(TITLES)})==["']?\$\{{?(?P<variable>\w+)[^\s"']*["']?"""
+)
+# A README's list of what the project was tested with. A table, or ">=", may give the least release.
+_LISTED = re.compile(
+    r"^[ \t*+`-]*deepspeed[*`]*(?:[ \t]*(?:={1,2}|[:(])[ \t`]*| +)v?(0\.\d+\.\d+)(?![\w.]*(?:\+| or ))",
+    re.MULTILINE | re.IGNORECASE,
+)
 _OTHER_ENVIRONMENT = r"^FROM .*|\bactivate\b"
 _LAUNCH = rf"^(?![ \t]*python){LAUNCH_LINE}|--deepspeed|torch\.distributed\.|python[\d.]* +\S+\.py +-"
 
@@ -42,7 +50,7 @@ def installed_before_launch(script: str) -> list[Install]:
 def installed_by_setup(directory: str) -> Iterator[Install]:
     """Yield what the Dockerfiles and scripts that start no job install, where they install DeepSpeed too.
 
-    Also yield the DeepSpeed that the directory's README and notebooks install.
+    Also yield the DeepSpeed that the directory's README and notebooks install, or that the README lists.
     """
     for path in _setup_files(directory):
         text = _commands(path)
@@ -52,8 +60,11 @@ def installed_by_setup(directory: str) -> Iterator[Install]:
                     yield from _installs(part)
     for page in [*_PAGES, *glob.glob("*.ipynb", root_dir=directory)]:
         # A page may build several environments, and only DeepSpeed is sure to be in the one that trains.
-        found = _requirements(_commands(os.path.join(directory, page)))
-        yield from (Install(package, specifier) for package, specifier, _ in found if package == "deepspeed")
+        path = os.path.join(directory, page)
+        found = [one[1] for one in _requirements(_commands(path)) if one[0] == "deepspeed"]
+        if page in _PAGES and not any(found):
+            found = [f"=={version}" for version in _LISTED.findall(_head(path))] or found
+        yield from (Install("deepspeed", specifier) for specifier in found)
 
 
 def _setup_files(directory: str) -> Iterator[str]:
@@ -69,13 +80,28 @@ def _setup_files(directory: str) -> Iterator[str]:
 
 def _commands(path: str) -> str:
     """Return a file's text with one command a line and no comments. Empty if it installs nothing."""
+    text = _head(path)
+    if not re.search(r"pip3? +install", text):
+        return ""
+    text = re.sub(r'\\n"|"$', "\n", text, flags=re.MULTILINE) if path.endswith(".ipynb") else text
+    text = re.sub(r"^[ \t]*#.*\n|[ \t]#.*", "", text.replace("\r\n", "\n"), flags=re.MULTILINE)
+    return _with_versions(text.replace("\\\n", " "))
+
+
+def _head(path: str) -> str:
     with contextlib.suppress(OSError):
-        text = (head_of(path) or "") if os.path.isfile(path) else ""
-        if re.search(r"pip3? +install", text):
-            text = re.sub(r'\\n"|"$', "\n", text, flags=re.MULTILINE) if path.endswith(".ipynb") else text
-            text = re.sub(r"^[ \t]*#.*\n|[ \t]#.*", "", text.replace("\r\n", "\n"), flags=re.MULTILINE)
-            return text.replace("\\\n", " ")
+        return (head_of(path) or "") if os.path.isfile(path) else ""
     return ""
+
+
+def _with_versions(text: str) -> str:
+    """Write `name==$VERSION` out, once for each release that the text gives the variable."""
+
+    def written_out(match: re.Match[str]) -> str:
+        versions = re.findall(rf"""\b{match["variable"]}(?::?[-=]| +)["']?(\d+\.[\w.+]+)""", text)
+        return " ".join(f"{match['package']}=={version}" for version in versions) or match[0]
+
+    return _BY_VARIABLE.sub(written_out, text)
 
 
 def _environments(text: str) -> list[str]:
@@ -83,8 +109,12 @@ def _environments(text: str) -> list[str]:
 
 
 def _installs(text: str) -> Iterator[Install]:
-    """A bare name leaves an installed release as it is."""
-    return (Install(package, specifier) for package, specifier, decides in _requirements(text) if decides)
+    """A bare name leaves an installed release as it is. DeepSpeed brings the pydantic that it requires."""
+    found = list(_requirements(text))
+    last = max((index for index, one in enumerate(found) if one[0] == "deepspeed"), default=0)
+    for index, (package, specifier, decides) in enumerate(found):
+        if decides and not (package == "pydantic" and index < last):
+            yield Install(package, specifier)
 
 
 def _requirements(text: str) -> Iterator[tuple[str, str, bool]]:

@@ -101,7 +101,10 @@ def _training_script(
     if program is None or invocation.framework:
         return None
     if invocation.is_module:  # it may as well be installed, so it is never missing
-        path = files.locator.find(program.text.replace(".", "/") + ".py", program.is_known)
+        name = program.text.replace(".", "/") + ".py"
+        path = files.locator.find(name, program.is_known) or files.locator.find(
+            f"src/{name}", program.is_known
+        )
     else:
         path = files.locate("script", _as_given(program)) if program.text.endswith(".py") else None
     return files.project.training_script(path, roots) if path and os.path.isfile(path) else None

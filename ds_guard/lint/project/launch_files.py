@@ -15,7 +15,7 @@ from ds_guard.launch.embedded import written_document
 from ds_guard.launch.launch import Given, NamedPath, Role
 from ds_guard.lint.project.earlier_commands import EarlierCommands
 from ds_guard.lint.project.files import ProjectFiles
-from ds_guard.lint.project.paths import Locator
+from ds_guard.lint.project.paths import TELLING_PARTS, Locator
 
 # What is downloaded or trained is seldom committed, so its absence alone says nothing.
 _LARGE_ROLES = ("model", "dataset", "checkpoint")
@@ -64,7 +64,7 @@ class LaunchFiles:
         if role not in ("script", "model") and self._earlier.may_rewrite(name):
             return None
         is_known = given.value is not UNKNOWN
-        path = self.locator.find(name, is_known)
+        path = self.locator.find(name, is_known) or self._moved_copy(role, name)
         if path or not is_known or not self.locator.would_be_here(name) or self._may_be_made(name):
             self.paths.append(NamedPath(role, given, path and self.project.name(path)))
             return path
@@ -98,6 +98,18 @@ class LaunchFiles:
 
     def is_in_source(self, name: str) -> bool:
         return self.project.is_in_source(name, self.locator.root)
+
+    def _moved_copy(self, role: Role, name: str) -> str | None:
+        """Return the project's only file whose path ends as this one on another machine does."""
+        ending = name.split("/")[-TELLING_PARTS:]
+        if role in _LARGE_ROLES or not name.startswith(("/", "~", "${")) or self.locator.would_be_here(name):
+            return None
+        found = [
+            one
+            for one in self.project.named(name, self.locator.root)
+            if one.split(os.sep)[-TELLING_PARTS:] == ending
+        ]
+        return found[0] if len(found) == 1 else None
 
     def _lacks_folder(self, name: str) -> bool:
         """Return whether the path starts with a folder that is neither here nor the project itself."""

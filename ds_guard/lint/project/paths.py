@@ -12,7 +12,7 @@ from ds_guard.lint.spelling import nearest
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "requirements.txt")
 # This many names in a row, as in jz/configs/ds.json, are not the same by chance.
-_TELLING_PARTS = 3
+TELLING_PARTS = 3
 _MAX_PATH = 4096
 _SUBMODULE_PATH = re.compile(r"^[ \t]*path[ \t]*=(.*)", re.MULTILINE)
 _NO_DIGIT = re.compile(r"\D+")
@@ -87,7 +87,7 @@ class Locator:
         if not name or len(name) > _MAX_PATH:
             return None
         if is_known and not os.path.isabs(name):
-            is_telling = sum(part not in ("", ".", "..") for part in name.split("/")) >= _TELLING_PARTS
+            is_telling = sum(part not in ("", ".", "..") for part in name.split("/")) >= TELLING_PARTS
             here = [os.path.join(base, name) for base in (self._bases if is_telling else self._sure_bases)]
             return _first(here) or _first(self._from_above(name))
         if is_known and (os.path.exists(name) or _is_inside(name, self.root)):
@@ -97,7 +97,7 @@ class Locator:
     def _from_above(self, name: str) -> Iterator[str]:
         """Where a path leads if the launch starts above the project, and names its folder first."""
         folder, *tail = name.removeprefix("./").split("/")
-        is_telling = len(tail) >= _TELLING_PARTS or folder == os.path.basename(self.root)
+        is_telling = len(tail) >= TELLING_PARTS or folder == os.path.basename(self.root)
         is_other = any(os.path.lexists(os.path.join(base, folder)) for base in self._bases)
         if tail and is_telling and not is_other:
             yield os.path.join(self.root, *tail)
@@ -109,7 +109,7 @@ class Locator:
             tail = parts[start:]
             if not any("${" in part or part in ("", "..") for part in tail):
                 for base in self._starts:
-                    if len(tail) >= _TELLING_PARTS or parts[start - 1] == os.path.basename(base):
+                    if len(tail) >= TELLING_PARTS or parts[start - 1] == os.path.basename(base):
                         yield os.path.join(base, *tail)
 
     def would_be_here(self, name: str) -> bool:

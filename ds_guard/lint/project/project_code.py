@@ -22,7 +22,11 @@ _WORD_BREAK = re.compile(r"""["'\\`;&|()]""")
 _MAY_START_DEEPSPEED = re.compile(
     rb"""deepspeed(?:=|\.init|\.launcher|_training)|["']deepspeed|DeepSpeed[SP]"""
 )
-_TEST = re.compile(r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$)")
+# Tests, and a project's copies of the libraries that it trains with.
+_NOT_ITS_OWN = re.compile(
+    r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$"
+    r"|(?:src/(?:transformers|accelerate|diffusers|peft)|transformers/models|trl/(?:trainer|models))/)"
+)
 
 Word = str | re.Pattern[bytes]
 
@@ -88,11 +92,15 @@ class ProjectTree:
 
     @cached_property
     def _texts(self) -> dict[str, bytes]:
-        """All but the tests, which have no part in training."""
-        return {path: _read(path) for path in self._paths if not _TEST.search(path.removeprefix(self._root))}
+        """Those that say how the project trains."""
+        return {
+            path: _read(path)
+            for path in self._paths
+            if not _NOT_ITS_OWN.search(path.removeprefix(self._root))
+        }
 
     @cached_property
-    def _tests(self) -> list[bytes]:
+    def _other_texts(self) -> list[bytes]:
         return [_read(path) for path in self._paths if path not in self._texts]
 
     def hold(self, name: str) -> bool:
@@ -102,7 +110,7 @@ class ProjectTree:
         def holds(text: bytes) -> bool:
             return part in text and re.search(rb"\b%b\b" % re.escape(part), text) is not None
 
-        return any(map(holds, self._texts.values())) or any(map(holds, self._tests))
+        return any(map(holds, self._texts.values())) or any(map(holds, self._other_texts))
 
     def has_deepspeed_program_named_in(self, text: str, directory: str) -> bool:
         """Return whether commands in this directory name a Python file or module that may start DeepSpeed."""

@@ -13,7 +13,10 @@ from ds_guard.lint.job import Job
 from ds_guard.lint.passed_over import PassedOver, What
 
 _ELSEWHERE = ("ssh", "pdsh", "docker", "podman")
-_STARTS_DEEPSPEED = re.compile(r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)|\.py\s+\$\{")
+_STARTS_DEEPSPEED = re.compile(
+    r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)|\.py\s+\$\{"
+    r"|(?:accelerate launch|torchrun|train) .*\.ya?ml"
+)
 
 
 def passed_over_at(place: Place, what: What, reason: str) -> PassedOver:

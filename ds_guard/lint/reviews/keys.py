@@ -33,7 +33,7 @@ def launched_code_reads_it(code: OwnCode, finding: Finding, run: Run) -> bool:
 def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
     """Return whether an ignored key stands for none of DeepSpeed's, nor names a setting of training."""
     if finding.key == "gradient_checkpointing":
-        return code.uses("gradient_checkpointing_enable") or code.gives_keyword("gradient_checkpointing")
+        return code.enables_checkpointing
     stray = next((stray for stray in run.strays if stray.path == finding.path), None)
     if stray is None or finding.fix:
         return False

@@ -37,7 +37,18 @@ def code_has_a_cpu_optimizer(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 
 @lowers
+def code_builds_no_pipeline(code: OwnCode, finding: Finding, run: Run) -> bool:
+    return not code.uses("PipelineModule")
+
+
+@drops
+def code_starts_it_itself(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """A copy of an old Trainer calls Transformers' `deepspeed_init`, and does without Accelerate."""
+    return code.uses("deepspeed_init") and not code.uses("Accelerator") and not code.uses("accelerator")
+
+
+@lowers
 def checkpoints_in_another_way(code: OwnCode, finding: Finding, run: Run) -> bool:
     if finding.only == TRANSFORMERS:
-        return not code.is_launched or code.uses("gradient_checkpointing_enable")
+        return not code.is_launched or code.enables_checkpointing
     return not code.uses_from("deepspeed", "checkpointing")

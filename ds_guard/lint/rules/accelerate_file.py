@@ -10,16 +10,21 @@ from typing import Any
 from ds_guard.config.conversion import one_of
 from ds_guard.config.document import KeyPath
 from ds_guard.config.placeholders import has_placeholder
+from ds_guard.config.reading import dict_document
+from ds_guard.config.schema import Key
 from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show, show_path
-from ds_guard.knowledge.frontends import ACCELERATE
+from ds_guard.knowledge.accelerate_config import built_config
+from ds_guard.knowledge.frontends import ACCELERATE, HUGGING_FACE
 from ds_guard.launch import accelerate_file as accelerate
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding, Fix, Location, Severity
+from ds_guard.lint.key_search import happens_anyway
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import Review, apply_reviews
 from ds_guard.lint.reviews import saving, usage
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
-from ds_guard.lint.run import Run
+from ds_guard.lint.rules.zero_effect import ZERO, stages_using
+from ds_guard.lint.run import Run, dotted
 from ds_guard.lint.spelling import nearest
 
 BLOCK = "deepspeed_config"
@@ -44,6 +49,13 @@ BLOCK_KEYS = (
 )
 _DISTRIBUTED_TYPES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA", "NO")
 _DELETE = "delete it"
+# The batch sizes come from the data loader.
+_SET_BY_ACCELERATE = (
+    "zero_allow_untested_optimizer",
+    "steps_per_print",
+    "train_micro_batch_size_per_gpu",
+    "train_batch_size",
+)
 _TO_A_CONFIG = "put %s in a DeepSpeed config, and name that in deepspeed_config_file"
 _SAVES_WHOLE = (BLOCK, "zero3_save_16bit_model")
 _REFUSED = "accelerate launch fails"
@@ -96,12 +108,12 @@ def _ignored_keys(run: Run) -> Reports:
             continue
         path, message = (BLOCK, name), f"unknown key {show(name)} in {BLOCK}"
         meant, fix = _meant(path, BLOCK_KEYS, safe=False)
-        own = run.release.root.members.get(name) or run.release.keys["zero_optimization"].members.get(name)
+        own = next((home for home in ((name,), (ZERO, name)) if _key_at(run, home)), None)
         if not own:
             asks_for_more = names_a_setting_of_training(str(name)) and value not in (None, 0, 1)
             report = warning if asks_for_more or meant else advice
             yield report(path, message, meant or _DELETE, on_key=True, fix=fix, label=label)
-        elif accelerate.named_file(run.document) is None and _is_set_anyway(run, name, value, own.default):
+        elif accelerate.named_file(run.document) is None and _is_set_anyway(run, own, value):
             yield advice(path, message, _TO_A_CONFIG % "it", on_key=True, label=label)
         else:
             misplaced.append(path)
@@ -117,15 +129,28 @@ def _ignored_keys(run: Run) -> Reports:
         yield replace(finding, places=(*finding.places, *also))
 
 
-def _is_set_anyway(run: Run, name: Any, value: Any, default: Any) -> bool:
-    """Return whether an ignored key has its default, or repeats one that Accelerate reads."""
+def _key_at(run: Run, path: KeyPath) -> Key | None:
+    parent = run.release.keys.get(dotted(path[:-1])) if path[1:] else run.release.root
+    return parent.members.get(str(path[-1])) if parent else None
+
+
+def _is_set_anyway(run: Run, home: KeyPath, value: Any) -> bool:
+    """Return whether a key of DeepSpeed's would change nothing in the config that Accelerate builds."""
+    settings = {"mixed_precision": run.data.get("mixed_precision"), **run.data[BLOCK]}
+    built = Run(dict_document(built_config(settings), "<accelerate>"), run.release, HUGGING_FACE)
+    key, name = _key_at(run, home), home[-1]
+    if key is None or value == "auto" or name in _SET_BY_ACCELERATE:
+        return True
+    if home == (ZERO,) and isinstance(value, dict):
+        return all(_is_set_anyway(run, (ZERO, inner), member) for inner, member in value.items())
+    if built.stage not in (stages_using(key) or [built.stage]):
+        return True
     if name in ("offload_optimizer", "offload_param") and isinstance(value, dict):
-        return bool(value.get("device") == (run.data[BLOCK].get(f"{name}_device") or "none"))
+        return bool(value.get("device") == (settings.get(f"{name}_device") or "none"))
     if name in ("bf16", "fp16") and isinstance(value, dict):
-        return bool(value.get("enabled") in ("auto", run.data.get("mixed_precision") == name))
-    if name == "data_parallel_size":
-        return bool(value == run.data.get("num_processes"))
-    return value in ("auto", default) or name == "zero_allow_untested_optimizer"  # Accelerate sets that
+        return bool(value.get("enabled") in ("auto", settings["mixed_precision"] == name))
+    usual = {"overlap_comm": built.stage == 3, "data_parallel_size": run.data.get("num_processes")}
+    return bool(value == usual[name]) if name in usual else happens_anyway(built, value, [home])
 
 
 def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[str | None, Fix | None]:
@@ -243,7 +268,8 @@ def accelerate_effect(run: Run) -> Reports:
     """
     if run.data.get(BLOCK) and run.data.get("distributed_type", "DEEPSPEED") != "DEEPSPEED":
         message = f"{BLOCK} is ignored unless distributed_type is DEEPSPEED"
-        yield warning(
+        # Beside the settings of another backend, the block is a leftover.
+        yield (advice if run.data.get("fsdp_config") else warning)(
             (BLOCK,), message, "set distributed_type: DEEPSPEED", on_key=True, also=("distributed_type",)
         )
     block = accelerate.deepspeed_block(run.document)

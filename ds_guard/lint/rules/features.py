@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ds_guard.config import changes
 from ds_guard.config.raw_values import BATCH_KEYS, dtype_name
 from ds_guard.config.values import UNKNOWN, is_number, show
+from ds_guard.lint.reviews import training
 from ds_guard.lint.rule import Phase, Reports, error, rule, warning
 from ds_guard.lint.rules.examples import SAVES, config, zero
 from ds_guard.lint.run import Run
@@ -122,13 +123,13 @@ def _reflow_excludes(run: Run) -> list[tuple[object, str, str]]:
     ]
 
 
-@rule("error", zero(3, **SAVES) | _SUMMED, zero(2) | _SUMMED)
+@rule("error", zero(3, **SAVES) | _SUMMED, zero(2) | _SUMMED, reviews=[training.code_builds_no_pipeline])
 def incompatible_features(run: Run) -> Reports:
     """Two features that DeepSpeed refuses to combine.
 
     This covers summed gradients, `compute_grad_norm`, unmanaged accumulation, ZenFlow, Reflow, AutoTP, AutoSP
     and, in the releases that have them, Apex amp and elasticity. A `pipeline` block with ZeRO-2 or ZeRO-3 is
-    a warning, since only a PipelineModule makes it matter.
+    a warning, since only a PipelineModule makes it matter, and advice in a project that builds none.
     """
     for feature in _features(run):
         if present := [(key, name) for is_present, key, name in feature.excludes if is_present]:

@@ -23,7 +23,7 @@ from ds_guard.knowledge.frontends import (
 from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.key_search import did_you_mean, guess
-from ds_guard.lint.reviews import usage
+from ds_guard.lint.reviews import training, usage
 from ds_guard.lint.rule import Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config, trainer
 from ds_guard.lint.run import Run, dotted, is_auto
@@ -111,7 +111,13 @@ def _unfilled(run: Run, path: KeyPath, help: str, deepspeed_takes_it: bool) -> R
         yield warning(path, message, help, label=label)
 
 
-@rule("error", trainer(zero_optimization=None), trainer(), options=UNDER_TRAINER)
+@rule(
+    "error",
+    trainer(zero_optimization=None),
+    trainer(),
+    options=UNDER_TRAINER,
+    reviews=[training.code_starts_it_itself],
+)
 def missing_zero_block(run: Run) -> Reports:
     """Transformers and Accelerate require `zero_optimization`, as an object."""
     path = ("zero_optimization",)

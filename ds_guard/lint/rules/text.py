@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
+from ds_guard.config.document import Span
 from ds_guard.config.values import INVALID, show, unquoted
 from ds_guard.knowledge.frontends import AUTO, EVERY, LIGHTNING, PLAIN, READ_STRICT_JSON
 from ds_guard.lint.reviews import usage
-from ds_guard.lint.rule import Reports, error, rule, warning
+from ds_guard.lint.rule import Reports, advice, error, rule, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config
 from ds_guard.lint.run import Run, dotted
 
@@ -15,6 +16,7 @@ _SUBSTITUTION = re.compile(
     r".*?(\$\{[^${}]+\}|\{\{[^{}]+\}\}|\$[A-Z][A-Z_]+)|<[\w -]+>,?$|%(\(\w+\))?[sdf],?$"
 )
 _BARE_NAME = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+,?|[A-Z]{2,},")
+_PLAIN_VALUE = re.compile(r"""[ \t]*:[ \t]*("[^"\n]*"|[\w.+-]+)[ \t]*(?:[,}#\r\n]|$)""")
 _TRAINER_TEXT = """{
   "train_micro_batch_size_per_gpu": "auto",
   "gradient_accumulation_steps": "auto",
@@ -65,20 +67,24 @@ def strict_json(run: Run) -> Reports:
 def duplicate_key(run: Run) -> Reports:
     """A key is given twice in one block.
 
-    DeepSpeed refuses such a file. The other front ends, and YAML readers, silently keep the last value.
+    DeepSpeed refuses such a file. The other front ends, and YAML readers, silently keep the last value,
+    which is advice if the earlier one is the same, or "auto".
     """
     document = run.document
     only_deepspeed_reads = document.not_strict_json or "zero_optimization" not in run.data
     refusing = EVERY if only_deepspeed_reads and run.frontends == AUTO else PLAIN
+    may_be_refused = document.syntax != "yaml" and (refusing == EVERY or not run.is_for_hugging_face)
     for path, first, again in document.duplicates:
         message, help = f"{show(path[-1])} is given twice", "delete one of the two"
-        if document.syntax != "yaml":
+        if may_be_refused:
             label = "DeepSpeed's reader refuses the file"
             yield error(
                 "config", path, message, help, span=again, also_span=first, only=refusing, label=label
             )
         only = EVERY if document.syntax == "yaml" else READ_STRICT_JSON
-        yield warning(
+        lost = _value_after(run, first)
+        report = advice if lost and lost in ('"auto"', _value_after(run, again)) else warning
+        yield report(
             path, message, help, span=again, also_span=first, only=only, label="this one silently wins"
         )
 
@@ -99,6 +105,12 @@ def placeholder(run: Run) -> Reports:
         if _SUBSTITUTION.match(text) or (_BARE_NAME.fullmatch(text) and not _takes_names(run, dotted(path))):
             message = f"this template still has the placeholder {show(text.removesuffix(','))}"
             yield warning(path, message, "fill it in before the launch, and lint the result")
+
+
+def _value_after(run: Run, key: Span) -> str:
+    """Return the plain value that follows a key. Empty for a block or a list."""
+    value = _PLAIN_VALUE.match(run.document.text, key.end)
+    return value[1] if value else ""
 
 
 def _takes_names(run: Run, path: str) -> bool:

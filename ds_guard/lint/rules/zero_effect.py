@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ds_guard.config.schema import Key
 from ds_guard.config.values import ABSENT, INVALID, UNKNOWN
 from ds_guard.knowledge.frontends import TRANSFORMERS
 from ds_guard.lint.reviews import training
@@ -51,9 +52,9 @@ def _zero_settings(run: Run) -> list[Setting]:
     ]
 
 
-def _stages_using(setting: Setting) -> tuple[int, ...] | None:
-    is_stage3 = (setting.key.alias or setting.key.name).startswith("stage3_")
-    return (3,) if is_stage3 else _STAGES.get(setting.key.name)
+def stages_using(key: Key) -> tuple[int, ...] | None:
+    """Return None for a key that is not bound to some stages."""
+    return (3,) if (key.alias or key.name).startswith("stage3_") else _STAGES.get(key.name)
 
 
 def _asks_for_nothing(setting: Setting) -> bool:
@@ -75,7 +76,7 @@ def wrong_stage(run: Run) -> Reports:
         yield warning(stage, "zero_optimization has no stage, so ZeRO is off", 'add "stage": 1, 2 or 3')
         return
     for setting in settings:
-        stages = _stages_using(setting)
+        stages = stages_using(setting.key)
         if stages and run.stage not in stages and not _asks_for_nothing(setting):
             message = f"{setting.path[-1]} has no effect at ZeRO stage {run.stage}"
             help = f"delete it, or use stage {stages[-1]}"
@@ -158,7 +159,7 @@ def leftover_key(run: Run) -> Reports:
     """A harmless key that changes nothing here."""
     unused = [run.settings[name] for name in _NEVER_USED if run.has(name)]
     for setting in _zero_settings(run):
-        stages = _stages_using(setting) if _asks_for_nothing(setting) else None
+        stages = stages_using(setting.key) if _asks_for_nothing(setting) else None
         stages = _LEFTOVER_STAGES.get(setting.key.name, stages)
         if stages is not None and run.stage not in stages:
             unused.append(setting)

@@ -87,7 +87,7 @@ SUBCLASS = STOCK.replace("(args,)", "class Own(TrainingArguments):\n    max_grad
     ("script", "flags", "severity"),
     [
         (STOCK, "", "error"),
-        (None, "", "warning"),
+        (None, "", None),
         (STOCK.replace(", TrainingArguments\n", "\nfrom own import TrainingArguments\n"), "", "warning"),
         (SUBCLASS, "", None),
         (SUBCLASS, "--max_grad_norm 1", "error"),

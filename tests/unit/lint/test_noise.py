@@ -254,7 +254,7 @@ def accelerate_file(*lines):
 @pytest.mark.parametrize(
     ("rule", "harmless", "harmful"),
     [
-        ("accelerate-key", ["train_batch_size: auto"], ["train_batch_size: 64"]),
+        ("accelerate-key", ["train_batch_size: 64"], ["reduce_bucket_size: 64"]),
         ("missing-config-file", ["deepspeed_config_file: xxx/z.json"], ["deepspeed_config_file: x/z.json"]),
         ("accelerate-key", ["reduce_scatter: true"], ["reduce_scatter: false"]),
         (

@@ -226,7 +226,7 @@ def test_a_project_without_a_trainer_hears_nothing_of_it(lint):
     }
     assert lint(files | {"train.py": PLAIN}) == []
     launched = {
-        "train.py": STOCK + "Trainer()",
+        "train.py": STOCK + "from transformers import Trainer\nTrainer()",
         "run.sh": "deepspeed train.py --deepspeed ds.json",
     }
     assert ("warning", "activation-checkpointing") in lint(files | launched)

@@ -12,7 +12,7 @@ from ds_guard.config.document import BOM
 from ds_guard.config.values import UNKNOWN, as_int
 from ds_guard.knowledge import trainer_flags
 from ds_guard.knowledge.conflicts import CONSEQUENCES, Conflict, Match, find_conflicts
-from ds_guard.knowledge.versions import show_number
+from ds_guard.knowledge.versions import Versions, show_number
 from ds_guard.launch.launch import Given, TrainingScript
 from ds_guard.launch.trainer_arguments import Value, as_text
 from ds_guard.lint.derived import tuning
@@ -140,6 +140,8 @@ def _is_reentrant(job: Job) -> Value:
     script = job.launch.script
     if job.launch.framework not in (None, "trl") or (script and "use_reentrant" in script.document.text):
         return Value()
+    if job.release.packages.get("transformers") == Versions():
+        return Value()  # a commit or a build of any age
     if not job.pins_before("transformers", "5"):
         return Value(False, is_sure=False)  # as in the release that a fresh installation gets
     return Value(UNKNOWN if job.trainer.uses_trl else True, is_sure=False)

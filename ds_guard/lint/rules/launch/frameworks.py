@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from ds_guard.config.values import as_bool, as_int, show
 from ds_guard.knowledge.frontends import LIGHTNING
 from ds_guard.launch.trainer_arguments import Value, as_text
+from ds_guard.lint.derived import tuning
 from ds_guard.lint.job import Job, key_in
 from ds_guard.lint.rules.launch.examples import ZERO_3, plain_config, trainer_config
-from ds_guard.lint.rules.launch.report import LaunchReports, launch_rule, refusal, warning
+from ds_guard.lint.rules.launch.report import LaunchReports, advice, launch_rule, refusal, warning
 
 _LLAMAFACTORY = (
     "model_name_or_path: Qwen/Qwen3-8B\nstage: sft\nfinetuning_type: full\ndeepspeed: ds.json\n%s\n"
@@ -131,12 +132,15 @@ def swift_devices(job: Job) -> LaunchReports:
     """ms-swift is given more GPUs than processes, so it splits the model, which it refuses with DeepSpeed.
 
     Without `NPROC_PER_NODE` it starts one process. That is a warning, since the variable may be set outside
-    the script. The rule rests on the source of ms-swift 4.6.0, and is not tested by running it.
+    the script. A launch that generates with vLLM or LMDeploy may keep GPUs for that, and is not reported.
+    The rule rests on the source of ms-swift 4.6.0, and is not tested by running it.
     """
     devices, processes = job.visible_devices, job.variable("NPROC_PER_NODE")
     if job.launch.launcher != "swift" or not job.uses_deepspeed or not devices.given or not devices.value:
         return
     if job.variable("SWIFT_SINGLE_DEVICE_MODE") or job.argument("use_ray", as_bool).value:
+        return
+    if tuning.may_keep_gpus_for_generation(job):
         return
     count, label = len(devices.value), "ms-swift refuses to start"
     help = f"set NPROC_PER_NODE={count}"
@@ -147,7 +151,9 @@ def swift_devices(job: Job) -> LaunchReports:
             and not is_elsewhere
             and not any("NPROC_PER_NODE" in name or name == "ENV" for name in job.launch.arguments.given)
         ):
-            yield warning(
+            # A page leaves out what its reader has set, or quotes a command that failed.
+            report = warning if job.options.max_severity == "error" else advice
+            yield report(
                 devices.given, f"without NPROC_PER_NODE, one process gets all {count} GPUs", help, label
             )
     elif (started := as_int(processes.value)) and started < count:

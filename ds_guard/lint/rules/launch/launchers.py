@@ -6,7 +6,7 @@ import re
 from itertools import combinations
 
 from ds_guard.config.values import as_int
-from ds_guard.knowledge.launchers import OTHER_ACCELERATE_MODES
+from ds_guard.knowledge.launchers import OTHER_ACCELERATE_MODES, TRAINER_FLAGS
 from ds_guard.launch.trainer_arguments import Value, as_text, read
 from ds_guard.lint.job import Job, key_in
 from ds_guard.lint.rules.launch.examples import plain_config, plain_script
@@ -29,7 +29,8 @@ def launcher_conflict(job: Job) -> LaunchReports:
     `deepspeed` takes either counts or one of `--include` and `--exclude`, and has no `-m` for `--module`.
     `accelerate launch` takes one of `--use_deepspeed`, `--multi_gpu`, `--use_fsdp` and `--cpu`, and
     with one of the last three passes over its file's DeepSpeed settings. `torchrun` waits in vain for other
-    nodes under `--standalone`, and needs a `--node_rank` below `--nnodes`.
+    nodes under `--standalone`, and needs a `--node_rank` below `--nnodes`. Neither it nor `deepspeed` takes
+    the script's flags, such as `--deepspeed_config`, before the script's name.
     """
     launcher, flags = job.launch.launcher, job.launch.launcher_flags.given
     pairs: list[tuple[str, str]] = []
@@ -51,6 +52,11 @@ def launcher_conflict(job: Job) -> LaunchReports:
         yield from _accelerate_mode(job)
     elif launcher in _TORCHRUN:
         yield from _torchrun_nodes(job)
+    if launcher in ("deepspeed", *_TORCHRUN) and job.launch.launcher_flags.is_complete:
+        for given in [flags[name] for name in flags if name.startswith("deepspeed") or name in TRAINER_FLAGS][
+            :1
+        ]:
+            yield error(given, f"{launcher} has no {given.name}", "move it after the script's name", _FAILS)
     for pair in pairs:
         if all(name in flags and flags[name].value and flags[name].value != "-1" for name in pair):
             first, second = (flags[name] for name in pair)

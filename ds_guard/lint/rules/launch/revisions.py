@@ -24,9 +24,9 @@ def _known_better_from_the_launch(job: Job, finding: Finding) -> None:
 
 
 @revises("accelerate", "accelerate-effect")
-def _unless_a_flag_asks_for_deepspeed(job: Job, finding: Finding) -> Finding | None:
-    is_moot = finding.key == "deepspeed_config" and "use_deepspeed" in job.launch.launcher_flags.given
-    return None if is_moot else finding
+def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding | None:
+    asks = "use_deepspeed" in job.launch.launcher_flags.given or job.variable("ACCELERATE_USE_DEEPSPEED")
+    return None if asks and finding.key == "deepspeed_config" else finding
 
 
 @revises("config", "offload-needs-cpu-optimizer")

@@ -9,7 +9,7 @@ from ds_guard.config.conversion import one_of
 from ds_guard.config.values import INVALID, UNKNOWN, as_bool, as_float, as_int, is_finite, show
 from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.launch.trainer_arguments import ARGUMENTS, Convert, Value, as_text
-from ds_guard.lint.derived.tuning import ignores_do_train
+from ds_guard.lint.derived.tuning import ignores_do_train, may_keep_gpus_for_generation
 from ds_guard.lint.job import Job
 from ds_guard.lint.rules.launch.examples import ZERO_3, trainer_config, trainer_script
 from ds_guard.lint.rules.launch.filled import REFUSED
@@ -222,6 +222,8 @@ def generation_batch(job: Job) -> LaunchReports:
         return
     if not _checks_groups(job):
         return
+    if job.variable("NODE_RANK") and may_keep_gpus_for_generation(job):
+        return  # the other nodes may have more ranks
     whole, steps = (
         job.argument(name, as_int, None) for name in ("generation_batch_size", "steps_per_generation")
     )
