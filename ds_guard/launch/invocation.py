@@ -66,7 +66,7 @@ def read_invocation(words: Sequence[Word]) -> Invocation | None:
             return _under_launcher(found, "accelerate", rest)
         elif name == "accelerate":
             return _under_launcher(found, name, rest[1:]) if rest and rest[0].text == "launch" else None
-        elif _PYTHON.fullmatch(name):
+        elif _PYTHON.fullmatch(name) or (name.startswith("${") and rest and rest[0].text == "-m"):
             return _under_python(found, rest)
         elif name in _FRAMEWORK_PROGRAMS:
             return _under_framework(found, name, rest)
@@ -136,7 +136,7 @@ def _under_python(found: Invocation, words: Sequence[Word]) -> Invocation | None
 
 def _under_launcher(found: Invocation, launcher: str, words: Sequence[Word]) -> Invocation | None:
     flags, rest = launcher_flags(words, SYNTAX[launcher])
-    if "help" in flags.given or not words:
+    if not {"help", "version"}.isdisjoint(flags.given) or not words:
         return None
     found = replace(found, launcher=launcher, launcher_flags=flags)
     if "no_python" in flags.given and rest and _PYTHON.fullmatch(_basename(rest[0])):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from ds_guard.config.document import Document, Span
 from ds_guard.config.reading import YAML_SUFFIXES
@@ -23,8 +24,8 @@ _BRACKETED = re.compile(
 # A page may explain each line of a command beside it, or between the lines. It is read as it is meant.
 _EXPLANATION = re.compile(r"(?<=\\)(?:(?:[ \t]*#.*)?(?:\n[ \t]*#.*)+(?=\n[ \t]*-)|[ \t]*#.*)")
 _LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM) srun ..."
-# Such a variable has no bearing on the job.
-_OF_A_SERVICE = re.compile(r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_")
+# Such a variable or flag has no bearing on the job.
+_OF_A_SERVICE = re.compile(r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_|^--.*(?:wandb|[_-]key$|[_-]token$)")
 _PLACEHOLDER = re.compile(
     rf"{_BLANK}|(?i:path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
 )
@@ -58,7 +59,12 @@ def is_template(command: Command) -> bool:
         for name, word in command.environment.items()
         if start <= word.place.span.start < end and not _OF_A_SERVICE.search(name)
     ]
-    return any(_PLACEHOLDER.search(word.text) for word in (*prefixes, *command.words))
+    words = [
+        word
+        for flag, word in pairwise(command.words)
+        if not (flag.text[:2] == "--" and _OF_A_SERVICE.search(flag.text))
+    ]
+    return any(_PLACEHOLDER.search(word.text) for word in (*prefixes, *command.words[:1], *words))
 
 
 def _blocks(page: Document, is_wanted: TextFilter) -> Iterator[Excerpt]:

@@ -95,10 +95,22 @@ def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.exp
             yield "engine", next((one.value for one in call.keywords if one.arg in _CONFIG_KEYWORDS), None)
         return
     for keyword in call.keywords:
-        if keyword.arg == "deepspeed" and _TRAINER_ARGUMENTS.search(name):
+        if keyword.arg == "deepspeed" and (_TRAINER_ARGUMENTS.search(name) or _is_unpacked(piece, call)):
             yield "trainer", keyword.value
         elif keyword.arg == "strategy" and name in ("Trainer", "Fabric"):
             yield "strategy", keyword.value
+
+
+def _is_unpacked(piece: Piece, call: ast.Call) -> bool:
+    """Return whether the call builds a dict, which the Trainer's arguments get through `**`."""
+    lines = (line for line in piece.uses.assignments if isinstance(line, ast.Assign) and line.value is call)
+    names = {dotted_name(target) for line in lines for target in line.targets}
+    return last_name(call.func) == "dict" and any(
+        keyword.arg is None and dotted_name(keyword.value) in names
+        for other in piece.uses.calls
+        if _TRAINER_ARGUMENTS.search(last_name(other.func))
+        for keyword in other.keywords
+    )
 
 
 def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_in_script: bool) -> Start:
@@ -109,7 +121,7 @@ def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_
         switches=tuple(filter(None, switches)),
         has_other_conditions=None in switches,
         is_always_reached=is_in_script and _is_always_reached(piece, call),
-        takes_more=any(keyword.arg is None for keyword in call.keywords),
+        takes_more=last_name(call.func) == "dict" or any(keyword.arg is None for keyword in call.keywords),
     )
 
 

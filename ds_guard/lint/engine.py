@@ -10,7 +10,7 @@ from ds_guard.knowledge.frontends import titles
 from ds_guard.launch.accelerate_file import is_accelerate_file
 from ds_guard.lint.finding import GRAVITY, Finding, Location
 from ds_guard.lint.options import LintOptions
-from ds_guard.lint.review import reviewed
+from ds_guard.lint.review import reviewed, stays_an_error
 from ds_guard.lint.rule import CHECKS, MERGES, RULES, Subject
 from ds_guard.lint.rules import catalog  # noqa: F401  (registers the rules)
 from ds_guard.lint.run import Run
@@ -55,18 +55,18 @@ def lint_run(run: Run, options: LintOptions) -> list[Finding]:
 
 def findings_in_view_of(run: Run, options: LintOptions) -> list[Finding]:
     """Return what `collect_reports` does, without what the project's launches and code make moot."""
-    kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in _weighed(run))
+    kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in _weighed(run, options))
     return _one_per_cause([finding for finding in kept if finding])
 
 
 def collect_reports(run: Run) -> list[Finding]:
     """Return what the rules say under the run's front ends, one finding a cause and not yet placed."""
-    return _one_per_cause(_weighed(run))
+    return _one_per_cause(_weighed(run, LintOptions()))
 
 
-def _weighed(run: Run) -> list[Finding]:
+def _weighed(run: Run, options: LintOptions) -> list[Finding]:
     findings = _unweighed(run)
-    causes = _failure_under_each(run, findings)
+    causes = _failure_under_each(run, findings, options)
     return [_weigh(finding, run.frontends, causes) for finding in findings]
 
 
@@ -81,7 +81,7 @@ def _unweighed(run: Run) -> list[Finding]:
     return findings
 
 
-def _failure_under_each(run: Run, findings: list[Finding]) -> dict[str, Finding]:
+def _failure_under_each(run: Run, findings: list[Finding], options: LintOptions) -> dict[str, Finding]:
     """An error for each front end, if each has one but none is common to them all. Otherwise empty."""
     errors = [finding for finding in findings if finding.severity == "error"]
     if not errors or any(finding.only >= run.frontends for finding in errors) or _is_autotuning_input(run):
@@ -93,6 +93,7 @@ def _failure_under_each(run: Run, findings: list[Finding]) -> dict[str, Finding]
             # An "auto" passes while any possible front end fills it, so this one is asked alone.
             alone = Run(run.document, run.release, frozenset({name}), run.world_size, run.caller)
             own = [finding for finding in _unweighed(alone) if finding.severity == "error"]
+        own = [finding for finding in own if stays_an_error(finding, run, options)]
         if not own:
             return {}
         causes[name] = own[0]

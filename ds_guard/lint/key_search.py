@@ -81,6 +81,7 @@ def guess(run: Run, stray: Stray) -> Guess:
         return Guess(siblings, False)
     close = nearest(name, _homes_by_name(run.release)) if len(name) > 7 else []
     far = [path for word in close for path in homes(run, word, block)]
+    far = [path for path in far if _fits(stray, run.release.keys.get(dotted(path)))]
     return Guess(
         far or [(*block, word) for word in _spellings(stray.parent) if _ends_otherwise(name, word)], False
     )

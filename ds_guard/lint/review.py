@@ -22,7 +22,7 @@ Review = Callable[[LintOptions, Finding, Run], Finding | None]
 CodeTest = Callable[["OwnCode", Finding, Run], bool]
 
 _BATCH_PATHS: list[KeyPath] = [(key,) for key in BATCH_KEYS]
-_REPLACED_BY = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
+_REPLACED_BY: dict[object, str] = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 
 
 def reviewed(finding: Finding, run: Run, options: LintOptions, of_rule: Iterable[Review]) -> Finding | None:
@@ -35,6 +35,15 @@ def reviewed(finding: Finding, run: Run, options: LintOptions, of_rule: Iterable
         _if_the_code_sets_it,
     )
     return apply_reviews(reviews, options, finding, run)
+
+
+def stays_an_error(finding: Finding, run: Run, options: LintOptions) -> bool:
+    """Return whether the project's code uses some front end, and leaves the fault as it is written."""
+    code = options.own_code
+    if code and code.is_at_hand and not code.frontends:
+        return False
+    kept = apply_reviews((_code_deletes_the_key, _if_the_code_sets_it), options, finding, run)
+    return kept is not None and kept.severity == "error"
 
 
 def apply_reviews(
@@ -102,10 +111,11 @@ def _if_the_code_sets_it(options: LintOptions, finding: Finding, run: Run) -> Fi
         is_left_open = finding.path is not None and run.written(finding.path) in (ABSENT, "auto")
         is_moot = code.is_launched or is_left_open or finding.severity == "warning"
         return _lowered(finding, "advice" if is_moot else "warning", "the project's code sets it")
-    parameter = _REPLACED_BY.get(str(finding.path[0])) if finding.path else None
+    blocks = [path[0] for path in (finding.path, *(place.path for place in finding.places)) if path]
     # Without a launch, a config is for the code that calls `deepspeed.initialize` unless it counts on "auto".
     is_for_initialize = code.is_launched or code.frontends == PLAIN or not run.is_for_hugging_face
-    if parameter and finding.phase != "config" and is_for_initialize:
+    is_built = is_for_initialize and finding.phase != "config"
+    for parameter in [_REPLACED_BY[block] for block in blocks if is_built and block in _REPLACED_BY]:
         unless = f"the script passes its own {parameter}"
         if code.passes(parameter):
             return _lowered(finding, "advice", unless)

@@ -66,6 +66,16 @@ def _train_with_trainer(directory, text, arguments):
     trainer = Trainer(model=model, args=settings, train_dataset=rows)
     trainer.train()
     assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"
+    return model
+
+
+def weights_after_trainer(text, **arguments):
+    import torch
+
+    with _fresh_state() as directory:
+        torch.manual_seed(0)
+        model = _train_with_trainer(directory, text, arguments)
+        return torch.cat([weight.detach().flatten() for weight in model.parameters()]).tolist()
 
 
 def trainer_failure(text, **arguments):

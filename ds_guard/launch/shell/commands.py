@@ -92,7 +92,7 @@ class CommandReader(WordReader):
                 if program is None:
                     program = word.source
                     self.is_exact &= program == "[" or not _OPEN_SUBSCRIPT.match(program)
-                if word.source.endswith(("\\ ", "\\\t")):
+                if word.source.endswith(("\\ ", "\\\t")) and (end > start or word.source[:-2]):
                     command.cut = self._space_after_backslash()
             end = self.position
         if end == start:

@@ -284,8 +284,11 @@ class ControlFlow(Context):
             while (
                 self.state.is_reached and not any(end.is_reached for end in ends) and self._may_unroll(index)
             ):
+                jumps, before = len(self._jumps), self.state.copy(self.budget)
                 round_(ends)
                 index += 1
+                if len(self._jumps) > jumps and self.state.outline() == before.outline():
+                    break  # it waits for something, and the next round would be the same
             if self.state.is_reached:
                 self._any_number_of_rounds(partial(round_, ends))
                 self.state = State(is_reached=False)

@@ -54,7 +54,8 @@ def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys
     uses_deepspeed = (
         by_launcher
         or (key is not None and _may_train(launch))
-        or _variable_asks(environment)
+        or (_variable_asks(environment) and _may_train(launch))
+        or (launch.accelerate is not None and is_config_data(launch.accelerate.data))
         or any(str(given.value).lower() == "true" for given in candidates)
         or bool(launch.recipe and launch.recipe.unreadable and "deepspeed" in launch.recipe.text)
         or _asks_in_its_own_way(launch)
@@ -105,6 +106,8 @@ def _may_train(launch: Launch) -> bool:
 def _is_switched_off(launch: Launch) -> bool:
     """Return whether the launch says so itself, as `--use_deepspeed false` does beside a config."""
     words = launch.command.words if launch.command else ()
+    if (switch := launch.arguments.given.get("deepspeed")) and switch.value is False:
+        return True
     return any(_SWITCHED_OFF.fullmatch(word.text) for word in words) or any(
         name.endswith(("use_deepspeed", "enable_deepspeed")) and is_off(given.value)
         for name, given in launch.arguments.given.items()
@@ -146,6 +149,8 @@ def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Laun
         return replace(launch, config=block_document(recipe, at, given.value) if is_config and at else None)
     if text is None:
         return launch
+    if text.strip() == "{}":  # which Python takes for false
+        return replace(launch, uses_deepspeed=launch.launcher == "deepspeed")
     if text.lstrip().startswith("{"):
         config = string_document(text, given.word.place if given.word else given.place, given.word)
         # ms-swift repairs a malformed string.

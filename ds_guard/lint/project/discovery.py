@@ -27,7 +27,7 @@ SUFFIXES = frozenset({"", *_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES, *PAGE_SUFFIXES})
 _VENV = "pyvenv.cfg"
 _SKIPPED_DIRECTORIES = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache", ".hydra"}
-    | {"__pycache__", "node_modules", "site-packages"}
+    | {".history", "__pycache__", "node_modules", "site-packages"}
 )
 
 # Names that only DeepSpeed uses. They are prefixes, so that a misspelt config is still found.
@@ -105,9 +105,9 @@ def _list(folder: str, suffixes: Container[str]) -> tuple[list[str], list[str]]:
             if entry.is_dir(follow_symlinks=False):
                 if entry.name not in _SKIPPED_DIRECTORIES:
                     folders.append(entry.name)
-            elif (
-                os.path.splitext(entry.name)[1].lower() in suffixes or entry.name == _VENV
-            ) and os.path.isfile(entry):
+            elif (os.path.splitext(entry.name)[1].lower() in suffixes or entry.name == _VENV) and (
+                entry.is_file(follow_symlinks=False) or os.path.isfile(entry)
+            ):
                 files.append(entry.name)
     return files, folders
 
@@ -221,7 +221,7 @@ def is_script(name: str, head: str) -> bool:
 
 
 def is_config_text(text: str, needs_brace: bool = True) -> bool:
-    if not any(word in text for word in _CONFIG_WORDS):
+    if text.startswith("[") or not any(word in text for word in _CONFIG_WORDS):
         return False
     if needs_brace and not text.lstrip().startswith("{"):
         return False

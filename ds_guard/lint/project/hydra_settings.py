@@ -34,4 +34,7 @@ def _text_of(group: str, name: str, files: LaunchFiles) -> str:
     """Return the text of a group's file, or "" unless exactly one file of the project fits."""
     ending = os.path.join(os.sep, group, name.removesuffix(".yaml") + ".yaml")
     paths = [path for path in files.project.named(ending, files.locator.root) if path.endswith(ending)]
+    if not group:  # a group may have a file of the main file's name, which lies deeper
+        depth = min((path.count(os.sep) for path in paths), default=0)
+        paths = [path for path in paths if path.count(os.sep) == depth]
     return files.project.text(paths[0]).text if len(paths) == 1 else ""

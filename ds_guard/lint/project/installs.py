@@ -101,7 +101,7 @@ def _with_versions(text: str) -> str:
         versions = re.findall(rf"""\b{match["variable"]}(?::?[-=]| +)["']?(\d+\.[\w.+]+)""", text)
         return " ".join(f"{match['package']}=={version}" for version in versions) or match[0]
 
-    return _BY_VARIABLE.sub(written_out, text)
+    return _BY_VARIABLE.sub(written_out, text) if "==" in text else text
 
 
 def _environments(text: str) -> list[str]:

@@ -8,7 +8,7 @@ from ds_guard.launch.command import Script
 
 _HAS_DEFAULT = re.compile(r"\$\{\w+:?[-=]")
 _LAUNCH = re.compile(r"^[^#\n]*(?:--deepspeed[ =]|accelerate launch)|^[ \t]*deepspeed ", re.MULTILINE)
-_SPEAKS_OF_DEEPSPEED = re.compile(r"(?i:deepspeed)|zero[_-]?[0-3s]|ds_config|accelerate launch")
+_SPEAKS_OF_DEEPSPEED = re.compile(r"(?i:deepspeed)|zero[_-]?[0-3s]|ds_config|accelerate launch|openrlhf\.cli")
 _TEST = re.compile(r"(?:\[ |\(\(|\btest |\bcase |\bif ).*")
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from ds_guard.config.document import MAX_BYTES
@@ -48,12 +49,14 @@ class Pins:
         self._walked = list(walked)
         self._in_directory: dict[str, tuple[Table, Table]] = {}
         self._above_directory: dict[str, Table] = {}
+        self._below = cache(_pinned_below)
 
-    def _nearest(self, directories: Iterable[str]) -> Table:
+    def _nearest(self, directories: Sequence[str]) -> Table:
         """For each package, the first directory that gives it a release or a range decides.
 
         What a Dockerfile or a set-up script installs narrows the requirements, and never contradicts them.
         A directory further up that pins another DeepSpeed describes another environment.
+        The last directory is the project's root.
         """
         required: dict[str, Versions] = {}
         installed: dict[str, Versions] = {}
@@ -65,6 +68,8 @@ class Pins:
             ours = required.get("deepspeed") or installed.get("deepspeed") or Versions()
             if ours.overlaps(requires.get("deepspeed") or installs.get("deepspeed") or Versions()):
                 required, installed = {**requires, **required}, {**installs, **installed}
+        if "deepspeed" not in required | installed:
+            installed |= self._below(directories[-1])
         return required | {
             name: pin for name, pin in installed.items() if required.get(name, pin).covers(pin)
         }
@@ -109,6 +114,16 @@ def _installed_in(directory: str) -> Table:
     return {name: pin for name, pin in sorted(both.items()) if pin != Versions()}
 
 
+def _pinned_below(root: str) -> Table:
+    """Return the DeepSpeed that the requirements in the root's folders pin, unless its own name it too."""
+    if any(map(_NAMES_DEEPSPEED.search, _requirement_texts(root))):
+        return {}
+    folders = ("*", *(f"{folder}/*" for folder in SETUP_FOLDERS))
+    paths = (path for folder in folders for path in Path(root).glob(f"{folder}/requirements.txt"))
+    found = _required_by("\n".join(_with_included(path, set())) for path in paths)
+    return {name: pin for name, pin in found.items() if name == "deepspeed"}
+
+
 def _table(installs: Iterable[Install]) -> Table:
     """Any of a package's installations may be the one that counts, as in the branches of an `if`."""
     found: dict[str, list[Versions]] = {}
@@ -142,6 +157,8 @@ def _requirement_texts(directory: str) -> list[str]:
     texts = {os.path.relpath(path, directory): "\n".join(_with_included(path, set())) for path in paths}
     locks = {name: _locked(Path(directory, name)) for name in _LOCK_FILES if Path(directory, name).is_file()}
     texts |= {name: text for name, text in locks.items() if "deepspeed" in text}
+    if Path(directory, "deepspeed", "runtime").is_dir():  # a fork of DeepSpeed itself
+        texts["version.txt"] = "deepspeed==" + "".join(_with_included(Path(directory, "version.txt"), set()))
     for_training = {name for name, text in texts.items() if _NAMES_DEEPSPEED.search(text)}
     texts = {
         name: text for name, text in texts.items() if name in for_training or not _OTHER_FILE.fullmatch(name)

@@ -30,6 +30,11 @@ def launched_code_reads_it(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 
 @lowers
+def is_in_an_unused_pipeline(code: OwnCode, finding: Finding, run: Run) -> bool:
+    return str(finding.key).startswith("pipeline.") and not code.uses("PipelineModule")
+
+
+@lowers
 def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
     """Return whether an ignored key stands for none of DeepSpeed's, nor names a setting of training."""
     if finding.key == "gradient_checkpointing":

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING
 
 from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.knowledge.frontends import TRANSFORMERS
+from ds_guard.knowledge.versions import Versions
+from ds_guard.lint.derived.purpose import is_named_for_inference
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.review import drops, frontends_in, lowers
 from ds_guard.lint.run import Run
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
+
+_TRAINER_WITHOUT_AUTO = Versions.parse("<4.6.0")
 
 
 @drops
@@ -23,6 +27,16 @@ def code_adds_a_batch_size(code: OwnCode, finding: Finding, run: Run) -> bool:
     return "lightning" in frontends or (
         "deepspeed" in frontends and any(map(code.merges_with, BATCH_KEYS[:2]))
     )
+
+
+@drops
+def needs_no_batch_size(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """`init_inference` takes none, and the first Trainers refused one."""
+    if not finding.path or finding.path[0] in run.data:
+        return False
+    if _TRAINER_WITHOUT_AUTO.covers(run.release.packages.get("transformers", Versions())):
+        return "transformers" in frontends_in(code, run)
+    return is_named_for_inference(run.document.name) and code.uses("init_inference")
 
 
 @drops

@@ -109,7 +109,9 @@ def _ignored_keys(run: Run) -> Reports:
         path, message = (BLOCK, name), f"unknown key {show(name)} in {BLOCK}"
         meant, fix = _meant(path, BLOCK_KEYS, safe=False)
         own = next((home for home in ((name,), (ZERO, name)) if _key_at(run, home)), None)
-        if not own:
+        if value is None and str(name).endswith(".json"):
+            yield warning(path, message, f"write deepspeed_config_file: {name}", on_key=True, label=label)
+        elif not own:
             asks_for_more = names_a_setting_of_training(str(name)) and value not in (None, 0, 1)
             report = warning if asks_for_more or meant else advice
             yield report(path, message, meant or _DELETE, on_key=True, fix=fix, label=label)

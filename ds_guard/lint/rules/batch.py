@@ -21,7 +21,12 @@ TOTAL, MICRO, STEPS = BATCH_KEYS
 _ONE_RANK = LintOptions(world_size=1, frontend="deepspeed")
 
 
-@rule("error", {STEPS: 2}, config(**{STEPS: 2}), reviews=[training.code_adds_a_batch_size])
+@rule(
+    "error",
+    {STEPS: 2},
+    config(**{STEPS: 2}),
+    reviews=[training.code_adds_a_batch_size, training.needs_no_batch_size],
+)
 def batch_size(run: Run) -> Reports:
     """No batch size is given, or one of the three batch keys is not a positive whole number."""
     if run.value("elasticity.enabled"):

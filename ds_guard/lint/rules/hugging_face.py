@@ -29,6 +29,8 @@ from ds_guard.lint.rules.examples import UNDER_TRAINER, config, trainer
 from ds_guard.lint.run import Run, dotted, is_auto
 
 _TRAINER_WITHOUT_ACCELERATE = Versions.parse("<4.30.0")
+# From these on, the Trainer divides the loss itself and tells DeepSpeed where each step ends.
+_ACCUMULATING_ITSELF = {"accelerate": Versions.parse(">=1.8.0"), "transformers": Versions.parse(">=4.49.0")}
 _WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
 
 
@@ -218,12 +220,18 @@ def _float_warmup(run: Run) -> Finding | None:
     reviews=[usage.named_for_inference, usage.may_be_for_inference],
 )
 def trainer_argument_ignored(run: Run) -> Reports:
-    """The config lacks the key through which a Trainer argument reaches DeepSpeed."""
+    """The config lacks the key through which a Trainer argument reaches DeepSpeed.
+
+    From Transformers 4.49 and Accelerate 1.8 on, the Trainer accumulates on its own. It then needs
+    `gradient_accumulation_steps` only with optimizer offload before DeepSpeed 0.19.
+    """
     if not run.is_for_hugging_face:
         return
     fallbacks = {"gradient_clipping": run.value("gradient_clipping"), "gradient_accumulation_steps": 1}
     if "transformers" not in using_accelerate(run) and is_auto(run.data.get("train_batch_size")):
         del fallbacks["gradient_accumulation_steps"]  # DeepSpeed works it out from the total
+    elif _trainer_accumulates_itself(run):
+        del fallbacks["gradient_accumulation_steps"]
     for name, fallback in fallbacks.items():
         if name not in run.data:
             message = f"without {name}, the Trainer's {TRAINER_ARGUMENTS[name]} does not reach DeepSpeed"
@@ -231,6 +239,20 @@ def trainer_argument_ignored(run: Run) -> Reports:
             # Unless the Trainer is known to run it, a fallback that equals its default does no harm.
             report = warning if run.frontends == TRANSFORMERS or not fallback else advice
             yield report((name,), message, f'add "{name}": "auto"', only=TRANSFORMERS, fix=fix, label=label)
+    path = ("optimizer", "params", "lr")
+    if isinstance(run.optimizer_type, str) and not run.scheduler_type and run.written(path) is ABSENT:
+        message = "without lr in the optimizer's params, the Trainer's learning_rate does not reach DeepSpeed"
+        label = "the optimizer uses its own default"
+        yield warning(path, message, 'add "lr": "auto" to params', only=TRANSFORMERS, label=label)
+
+
+def _trainer_accumulates_itself(run: Run) -> bool:
+    if run.offload("optimizer") in ("cpu", "nvme") and not run.release.since(
+        changes.OFFLOAD_KEEPS_EVERY_BACKWARD
+    ):
+        return False
+    pins = run.release.packages
+    return all(pins.get(name, Versions()).overlaps(since) for name, since in _ACCUMULATING_ITSELF.items())
 
 
 @rule("advice", trainer(scheduler=_WARMUP), trainer(), options=UNDER_TRAINER)

@@ -236,11 +236,14 @@ def warmup_too_long(run: Run) -> Reports:
             changes.WARMUP_STEPS_CHECKED
         )
         origin = "" if "warmup_num_steps" in run.params("scheduler") else ", the default"
-        message = f"the warm-up ({show(warmup)} steps{origin}) takes all of total_num_steps ({show(total)})"
+        message = (
+            f"the warm-up ({show(max(2, warmup))} steps{origin}) takes all of total_num_steps ({show(total)})"
+        )
         phase: Phase | None = "training" if divides and max(2, warmup) == total else None
         label, also = "" if phase else "the rate never decays", (*PARAMS, "total_num_steps")
         path = (*PARAMS, "warmup_num_steps")
-        yield error_or_warning(phase, path, message, "set a smaller warmup_num_steps", also=also, label=label)
+        help = "set a smaller warmup_num_steps" if total > 2 else "set a larger total_num_steps"
+        yield error_or_warning(phase, path, message, help, also=also, label=label)
 
 
 @rule(

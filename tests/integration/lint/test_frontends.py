@@ -11,7 +11,7 @@ from ds_guard.lint.rule_docs import example_text
 from ds_guard.lint.rules.examples import trainer
 from tests.integration.lint.reasons import REASONS, assert_outcome
 from tests.support import ROOT
-from tests.support.frontend_oracle import accelerate_failure, trainer_failure
+from tests.support.frontend_oracle import accelerate_failure, trainer_failure, weights_after_trainer
 from tests.support.ranks import Ranks
 
 EXAMPLES = ROOT / "examples/ds_configs"
@@ -162,3 +162,23 @@ def test_error_rule_examples(rank, rule):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("transformers_*.json")), ids=lambda path: path.stem)
 def test_the_trainer_trains_with_the_examples(rank, path):
     assert rank.run(trainer_failure, path.read_text(), bf16=True) == [None]
+
+
+@pytest.mark.parametrize(("params", "is_ignored"), [({}, True), ({"lr": "auto"}, False)])
+def test_the_trainers_rate_needs_its_key(rank, params, is_ignored):
+    config = trainer(optimizer={"type": "AdamW", "params": {"torch_adam": True, **params}})
+    slow, fast = (
+        rank.run(weights_after_trainer, small(json.dumps(config)), learning_rate=rate)
+        for rate in (1e-5, 1e-2)
+    )
+    assert (slow == fast) is is_ignored
+
+
+def test_the_trainer_accumulates_without_the_key(rank):
+    with_key, without_key = trainer(), trainer(gradient_accumulation_steps=None)
+    expected, weights, unaccumulated = (
+        rank.run(weights_after_trainer, small(json.dumps(config)), gradient_accumulation_steps=steps)
+        for config, steps in [(with_key, 2), (without_key, 2), (without_key, 1)]
+    )
+    assert weights == expected
+    assert weights != unaccumulated

@@ -111,7 +111,7 @@ def test_a_removed_trainer_flag(rank):
 
 
 def adam(**params):
-    return {"optimizer": {"type": "AdamW", "params": params | {"torch_adam": True}}}
+    return {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True} | params}}
 
 
 def decay(**params):

@@ -139,6 +139,12 @@ def test_a_long_loop_is_read_and_not_refused(read, loop):
     assert not script.commands[-1].words[-1].is_known
 
 
+def test_loops_that_wait_leave_rounds_for_the_others(read):
+    waiting = "wait_for_gpu() { while true; do if nvidia-smi; then return; fi; sleep 1; done; }\n"
+    script = read(waiting + "wait_for_gpu\n" * 10 + "for n in 1 2; do train $n; done")
+    assert lines(script)[-2:] == ["train 1", "train 2"]
+
+
 WORDS = """if then else fi for in do done while case esac function local export eval source cat echo printf cd
 read shift set unset srun bash -c x A A= A+= $A ${A ${#A ${!A} $( $(( (( )) [[ ]] << <<- EOF && || ;; :- %% //
 .. 0 1 -1 $@ $1 %d %5s"""

@@ -87,7 +87,7 @@ SUBCLASS = STOCK.replace("(args,)", "class Own(TrainingArguments):\n    max_grad
     ("script", "flags", "severity"),
     [
         (STOCK, "", "error"),
-        (None, "", None),
+        (None, "", "warning"),
         (STOCK.replace(", TrainingArguments\n", "\nfrom own import TrainingArguments\n"), "", "warning"),
         (SUBCLASS, "", None),
         (SUBCLASS, "--max_grad_norm 1", "error"),
@@ -125,7 +125,7 @@ def quantized(method):
 
 ON = {"enabled": True}
 STAGE_3 = {"zero_optimization": ZERO_3}
-DECAY = {"type": "AdamW", "params": {"weight_decay": 0.1}}
+DECAY = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": 0.1}}
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_a_release_bug_in_accelerates_own_flags():
 
 
 def test_a_missing_key_matters_only_if_its_argument_differs():
-    files = trainer_config(gradient_accumulation_steps=None)
+    files = trainer_config(gradient_accumulation_steps=None) | {"requirements.txt": "accelerate==1.7.0"}
     assert lint(trainer_script() | files) == []
     [finding] = lint(trainer_script("--gradient_accumulation_steps 4") | files)
     assert (finding.rule, finding.related[-1]["file"]) == ("trainer-argument-ignored", "launch.sh")

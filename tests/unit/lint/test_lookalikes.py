@@ -15,6 +15,8 @@ Trainer(args=args).train()
 PLAIN = "import deepspeed, json\nconfig = json.load(file)\ndeepspeed.initialize(model=model, config=config)\n"
 NO_DEEPSPEED = "import torch\n"
 TRAINER_LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
+PLAIN_LAUNCH = "deepspeed %s train.py --deepspeed_config ds.json"
+OFFLOADS = zero(2, offload_optimizer={"device": "cpu"}) | {"train_micro_batch_size_per_gpu": "auto"}
 ACCELERATE = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: %d\n  %s\n"
 OTHER_BACKEND = "distributed_type: MULTI_GPU\ndeepspeed_config:\n  zero_stage: 2\n"
 WITH_AMP = config(amp={"enabled": False})
@@ -130,12 +132,6 @@ CASES = {
         ({"a.yaml": OTHER_BACKEND.replace("MULTI_GPU", "FSDP") + "fsdp_config: {fsdp_version: 2}"}, ADVICE),
         ({"a.yaml": OTHER_BACKEND}, WARNING),
     ),
-    "a missing script may have any default": (
-        "trainer-mismatch",
-        {"ds.json": trainer(gradient_clipping=0.5)},
-        ({"run.sh": TRAINER_LAUNCH}, ADVICE),
-        ({"run.sh": TRAINER_LAUNCH + "--max_grad_norm 2"}, ERROR),
-    ),
     "the unexported GPUs are the first ones": (
         "unexported-variable",
         {"ds.json": trainer()},
@@ -178,6 +174,123 @@ CASES = {
         ({"setup.sh": "pip install pydantic==1.10.0\npip install deepspeed==0.17.1\n"}, []),
         ({"setup.sh": "pip install deepspeed==0.17.1\npip install pydantic==1.10.0\n"}, ERROR),
     ),
+    "the code mends what plain DeepSpeed would refuse": (
+        "strict-json",
+        {"ds.json": '{"train_micro_batch_size_per_gpu": "auto", // a comment\n"zero_optimization": {}}'},
+        ({"other.py": TRAINS, "train.py": PLAIN + "config['train_micro_batch_size_per_gpu'] = 2"}, WARNING),
+        ({"other.py": TRAINS, "train.py": PLAIN}, ERROR),
+    ),
+    "no front end is seen, so that none is said to fail": (
+        "missing-zero-block",
+        {"ds.json": trainer(zero_optimization=None)},
+        ({"train.py": NO_DEEPSPEED}, WARNING),
+        ({"train.py": TRAINS}, ERROR),
+    ),
+    "the config's rate is never read": (
+        "scheduler-overrides-lr",
+        {"ds.json": adamw(lr=1e-5) | scheduler("WarmupLR", warmup_max_lr=0.01)},
+        ({"train.py": PLAIN.replace("model=model", "optimizer=own")}, ADVICE),
+        ({"train.py": PLAIN}, WARNING),
+    ),
+    "an unknown key stands in a pipeline that is not built": (
+        "unknown-key",
+        {"ds.json": config(pipeline={"offload": True})},
+        ({"train.py": PLAIN}, ADVICE),
+        ({"train.py": PLAIN + "deepspeed.pipe.PipelineModule(layers)"}, WARNING),
+    ),
+    "the script that names the config builds no pipeline": (
+        "incompatible-features",
+        {
+            "ds.json": zero(2) | {"pipeline": {"activation_checkpoint_interval": 1}},
+            "other.py": PLAIN + "deepspeed.pipe.PipelineModule(layers)",
+        },
+        ({"train.py": PLAIN.replace("file", "open('ds.json')")}, ADVICE),
+        ({"train.py": PLAIN.replace("file", "open('other_ds.json')")}, WARNING),
+    ),
+    "the first Trainers take no batch size": (
+        "batch-size",
+        {"ds.json": {"zero_optimization": {"stage": 2}}, "train.py": TRAINS},
+        ({"requirements.txt": "transformers==4.3.2"}, []),
+        ({"requirements.txt": "transformers==4.6.0"}, ERROR),
+    ),
+    "inference takes no batch size": (
+        "batch-size",
+        {"inference.json": {"zero_optimization": {"stage": 2}}},
+        ({"train.py": PLAIN + "deepspeed.init_inference(model)"}, []),
+        ({"train.py": PLAIN}, ERROR),
+    ),
+    "the Trainer accumulates on its own": (
+        "trainer-argument-ignored",
+        {
+            "ds.json": trainer(gradient_accumulation_steps=None),
+            "run.sh": TRAINER_LAUNCH + "--gradient_accumulation_steps 4",
+        },
+        ({"requirements.txt": "accelerate==1.8.0"}, []),
+        ({"requirements.txt": "transformers==4.45.2"}, WARNING),
+    ),
+    "offload keeps every backward pass": (
+        "trainer-argument-ignored",
+        {
+            "ds.json": trainer(gradient_accumulation_steps=None) | OFFLOADS,
+            "run.sh": TRAINER_LAUNCH + "--gradient_accumulation_steps 4",
+        },
+        ({"requirements.txt": "deepspeed==0.19.0"}, []),
+        ({"requirements.txt": "deepspeed==0.18.9"}, WARNING),
+    ),
+    "the optimizer gets the Trainer's rate": (
+        "trainer-argument-ignored",
+        {"run.sh": TRAINER_LAUNCH + "--learning_rate 2e-5"},
+        ({"ds.json": trainer(optimizer={"type": "AdamW", "params": {"lr": "auto"}})}, []),
+        ({"ds.json": trainer(optimizer={"type": "AdamW"})}, WARNING),
+    ),
+    "the Trainer adds the new name of bf16": (
+        "deprecated-key",
+        {"ds.json": trainer(bfloat16={"enabled": True}, bf16=None)},
+        ({"run.sh": TRAINER_LAUNCH + "--bf16"}, ADVICE),
+        ({"run.sh": TRAINER_LAUNCH}, WARNING),
+    ),
+    "the launcher picks the GPUs": (
+        "unexported-variable",
+        {"ds.json": config()},
+        ({"run.sh": f"CUDA_VISIBLE_DEVICES=2\n{PLAIN_LAUNCH % '--include localhost:2'}"}, ADVICE),
+        ({"run.sh": f"CUDA_VISIBLE_DEVICES=2\n{PLAIN_LAUNCH % ''}"}, WARNING),
+    ),
+    "the command has ended before the cut": (
+        "cut-command",
+        {"ds.json": config()},
+        ({"run.sh": f"N=1 ; \\ \n{PLAIN_LAUNCH % ''}"}, []),
+        ({"run.sh": f"N=1 \\ \n{PLAIN_LAUNCH % ''}"}, WARNING),
+    ),
+    "a page leaves a value blank": (
+        "trainer-value",
+        {"ds.json": trainer()},
+        ({"README.md": f"```sh\n{TRAINER_LAUNCH} --save_steps\n```\n"}, []),
+        ({"run.sh": f"{TRAINER_LAUNCH} --save_steps"}, ERROR),
+    ),
+    "an empty config turns DeepSpeed off": (
+        "batch-size",
+        {},
+        ({"run.sh": TRAINER_LAUNCH.replace("ds.json", "'{}'")}, []),
+        ({"run.sh": TRAINER_LAUNCH.replace("ds.json", """'{"zero_optimization": {}}'""")}, ERROR),
+    ),
+    "Accelerate is given its own file": (
+        "launcher-conflict",
+        {"run.sh": "accelerate launch --config_file a.json train.py"},
+        ({"a.json": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 2}}}, []),
+        ({"a.json": zero(2)}, ERROR),
+    ),
+    "a config's path has its key": (
+        "accelerate-key",
+        {},
+        ({"a.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"}, []),
+        ({"a.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config: {ds.json}"}, WARNING),
+    ),
+    "a script writes the config anew": (
+        "removed-key",
+        {"run.sh": f"echo '{json.dumps(config())}' > ds.json\n{PLAIN_LAUNCH % ''}"},
+        ({"ds.json": WITH_AMP}, []),
+        ({"other/ds.json": WITH_AMP}, ERROR),
+    ),
 }
 
 
@@ -216,6 +329,45 @@ def test_a_notebook_on_one_line_lists_each_launch(report):
 def test_a_makefile_gives_python_a_file_of_settings(report):
     files = {"train.py": TRAINS, "own.yml": "deepspeed_config: ds.json\n"}
     assert ("Makefile", None) in launches(report, files | {"Makefile": "all:\n\tpython train.py own.yml\n"})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"run.sh": '"$INTERPRETER" -m torch.distributed.run train.py --deepspeed ds.json'},
+        {"run.sh": '[[ -z "${MODEL:-}" ]] && exit 1\npython -m openrlhf.cli.train_sft --pretrain $MODEL'},
+        {"README.md": f"```sh\n{TRAINER_LAUNCH} --use_wandb {{wandb_token}}\n```\n"},
+        {"own.yaml": "base_model: a\ndatasets: []\ntraining_args:\n  deepspeed: ds.json\n"},
+        {
+            "run.sh": "torchrun train.py",
+            "train.py": TRAINS + "more = dict(deepspeed='ds.json')\nTrainingArguments(**more)",
+        },
+        {
+            "run.sh": "torchrun train.py",
+            "train.py": "import hydra\nhydra.main(config_name='train')",
+            "configs/train.yaml": "defaults:\n  - strategy: deepspeed\n",
+            "configs/trainer/train.yaml": "",
+        },
+    ],
+    ids=["interpreter", "required input", "token", "nested key", "unpacked dict", "Hydra's main file"],
+)
+def test_a_launch_is_found(report, files):
+    assert next(iter(files)) in dict(launches(report, files))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"run.sh": "deepspeed --version"},
+        {"run.sh": "export ACCELERATE_USE_DEEPSPEED=true\npython check.py a.yaml", "check.py": ""},
+        {"run.sh": "torchrun train.py", "train.py": TRAINS + "print(dict(deepspeed='ds.json'))"},
+        {"args.json": {"deepspeed": False, "deepspeed_config": "ds.json", "output_dir": "out"}},
+        {".history/run_2026.sh": TRAINER_LAUNCH},
+    ],
+    ids=["version", "inherited variable", "other dict", "switched off", "editor's backup"],
+)
+def test_what_only_looks_like_a_launch_is_not_listed(report, files):
+    assert launches(report, files) == []
 
 
 def test_a_record_of_wandb_is_not_parsed(report):

@@ -28,9 +28,10 @@ def launcher_conflict(job: Job) -> LaunchReports:
 
     `deepspeed` takes either counts or one of `--include` and `--exclude`, and has no `-m` for `--module`.
     `accelerate launch` takes one of `--use_deepspeed`, `--multi_gpu`, `--use_fsdp` and `--cpu`, and
-    with one of the last three passes over its file's DeepSpeed settings. `torchrun` waits in vain for other
-    nodes under `--standalone`, and needs a `--node_rank` below `--nnodes`. Neither it nor `deepspeed` takes
-    the script's flags, such as `--deepspeed_config`, before the script's name.
+    with one of the last three passes over its file's DeepSpeed settings. Its `--config_file` takes no
+    DeepSpeed config. `torchrun` waits in vain for other nodes under `--standalone`, and needs a `--node_rank`
+    below `--nnodes`. Neither it nor `deepspeed` takes the script's flags, such as `--deepspeed_config`,
+    before the script's name.
     """
     launcher, flags = job.launch.launcher, job.launch.launcher_flags.given
     pairs: list[tuple[str, str]] = []
@@ -53,9 +54,8 @@ def launcher_conflict(job: Job) -> LaunchReports:
     elif launcher in _TORCHRUN:
         yield from _torchrun_nodes(job)
     if launcher in ("deepspeed", *_TORCHRUN) and job.launch.launcher_flags.is_complete:
-        for given in [flags[name] for name in flags if name.startswith("deepspeed") or name in TRAINER_FLAGS][
-            :1
-        ]:
+        of_script = [name for name in flags if name.startswith("deepspeed") or name in TRAINER_FLAGS]
+        if given := flags[of_script[0]] if of_script else None:
             yield error(given, f"{launcher} has no {given.name}", "move it after the script's name", _FAILS)
     for pair in pairs:
         if all(name in flags and flags[name].value and flags[name].value != "-1" for name in pair):
@@ -67,7 +67,12 @@ def launcher_conflict(job: Job) -> LaunchReports:
 def _accelerate_mode(job: Job) -> LaunchReports:
     flags = job.launch.launcher_flags.given
     processes, kind = job.option("num_processes", as_int), key_in(job.launch.accelerate, "distributed_type")
-    if "multi_gpu" in flags and processes.value == 1:
+    if "config_file" in flags and kind is None and key_in(job.launch.accelerate, "zero_optimization"):
+        message = "--config_file takes Accelerate's own file, and this is a DeepSpeed config"
+        yield error(
+            flags["config_file"], message, "give it with --use_deepspeed --deepspeed_config_file", _FAILS
+        )
+    elif "multi_gpu" in flags and processes.value == 1:
         causes = (Value(True, flags["multi_gpu"]), processes)
         yield refusal(job, causes, "--multi_gpu needs at least two processes", "delete --multi_gpu", _FAILS)
     elif kind and kind.value == "DEEPSPEED" and "use_deepspeed" not in flags and not job.trainer_reads_config:

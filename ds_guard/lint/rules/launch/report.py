@@ -64,8 +64,7 @@ def refusal(
 ) -> Finding:
     """Return an error at the first of `causes` that is written, or a warning if the script may change one.
 
-    It is advice if the script is not seen to give one to the Trainer at all, or is missing and so may have
-    any default.
+    It is advice if the script is not seen to give one to the Trainer at all.
     """
     values = list(causes)
     written = [value.given for value in values if value.given]
@@ -79,10 +78,8 @@ def refusal(
 
 
 def _is_passed_on(job: Job, value: Value) -> bool:
-    """Return False for a value that is not seen to reach the Trainer."""
+    """Return False for a flag of the script's own parser that is not seen to reach the Trainer."""
     script = job.launch.script
-    if value.given is None and any(path.role == "script" and path.is_missing for path in job.launch.paths):
-        return False
     if script is None or not script.has_own_parser or value.given is None:
         return True
     return value.given.name.lstrip("-").replace("-", "_") in script.arguments.own_defaults

@@ -36,6 +36,12 @@ def _unless_the_script_has_one(job: Job, finding: Finding) -> Finding | None:
 
 
 @revises("config", "deprecated-key")
+def _unless_the_trainer_adds_the_new_name(job: Job, finding: Finding) -> Finding:
+    if finding.key == "bfloat16" and job.is_trainer and job.trainer["bf16"].value is True:
+        return replace(finding, severity="advice")
+    return _if_the_code_is_known(job, finding)
+
+
 def _if_the_code_is_known(job: Job, finding: Finding) -> Finding:
     """Lower a warning that depends on what the script does, if neither it nor its front end shows that."""
     script = job.launch.script

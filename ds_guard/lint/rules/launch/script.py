@@ -115,7 +115,8 @@ def unexported_variable(job: Job) -> LaunchReports:
 
     An assignment on a line of its own needs `export`. One before a command is lost to a blank line or a
     comment after its backslash. A variable that the script itself uses is not reported, and one that only
-    serves debugging, such as `NCCL_DEBUG`, is advice. So is a list of the GPUs that the launch takes anyway.
+    serves debugging, such as `NCCL_DEBUG`, is advice. So is a list of the GPUs that the launch takes anyway,
+    or picks with `--include`.
     """
     command = job.launch.command
     starts_torchrun = (job.launch.launcher or "").startswith(("swift", "llamafactory"))
@@ -126,7 +127,9 @@ def unexported_variable(job: Job) -> LaunchReports:
         )
         if (is_read or (starts_torchrun and name in _READ_BY_FRAMEWORKS)) and not is_used:
             help = "export it, or join it to the command with a backslash and no blank line"
-            picks_the_same = name == "CUDA_VISIBLE_DEVICES" and word.text == _first_devices(job)
+            picks_the_same = name == "CUDA_VISIBLE_DEVICES" and (
+                word.text == _first_devices(job) or "include" in job.launch.launcher_flags.given
+            )
             report = advice if picks_the_same or _ONLY_FOR_DEBUGGING.search(name) else warning
             yield report(
                 Given(name, word.text, word.place),

@@ -45,12 +45,17 @@ def _keeps_arguments(job: Job) -> bool:
     trainer_script("--save_strategy epoch"),
 )
 def trainer_value(job: Job) -> LaunchReports:
-    """A value that one of the Trainer's arguments cannot take."""
+    """A value that one of the Trainer's arguments cannot take.
+
+    In a page, a flag without its value is left for the reader to fill in, and is not reported.
+    """
     if not _keeps_arguments(job):
         return
     for name, (convert, _) in ARGUMENTS.items():
         value = job.trainer[name]
         if value.given is None or value.given.value is UNKNOWN or is_placeholder(value.given):
+            continue
+        if value.given.value is True and job.options.max_severity != "error":
             continue
         if wanted := _wanted_instead(job, name, value) or (
             _is_mistyped(name, value) and _TYPE_NAMES[convert]
