@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-CONFIG_FLAG = re.compile(r"(?:\w+\.)?(?:deepspeed|deepscale|ds)_(?:config|cfg)(?:_file|_path|_json)?")
+CONFIG_FLAG = re.compile(r"(?:(?!_)\w+\.)?(?:deepspeed|deepscale|ds)_(?:config|cfg)(?:_file|_path|_json)?")
 SWITCH = re.compile(
     r"(?:\w+\.)*(?:(?:use|enable|with)_deepspeed|(?:deepspeed|ds)_(?:(?:zero_)?stage|plugin))"
 )

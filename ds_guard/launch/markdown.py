@@ -47,6 +47,8 @@ def code_blocks(page: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
     lines = [line.span() for line in _LINE.finditer(page.text)]
     for token in _parser().parse(page.text):
         is_html = token.type == "html_block" and not token.content.lstrip().startswith("<!--")
+        if token.type == "paragraph_open" and token.map:
+            yield from _bare_commands(page[lines[token.map[0]][0] : lines[token.map[1] - 1][1]], is_wanted)
         if token.map is None or not (is_html or token.type in ("fence", "code_block")):
             continue
         if not is_wanted(token.content):
@@ -71,6 +73,13 @@ def code_blocks(page: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
             yield block.sub(_DIFF_MARK, "")
         else:
             yield from launch_lines(block)
+
+
+def _bare_commands(paragraph: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
+    """Yield the commands of a paragraph. Unlike prose, they have a flag and no inline code."""
+    for command in launch_lines(paragraph) if is_wanted(paragraph.text) else ():
+        if " --" in command.text and "`" not in command.text:
+            yield command
 
 
 def launch_lines(text: Excerpt) -> Iterator[Excerpt]:

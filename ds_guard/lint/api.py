@@ -133,6 +133,8 @@ def release_note(options: LintOptions) -> str | None:
         )
     if options.deepspeed_version:
         return None
+    if options.pins_a_revision:
+        return f"the project pins a revision of DeepSpeed: checking it for both {oldest} and {release.name}"
     pinned, installed = release.packages.get("deepspeed", Versions()), installed_version()
     if not pinned.covers(Versions.exactly(installed or known_releases()[-1])):
         older = ", which is older than ds_guard's data" * (pinned.end <= Versions.exactly(oldest).first)

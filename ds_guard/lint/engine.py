@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ds_guard.config.document import Document, KeyPath, Span
+from ds_guard.config.schema import known_releases, load_release
 from ds_guard.knowledge.frontends import titles
 from ds_guard.launch.accelerate_file import is_accelerate_file
-from ds_guard.lint.finding import GRAVITY, Finding, Location
+from ds_guard.lint.finding import GRAVITY, Finding, Location, Severity
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import reviewed, stays_an_error
 from ds_guard.lint.rule import CHECKS, MERGES, RULES, Subject
@@ -56,7 +57,20 @@ def lint_run(run: Run, options: LintOptions) -> list[Finding]:
 def findings_in_view_of(run: Run, options: LintOptions) -> list[Finding]:
     """Return what `collect_reports` does, without what the project's launches and code make moot."""
     kept = (reviewed(one, run, options, RULES[one.rule].reviews) for one in _weighed(run, options))
-    return _one_per_cause([finding for finding in kept if finding])
+    findings = _one_per_cause([finding for finding in kept if finding])
+    return _as_in_the_oldest_release(findings, run) if options.pins_a_revision else findings
+
+
+def _as_in_the_oldest_release(findings: list[Finding], run: Run) -> list[Finding]:
+    """Lower each finding to its severity in the oldest known release, or to advice if that lacks it."""
+    oldest = replace(load_release(known_releases()[0]), packages=run.release.packages)
+    older = collect_reports(Run(run.document, oldest, run.frontends, run.world_size, run.caller, run.filled))
+    there = {(one.rule, one.path): one.severity for one in older}
+    limits: Iterator[Severity] = (there.get((one.rule, one.path), "advice") for one in findings)
+    return [
+        replace(one, severity=limit) if GRAVITY[limit] < GRAVITY[one.severity] else one
+        for one, limit in zip(findings, limits, strict=True)
+    ]
 
 
 def collect_reports(run: Run) -> list[Finding]:

@@ -30,6 +30,8 @@ class LintOptions:
     """In GiB, for one GPU and for one node."""
     requirements: tuple[tuple[str, Versions], ...] = ()
     """The releases of each package that the job may run on: the project's pins, or what is installed."""
+    pins_a_revision: bool = False
+    """The project installs DeepSpeed from a commit or a fork's tag, which may behave like any release."""
     inherited: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The variables that the launch starts with, where they are known."""
     max_severity: Severity = "error"

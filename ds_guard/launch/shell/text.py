@@ -68,6 +68,8 @@ def known_parts(chars: str) -> list[str]:
 
 def shape(chars: str) -> str:
     """The text, with all unknown parts of one kind made equal."""
+    if chars.isascii():
+        return chars
     return _UNKNOWN.sub(lambda match: chr(ord(match[0]) // _PLANE * _PLANE), chars)
 
 

@@ -67,6 +67,11 @@ def installed_by_setup(directory: str) -> Iterator[Install]:
         yield from (Install("deepspeed", specifier) for specifier in found)
 
 
+def setup_commands(directory: str) -> Iterator[str]:
+    """Yield the text of each Dockerfile, script and README there that installs something."""
+    return map(_commands, [*_setup_files(directory), *(os.path.join(directory, page) for page in _PAGES)])
+
+
 def _setup_files(directory: str) -> Iterator[str]:
     for folder in (os.path.join(directory, name) for name in ("", *SETUP_FOLDERS)):
         with contextlib.suppress(OSError):

@@ -23,6 +23,8 @@ def deepspeed_key(settings: Document) -> Given | None:
     found = []
     for path, key in document_keys(settings).given.items():
         name = path.rpartition(".")[2]
+        if path.startswith("_"):  # a comment
+            continue
         if is_switch(name) and isinstance(key.value, bool):
             if not key.value:
                 return None

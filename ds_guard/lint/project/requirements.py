@@ -14,7 +14,13 @@ from ds_guard.config.document import MAX_BYTES
 from ds_guard.knowledge.versions import TITLES, Versions, release_number, show_number
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.project.discovery import SCRIPT_SUFFIXES, decode, head_of
-from ds_guard.lint.project.installs import SETUP_FOLDERS, Install, installed_before_launch, installed_by_setup
+from ds_guard.lint.project.installs import (
+    SETUP_FOLDERS,
+    Install,
+    installed_before_launch,
+    installed_by_setup,
+    setup_commands,
+)
 from ds_guard.lint.project.paths import directories_above, project_root
 
 _FILE = r"requirements.*\.txt|pyproject\.toml|setup\.(?:py|cfg)|environment.*\.ya?ml"
@@ -38,6 +44,7 @@ _REQUIREMENT = (
 _IGNORED = r"""(?:^|\s)#.*|^[^;\n]*;[ \t]*\w*platform\w*[ \t]*==[ \t\\]*["'](?i:darwin|win)\w*.{0,4}$"""
 _LOCK_FILES = ("uv.lock", "poetry.lock")
 _LOCKED = re.compile(rf'^name = "({_PACKAGES})"\r?\nversion = "([^"]+)"', re.MULTILINE)
+_REVISION = re.compile(r"git\+\S{1,200}/deepspeed(?:\.git)?@(?!ma(?:in|ster)\b)\w", re.IGNORECASE)
 _MAX_FILES = 32
 Table = Mapping[str, Versions]
 
@@ -48,7 +55,8 @@ class Pins:
     def __init__(self, walked: Iterable[str] = ()) -> None:
         self._walked = list(walked)
         self._in_directory: dict[str, tuple[Table, Table]] = {}
-        self._above_directory: dict[str, Table] = {}
+        self._above_directory: dict[str, tuple[Table, bool]] = {}
+        self._names_revision = cache(_names_a_revision)
         self._below = cache(_pinned_below)
 
     def _nearest(self, directories: Sequence[str]) -> Table:
@@ -78,12 +86,17 @@ class Pins:
         """Add the pins of the project that holds a file. Requirements already in `options` outrank them."""
         directory = os.path.dirname(os.path.abspath(path))
         if directory not in self._above_directory:
-            root = project_root(path, self._walked)
-            self._above_directory[directory] = self._nearest(directories_above(path, root))
+            above = directories_above(path, project_root(path, self._walked))
+            self._above_directory[directory] = self._nearest(above), any(map(self._names_revision, above))
+        of_project, has_revision = self._above_directory[directory]
         own = _table(installed_before_launch(path)) if path.lower().endswith(SCRIPT_SUFFIXES) else {}
-        if not (pins := {**self._above_directory[directory], **own}):
-            return options
-        return replace(options, requirements=tuple({**pins, **dict(options.requirements)}.items()))
+        pins = {**of_project, **own, **dict(options.requirements)}
+        is_open = options.deepspeed_version is None and not pins.get("deepspeed", Versions()).has_end
+        return replace(options, requirements=tuple(pins.items()), pins_a_revision=has_revision and is_open)
+
+
+def _names_a_revision(directory: str) -> bool:
+    return any(map(_REVISION.search, (*_requirement_texts(directory), *setup_commands(directory))))
 
 
 def _required_by(texts: Iterable[str]) -> Table:

@@ -71,7 +71,9 @@ def _wrong_raw(run: Run, setting: Setting) -> Finding | None:
             return replace(report, only=PLAIN)
         return report
     if wanted == "float" and isinstance(value, bool):
-        return _wrong(setting, noun, None, f"it counts as {int(value)}")
+        report = _wrong(setting, noun, None, f"it counts as {int(value)}")
+        # False turns clipping off, and true gives its usual threshold.
+        return replace(report, severity="advice") if key.path == "gradient_clipping" else report
     if wanted == "bool" and value is not None and not is_number(value) and not is_auto(value):
         report = _wrong(setting, noun, None, f"it counts as {show(bool(value))}")
         return replace(report, severity="advice") if str(value).lower() == "true" else report

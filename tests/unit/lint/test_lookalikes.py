@@ -16,6 +16,7 @@ PLAIN = "import deepspeed, json\nconfig = json.load(file)\ndeepspeed.initialize(
 NO_DEEPSPEED = "import torch\n"
 TRAINER_LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
 PLAIN_LAUNCH = "deepspeed %s train.py --deepspeed_config ds.json"
+FROM_GIT = "git+https://example.com/fork/DeepSpeed.git"
 OFFLOADS = zero(2, offload_optimizer={"device": "cpu"}) | {"train_micro_batch_size_per_gpu": "auto"}
 ACCELERATE = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: %d\n  %s\n"
 OTHER_BACKEND = "distributed_type: MULTI_GPU\ndeepspeed_config:\n  zero_stage: 2\n"
@@ -285,6 +286,30 @@ CASES = {
         ({"a.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}"}, []),
         ({"a.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config: {ds.json}"}, WARNING),
     ),
+    "a revision may be as old as any release": (
+        "removed-key",
+        {"ds.json": WITH_AMP},
+        ({"setup.sh": f"pip install {FROM_GIT}@6ba9628"}, ADVICE),
+        ({"setup.sh": f"pip install {FROM_GIT}@master"}, ERROR),
+    ),
+    "a revision refuses what every release does": (
+        "unknown-key",
+        {"requirements.txt": f"{FROM_GIT}@1.17.0"},
+        ({"ds.json": config(fp16={"enabled": True, "hysteresys": 2})}, WARNING),
+        ({"ds.json": zero(2, overlap_com=True)}, ERROR),
+    ),
+    "true clips at 1": (
+        "wrong-type",
+        {},
+        ({"ds.json": config(gradient_clipping=True)}, ADVICE),
+        ({"ds.json": config(gradient_predivide_factor=True)}, WARNING),
+    ),
+    "the other nodes' GPUs are not this one's": (
+        "visible-devices-ignored",
+        {"ds.json": config()},
+        ({"run.sh": f"CUDA_VISIBLE_DEVICES=0,1 {PLAIN_LAUNCH % '--include localhost:0,1@b:0,1'}"}, []),
+        ({"run.sh": f"CUDA_VISIBLE_DEVICES=2,3 {PLAIN_LAUNCH % '--include localhost:0,1@b:0,1'}"}, WARNING),
+    ),
     "a script writes the config anew": (
         "removed-key",
         {"run.sh": f"echo '{json.dumps(config())}' > ds.json\n{PLAIN_LAUNCH % ''}"},
@@ -337,6 +362,7 @@ def test_a_makefile_gives_python_a_file_of_settings(report):
         {"run.sh": '"$INTERPRETER" -m torch.distributed.run train.py --deepspeed ds.json'},
         {"run.sh": '[[ -z "${MODEL:-}" ]] && exit 1\npython -m openrlhf.cli.train_sft --pretrain $MODEL'},
         {"README.md": f"```sh\n{TRAINER_LAUNCH} --use_wandb {{wandb_token}}\n```\n"},
+        {"notes.md": f"Train it:\n\n{TRAINER_LAUNCH}\\\n  --bf16\n"},
         {"own.yaml": "base_model: a\ndatasets: []\ntraining_args:\n  deepspeed: ds.json\n"},
         {
             "run.sh": "torchrun train.py",
@@ -349,7 +375,15 @@ def test_a_makefile_gives_python_a_file_of_settings(report):
             "configs/trainer/train.yaml": "",
         },
     ],
-    ids=["interpreter", "required input", "token", "nested key", "unpacked dict", "Hydra's main file"],
+    ids=[
+        "interpreter",
+        "required input",
+        "token",
+        "bare",
+        "nested key",
+        "unpacked dict",
+        "Hydra's main file",
+    ],
 )
 def test_a_launch_is_found(report, files):
     assert next(iter(files)) in dict(launches(report, files))
@@ -363,8 +397,21 @@ def test_a_launch_is_found(report, files):
         {"run.sh": "torchrun train.py", "train.py": TRAINS + "print(dict(deepspeed='ds.json'))"},
         {"args.json": {"deepspeed": False, "deepspeed_config": "ds.json", "output_dir": "out"}},
         {".history/run_2026.sh": TRAINER_LAUNCH},
+        {"notes.md": "deepspeed train.py is given --deepspeed by `run.sh`.\n\ndeepspeed takes --num_gpus.\n"},
+        {
+            "run.sh": "torchrun train.py --config own.json",
+            "own.json": {"output_dir": "out", "learning_rate": 1, "_comment": {"ds_config": "ds.json"}},
+        },
     ],
-    ids=["version", "inherited variable", "other dict", "switched off", "editor's backup"],
+    ids=[
+        "version",
+        "inherited variable",
+        "other dict",
+        "switched off",
+        "editor's backup",
+        "prose",
+        "comment",
+    ],
 )
 def test_what_only_looks_like_a_launch_is_not_listed(report, files):
     assert launches(report, files) == []

@@ -120,11 +120,8 @@ def visible_devices_ignored(job: Job) -> LaunchReports:
     elif launcher == "deepspeed" and (chosen := job.option("num_gpus", as_int)).value:
         used = [str(number) for number in range(min(chosen.value, 64))]
     elif launcher == "deepspeed" and (chosen := job.option("include", as_text)).value:
-        used = (
-            chosen.value.removeprefix("localhost:").split(",")
-            if chosen.value.startswith("localhost:")
-            else []
-        )
+        local = re.match(r"localhost:([\d,]+)", chosen.value)
+        used = local[1].split(",") if local else []
     elif launcher == "deepspeed" and (chosen := job.option("exclude", as_text)).value:
         used = [f"all but {chosen.value}"]
     if chosen.given and not set(used) <= set(devices.value):

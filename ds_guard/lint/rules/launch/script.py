@@ -127,6 +127,8 @@ def unexported_variable(job: Job) -> LaunchReports:
         )
         if (is_read or (starts_torchrun and name in _READ_BY_FRAMEWORKS)) and not is_used:
             help = "export it, or join it to the command with a backslash and no blank line"
+            if name == "CUDA_VISIBLE_DEVICES" and "num_gpus" in job.launch.launcher_flags.given:
+                help = "export it and delete --num_gpus, with which the launcher drops it"
             picks_the_same = name == "CUDA_VISIBLE_DEVICES" and (
                 word.text == _first_devices(job) or "include" in job.launch.launcher_flags.given
             )
