@@ -15,7 +15,7 @@ class Syntax(NamedTuple):
     short: Mapping[str, str]
     """One-letter and older spellings."""
     abbreviable: frozenset[str] = frozenset()
-    """Those with a value that the linter reads, where the launcher accepts a prefix too."""
+    """Those with a value that the linter reads, where the launcher accepts prefixes, of switches too."""
 
 
 def _names(text: str) -> frozenset[str]:

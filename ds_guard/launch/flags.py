@@ -59,8 +59,8 @@ def _option(word: Word, syntax: Syntax) -> tuple[str, str, str | None] | None:
         return None
     name = flag_name(match[1])
     name = syntax.short.get(name, name)
-    if name not in syntax.switches:
-        longer = [full for full in syntax.abbreviable if full.startswith(name)]
+    if syntax.abbreviable and name not in syntax.switches:
+        longer = [full for full in syntax.abbreviable | syntax.switches if full.startswith(name)]
         name = longer[0] if len(longer) == 1 else name
     return match[1], name, match[2]
 

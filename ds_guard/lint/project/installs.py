@@ -28,8 +28,13 @@ _BY_VARIABLE = re.compile(
 )
 # A README's list of what the project was tested with. A table, or ">=", may give the least release.
 _LISTED = re.compile(
-    r"^[ \t*+`-]*deepspeed[*`]*(?:[ \t]*(?:={1,2}|[:(])[ \t`]*| +)v?(0\.\d+\.\d+)(?![\w.]*(?:\+| or ))",
+    r"^[ \t*+`-]*deepspeed[*`]*(?:[ \t]*(?:={1,2}|[:(])[ \t`]*| +)v?(0\.\d+\.\d+)[`*) \t\r]*$",
     re.MULTILINE | re.IGNORECASE,
+)
+_TAG = re.compile(
+    r"(?:deepspeed ?@ ?)?git\+\S{1,40}/(?:deepspeedai|microsoft)/deepspeed(?:\.git)?"
+    r"@v(\d+\.\d+\.\d+)(?:#\S*)?",
+    re.IGNORECASE,
 )
 _OTHER_ENVIRONMENT = r"^FROM .*|\bactivate\b"
 _LAUNCH = rf"^(?![ \t]*python){LAUNCH_LINE}|--deepspeed|torch\.distributed\.|python[\d.]* +\S+\.py +-"
@@ -62,8 +67,8 @@ def installed_by_setup(directory: str) -> Iterator[Install]:
         # A page may build several environments, and only DeepSpeed is sure to be in the one that trains.
         path = os.path.join(directory, page)
         found = [one[1] for one in _requirements(_commands(path)) if one[0] == "deepspeed"]
-        if page in _PAGES and not any(found):
-            found = [f"=={version}" for version in _LISTED.findall(_head(path))] or found
+        if page in _PAGES and not found:
+            found = [f"=={version}" for version in _LISTED.findall(_head(path))]
         yield from (Install("deepspeed", specifier) for specifier in found)
 
 
@@ -90,7 +95,12 @@ def _commands(path: str) -> str:
         return ""
     text = re.sub(r'\\n"|"$', "\n", text, flags=re.MULTILINE) if path.endswith(".ipynb") else text
     text = re.sub(r"^[ \t]*#.*\n|[ \t]#.*", "", text.replace("\r\n", "\n"), flags=re.MULTILINE)
-    return _with_versions(text.replace("\\\n", " "))
+    return _with_versions(with_tags_as_pins(text).replace("\\\n", " "))
+
+
+def with_tags_as_pins(text: str) -> str:
+    """Write a release's tag in DeepSpeed's own repository as a pin of that release."""
+    return _TAG.sub(r"deepspeed==\1", text) if "git+" in text else text
 
 
 def _head(path: str) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 
 from ds_guard.config.document import Document
 from ds_guard.knowledge.frontends import Frontend
@@ -73,8 +72,8 @@ class LaunchSet:
         self._files = ProjectFiles(paths, code=code)
         self._reader = LaunchReader(self._files, walked)
         self._warn = warn
-        self._rewritten: dict[str, set[Path]] = {}
-        """The names of the files that scripts change before their launches, with those scripts."""
+        self._rewritten: set[str] = set()
+        """The names of the files that scripts change before their launches."""
         self._scripts: list[Document] = []
         self._linted: list[_Linted] = []
         self._configs_of_recipe: dict[str, set[str | None]] = {}
@@ -121,8 +120,7 @@ class LaunchSet:
     ) -> None:
         script, launches, loose_configs = contents
         commands = [launch.command for launch in launches if launch.command]
-        for name in {os.path.basename(path) for command in commands for path in command.written}:
-            self._rewritten.setdefault(name, set()).add(Path(os.path.abspath(document.name)))
+        self._rewritten.update(os.path.basename(path) for command in commands for path in command.written)
         is_ours = any(launch.uses_deepspeed for launch in launches) or bool(loose_configs)
         for launch in launches:
             self._overrides.add(launch)
@@ -257,11 +255,6 @@ class LaunchSet:
         for name in [*self._concerned, *self._other_findings]:
             if name not in self.documents:  # such as a file that a script sources
                 self.documents[name] = self._files.text(name)
-
-    def is_rewritten(self, path: str) -> bool:
-        """Return whether a script beside or below a file writes one of its name before a launch."""
-        folder, name = os.path.split(os.path.abspath(path))
-        return any(script.is_relative_to(folder) for script in self._rewritten.get(name, ()))
 
     def is_filled_by_a_script(self, name: str) -> bool:
         """Return whether a script that edits text names this file or placeholder."""

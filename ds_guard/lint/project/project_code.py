@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING
 
 from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.launch.own_code import OwnCode
@@ -15,9 +14,6 @@ from ds_guard.launch.python_module import Module
 from ds_guard.launch.python_project import Piece
 from ds_guard.lint.project.discovery import walk
 from ds_guard.lint.project.paths import project_root
-
-if TYPE_CHECKING:
-    from ds_guard.launch.training_script import TrainingScripts
 
 # A folder with more files is no single project. Nothing is then concluded from its code.
 MAX_FILES = 20_000
@@ -50,25 +46,6 @@ class ProjectCode:
         if root not in self._code:
             self._code[root] = OwnCode(self.files_under(root).pieces_with)
         return self._code[root]
-
-    def for_config(self, path: str) -> OwnCode:
-        """Return the code of the one training script that names a config, or else of its whole project."""
-        root = self._root_of(os.path.dirname(os.path.abspath(path)))
-        tree = self.files_under(root)
-
-        @cache
-        def of_script() -> Sequence[Piece] | None:
-            naming = tree.paths_naming(os.path.basename(path))
-            script = self._scripts.at(naming[0], root) if len(naming) == 1 else None
-            return script.starts.pieces if script and script.frontends else None
-
-        return OwnCode(lambda *words: of_script() or tree.pieces_with(*words))
-
-    @cached_property
-    def _scripts(self) -> TrainingScripts:
-        from ds_guard.launch.training_script import TrainingScripts  # a clean config needs none
-
-        return TrainingScripts(lambda path: Document(path, None, _read(path).decode(errors="replace")))
 
     def starts_deepspeed_program(self, path: str, text: str) -> bool:
         """Return whether a file's text starts a program of its project that may start DeepSpeed."""
@@ -152,11 +129,6 @@ class ProjectTree:
         text = _read(path)
         has_group = b"hydra.main" in text and bool(self.named("deepspeed.yaml"))
         return has_group or (b"peed" in text and bool(_MAY_START_DEEPSPEED.search(text)))
-
-    def paths_naming(self, file_name: str) -> list[str]:
-        """Return the Python files that hold this name at the end of a string."""
-        pattern = rb"""["'/]%b["']""" % re.escape(file_name.encode(errors="replace"))
-        return self._paths_with((file_name, re.compile(pattern)))
 
     def _paths_with(self, words: tuple[Word, ...]) -> list[str]:
         """Questions that begin with the same words share the search for those."""

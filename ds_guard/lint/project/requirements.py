@@ -20,6 +20,7 @@ from ds_guard.lint.project.installs import (
     installed_before_launch,
     installed_by_setup,
     setup_commands,
+    with_tags_as_pins,
 )
 from ds_guard.lint.project.paths import directories_above, project_root
 
@@ -128,10 +129,10 @@ def _installed_in(directory: str) -> Table:
 
 
 def _pinned_below(root: str) -> Table:
-    """Return the DeepSpeed that the requirements in the root's folders pin, unless its own name it too."""
+    """Return the DeepSpeed that is pinned in `src` or below a set-up folder, unless the root requires it."""
     if any(map(_NAMES_DEEPSPEED.search, _requirement_texts(root))):
         return {}
-    folders = ("*", *(f"{folder}/*" for folder in SETUP_FOLDERS))
+    folders = ("src", *(f"{folder}/*" for folder in SETUP_FOLDERS))
     paths = (path for folder in folders for path in Path(root).glob(f"{folder}/requirements.txt"))
     found = _required_by("\n".join(_with_included(path, set())) for path in paths)
     return {name: pin for name, pin in found.items() if name == "deepspeed"}
@@ -197,7 +198,7 @@ def _with_included(path: Path, seen: set[str]) -> Iterator[str]:
         ):
             seen.add(real)
             text = re.sub(_IGNORED, "", decode(path.read_bytes()), flags=re.MULTILINE)
-            yield text
+            yield with_tags_as_pins(text)
             for name in _INCLUDE.findall(text):
                 yield from _with_included(path.parent / name, seen)
 

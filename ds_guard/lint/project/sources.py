@@ -160,7 +160,7 @@ class Sources:
             if name := self._name_in_launches(path):
                 if name in pending:
                     yield self._in_launches(pending.pop(name))
-            elif kind is Kind.CONFIG and not self._is_left_by_a_script(path):
+            elif kind is Kind.CONFIG:
                 pending.pop(self._launches.name(path) if self._launches else path, None)
                 yield self._config(path, read_document(path))
         reached = {os.path.realpath(file.path) for file in self._files} if self._targets else set()
@@ -266,10 +266,6 @@ class Sources:
             return options
         return replace(options, own_code=self._code.around(os.path.dirname(os.path.abspath(path))))
 
-    def _is_left_by_a_script(self, path: str) -> bool:
-        """Return whether a walk met what the last run wrote. That is linted in the script instead."""
-        return path not in self._named and bool(self._launches and self._launches.is_rewritten(path))
-
     def _name_in_launches(self, path: str) -> str | None:
         """None for a file that no launch concerns, and for a config that only pages name."""
         if self._launches is None:
@@ -302,8 +298,6 @@ class Sources:
         target = self._targets.get(os.path.realpath(path)) if self._targets else None
         contexts = list(target.contexts) if target else [self._options(path)]
         self.used_options.update(dict.fromkeys(contexts))
-        if not target and path != STDIN:
-            contexts = [replace(one, own_code=self._code.for_config(path)) for one in contexts]
         if self._launches:
             contexts = [replace(options, asks_for_fp16=self._launches.asks_for_fp16) for options in contexts]
         if self._launches and (frontends := self._launches.shown.get(self._launches.name(path))):

@@ -19,9 +19,12 @@ _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "grad
 
 
 def named_for_inference(options: LintOptions, finding: Finding, run: Run) -> Finding:
-    """Lower a warning in a file that is named for inference. `initialize` knows whether the run trains."""
+    """The file's name raises the doubt, and a config that has no optimizer bears it out.
+
+    In `initialize` it is known whether the run trains.
+    """
     is_named = run.caller is None and is_named_for_inference(run.document.name)
-    if finding.severity == "warning" and is_named:
+    if finding.severity == "warning" and is_named and "optimizer" not in run.data:
         return replace(finding, severity="advice", label="this matters only in training")
     return finding
 

@@ -17,6 +17,7 @@ NO_DEEPSPEED = "import torch\n"
 TRAINER_LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
 PLAIN_LAUNCH = "deepspeed %s train.py --deepspeed_config ds.json"
 FROM_GIT = "git+https://example.com/fork/DeepSpeed.git"
+OFFICIAL = "git+https://github.com/deepspeedai/DeepSpeed.git"
 OFFLOADS = zero(2, offload_optimizer={"device": "cpu"}) | {"train_micro_batch_size_per_gpu": "auto"}
 ACCELERATE = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: %d\n  %s\n"
 OTHER_BACKEND = "distributed_type: MULTI_GPU\ndeepspeed_config:\n  zero_stage: 2\n"
@@ -199,15 +200,6 @@ CASES = {
         ({"train.py": PLAIN}, ADVICE),
         ({"train.py": PLAIN + "deepspeed.pipe.PipelineModule(layers)"}, WARNING),
     ),
-    "the script that names the config builds no pipeline": (
-        "incompatible-features",
-        {
-            "ds.json": zero(2) | {"pipeline": {"activation_checkpoint_interval": 1}},
-            "other.py": PLAIN + "deepspeed.pipe.PipelineModule(layers)",
-        },
-        ({"train.py": PLAIN.replace("file", "open('ds.json')")}, ADVICE),
-        ({"train.py": PLAIN.replace("file", "open('other_ds.json')")}, WARNING),
-    ),
     "the first Trainers take no batch size": (
         "batch-size",
         {"ds.json": {"zero_optimization": {"stage": 2}}, "train.py": TRAINS},
@@ -310,11 +302,23 @@ CASES = {
         ({"run.sh": f"CUDA_VISIBLE_DEVICES=0,1 {PLAIN_LAUNCH % '--include localhost:0,1@b:0,1'}"}, []),
         ({"run.sh": f"CUDA_VISIBLE_DEVICES=2,3 {PLAIN_LAUNCH % '--include localhost:0,1@b:0,1'}"}, WARNING),
     ),
-    "a script writes the config anew": (
+    "a release's tag is a pin": (
         "removed-key",
-        {"run.sh": f"echo '{json.dumps(config())}' > ds.json\n{PLAIN_LAUNCH % ''}"},
-        ({"ds.json": WITH_AMP}, []),
-        ({"other/ds.json": WITH_AMP}, ERROR),
+        {"ds.json": WITH_AMP},
+        ({"requirements.txt": f"deepspeed @ {OFFICIAL}@v0.16.9"}, []),
+        ({"setup.sh": f"pip install {OFFICIAL}@v0.20.4"}, ERROR),
+    ),
+    "a sentence about a release is no pin": (
+        "removed-key",
+        {"ds.json": WITH_AMP},
+        ({"README.md": "- DeepSpeed (0.15.1)\n"}, []),
+        ({"README.md": "- DeepSpeed 0.15.1 is no longer supported.\n"}, ERROR),
+    ),
+    "a switch is abbreviated": (
+        "launcher-conflict",
+        {"ds.json": config()},
+        ({"run.sh": PLAIN_LAUNCH % "--no_local"}, []),
+        ({"run.sh": PLAIN_LAUNCH % "--no_local --bf16 1"}, ERROR),
     ),
 }
 
@@ -397,7 +401,7 @@ def test_a_launch_is_found(report, files):
         {"run.sh": "torchrun train.py", "train.py": TRAINS + "print(dict(deepspeed='ds.json'))"},
         {"args.json": {"deepspeed": False, "deepspeed_config": "ds.json", "output_dir": "out"}},
         {".history/run_2026.sh": TRAINER_LAUNCH},
-        {"notes.md": "deepspeed train.py is given --deepspeed by `run.sh`.\n\ndeepspeed takes --num_gpus.\n"},
+        {"notes.md": "deepspeed a.py gets --deepspeed by `b`\n\ndeepspeed a.py --deepspeed ds.json.\n"},
         {
             "run.sh": "torchrun train.py --config own.json",
             "own.json": {"output_dir": "out", "learning_rate": 1, "_comment": {"ds_config": "ds.json"}},
