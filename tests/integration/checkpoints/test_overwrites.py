@@ -43,6 +43,9 @@ def next_tick():
 
 def save(engine, directory, tag="last"):
     engine.save_checkpoint(directory, tag)
+    dist.barrier()
+    if dist.get_rank() == 0:  # older releases write it without waiting for the other ranks
+        os.utime(f"{directory}/latest")
     next_tick()
 
 
