@@ -172,7 +172,11 @@ def test_a_command_that_drops_every_way_to_the_hook_is_told(tmp_path):
 
 @pytest.mark.parametrize(
     ("bare_node", "way"),
-    [(None, "loop"), (1, "trainer"), (0, "loop"), pytest.param(1, "loop", marks=pytest.mark.extended)],
+    [
+        (None, "loop"),
+        (1, "trainer"),
+        *(pytest.param(node, "loop", marks=pytest.mark.extended) for node in (0, 1)),
+    ],
 )
 def test_nodes_agree_on_whether_all_have_the_guard(tmp_path, bare_node, way):
     text = f"""

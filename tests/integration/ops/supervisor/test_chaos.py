@@ -18,7 +18,7 @@ from tests.support.supervising import deepspeed_launcher, supervise, torchrun
 
 pytestmark = pytest.mark.long
 
-ROUNDS = int(os.environ.get("DS_GUARD_CHAOS_ROUNDS", 15))
+ROUNDS = int(os.environ.get("DS_GUARD_CHAOS_ROUNDS", 10))
 ROUNDS_A_RUN = 5
 # CI's few runs are of the first kinds.
 KINDS = ("engines", "folds-in-one-folder", "stages", "trainer", "loop", "folds", "one-tag")

@@ -53,6 +53,7 @@ def test_folds_that_share_a_folder_keep_their_own_weights_and_progress(tmp_path)
     assert sorted(fold for fold, _ in results) == [0, 1]
 
 
+@pytest.mark.extended
 def test_a_save_that_was_cut_off_does_not_claim_what_another_fold_leaves_there(tmp_path):
     command = script(
         tmp_path,
@@ -74,6 +75,7 @@ def test_a_save_that_was_cut_off_does_not_claim_what_another_fold_leaves_there(t
     assert beginnings(tmp_path) == [(0, 0), (1, 0), (0, 0), (0, 8), (1, 0)]
 
 
+@pytest.mark.extended
 def test_a_fold_is_not_taken_for_a_finished_one_that_the_script_skips(tmp_path):
     script(
         tmp_path,
@@ -168,6 +170,7 @@ def test_each_stage_in_one_directory_loads_its_own(tmp_path):
     assert [(one["lineage"], one["step"]) for one in second["continued_from"]] == [(first["lineage"], 10)]
 
 
+@pytest.mark.extended
 def test_engines_that_are_saved_in_turn_resume_together(tmp_path):
     command = script(
         tmp_path,
@@ -209,7 +212,8 @@ PAIR = """
 
 
 @pytest.mark.parametrize(
-    ("warm_up", "actor_every", "dies_at", "resumed"), [(0, 2, 11, (8, 8)), (9, 4, 12, (0, 8))]
+    ("warm_up", "actor_every", "dies_at", "resumed"),
+    [pytest.param(0, 2, 11, (8, 8), marks=pytest.mark.extended), (9, 4, 12, (0, 8))],
 )
 def test_engines_of_another_pace_resume_from_a_moment_that_both_have(
     tmp_path, warm_up, actor_every, dies_at, resumed
@@ -228,6 +232,7 @@ def test_two_engines_resume_together_in_a_copy_of_their_run(tmp_path):
     assert contents(first) == before
 
 
+@pytest.mark.extended
 def test_trials_that_differ_only_in_their_dropout_are_told_apart(tmp_path):
     text = """
     for rate in (0.0, 0.3):
@@ -248,6 +253,7 @@ def test_other_data_under_another_supervisor_are_another_training(tmp_path):
     assert beginnings(tmp_path) == [(0, 0), (1, 0)]
 
 
+@pytest.mark.extended
 def test_a_trainer_that_is_killed_in_a_shells_loop_is_resumed(tmp_path):
     script(
         tmp_path, "trainer(fold := int(sys.argv[1]), dies_at=6 * (not fold), output_dir=f'{fold}').train()"
