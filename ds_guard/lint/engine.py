@@ -36,8 +36,7 @@ def shown(findings: Iterable[Finding], options: LintOptions, *documents: Documen
     """
     kept = []
     for finding in findings:
-        if GRAVITY[finding.severity] > GRAVITY[options.max_severity]:
-            finding = replace(finding, severity=options.max_severity)
+        finding = _at_most(options.max_severity, finding)
         is_default = finding.severity != "advice" or options.advice
         is_wanted = finding.rule in options.select if options.select else is_default
         if is_wanted and finding.rule not in options.ignore:
@@ -66,11 +65,11 @@ def _as_in_the_oldest_release(findings: list[Finding], run: Run) -> list[Finding
     oldest = replace(load_release(known_releases()[0]), packages=run.release.packages)
     older = collect_reports(Run(run.document, oldest, run.frontends, run.world_size, run.caller, run.filled))
     there = {(one.rule, one.path): one.severity for one in older}
-    limits: Iterator[Severity] = (there.get((one.rule, one.path), "advice") for one in findings)
-    return [
-        replace(one, severity=limit) if GRAVITY[limit] < GRAVITY[one.severity] else one
-        for one, limit in zip(findings, limits, strict=True)
-    ]
+    return [_at_most(there.get((one.rule, one.path), "advice"), one) for one in findings]
+
+
+def _at_most(severity: Severity, finding: Finding) -> Finding:
+    return replace(finding, severity=severity) if GRAVITY[finding.severity] > GRAVITY[severity] else finding
 
 
 def collect_reports(run: Run) -> list[Finding]:

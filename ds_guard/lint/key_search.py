@@ -112,13 +112,17 @@ def happens_anyway(run: Run, written: Any, homes: Sequence[KeyPath]) -> bool:
     return all(_has_value(run, home, written) for home in homes)
 
 
+def key_at(run: Run, path: KeyPath) -> Key | None:
+    return run.release.keys.get(dotted(path[:-1]), run.release.root).members.get(str(path[-1]))
+
+
 def _has_value(run: Run, path: KeyPath, written: Any) -> bool:
     if path[:-1] == ("optimizer", "params") and run.written(path) is ABSENT:
         default = _ADAM_DEFAULTS.get(str(path[-1]), ABSENT)
         is_adam = str(run.optimizer_type).lower() in ("adam", "adamw")
         return is_adam and type(written) is type(default) and written == default
     if not isinstance(written, dict):
-        key = run.release.keys.get(dotted(path[:-1]), run.release.root).members.get(str(path[-1]))
+        key = key_at(run, path)
         own = (run.written(path), run.value(key.path) if key else ABSENT)
         return any(_is_same(written, value) for value in own)
     switch = {name: off for name, off in _SWITCHES.items() if _is_same(written.get(name), off)}

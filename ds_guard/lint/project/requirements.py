@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ds_guard.config.document import MAX_BYTES
 from ds_guard.knowledge.versions import TITLES, Versions, release_number, show_number
@@ -50,14 +51,22 @@ _MAX_FILES = 32
 Table = Mapping[str, Versions]
 
 
+class _Directory(NamedTuple):
+    """What one directory's own files say of the releases."""
+
+    requires: Table
+    installs: Table
+    names_deepspeed: bool
+    names_a_revision: bool
+
+
 class Pins:
     """Reads each directory's requirements once. `walked` are the directories that the user named."""
 
     def __init__(self, walked: Iterable[str] = ()) -> None:
         self._walked = list(walked)
-        self._in_directory: dict[str, tuple[Table, Table]] = {}
+        self._read = cache(_read_directory)
         self._above_directory: dict[str, tuple[Table, bool]] = {}
-        self._names_revision = cache(_names_a_revision)
         self._below = cache(_pinned_below)
 
     def _nearest(self, directories: Sequence[str]) -> Table:
@@ -69,16 +78,13 @@ class Pins:
         """
         required: dict[str, Versions] = {}
         installed: dict[str, Versions] = {}
-        for directory in directories:
-            if directory not in self._in_directory:
-                own = _required_by(_requirement_texts(directory))
-                self._in_directory[directory] = own, _installed_in(directory)
-            requires, installs = self._in_directory[directory]
+        for requires, installs, _, _ in map(self._read, directories):
             ours = required.get("deepspeed") or installed.get("deepspeed") or Versions()
             if ours.overlaps(requires.get("deepspeed") or installs.get("deepspeed") or Versions()):
                 required, installed = {**requires, **required}, {**installs, **installed}
-        if "deepspeed" not in required | installed:
-            installed |= self._below(directories[-1])
+        root = directories[-1]
+        if "deepspeed" not in required | installed and not self._read(root).names_deepspeed:
+            installed |= self._below(root)
         return required | {
             name: pin for name, pin in installed.items() if required.get(name, pin).covers(pin)
         }
@@ -88,16 +94,25 @@ class Pins:
         directory = os.path.dirname(os.path.abspath(path))
         if directory not in self._above_directory:
             above = directories_above(path, project_root(path, self._walked))
-            self._above_directory[directory] = self._nearest(above), any(map(self._names_revision, above))
+            has_revision = any(self._read(one).names_a_revision for one in above)
+            self._above_directory[directory] = self._nearest(above), has_revision
         of_project, has_revision = self._above_directory[directory]
         own = _table(installed_before_launch(path)) if path.lower().endswith(SCRIPT_SUFFIXES) else {}
+        if not (of_project or own or has_revision):
+            return options
         pins = {**of_project, **own, **dict(options.requirements)}
         is_open = options.deepspeed_version is None and not pins.get("deepspeed", Versions()).has_end
         return replace(options, requirements=tuple(pins.items()), pins_a_revision=has_revision and is_open)
 
 
-def _names_a_revision(directory: str) -> bool:
-    return any(map(_REVISION.search, (*_requirement_texts(directory), *setup_commands(directory))))
+def _read_directory(directory: str) -> _Directory:
+    texts = _requirement_texts(directory)
+    return _Directory(
+        _required_by(texts),
+        _installed_in(directory),
+        names_deepspeed=any(map(_NAMES_DEEPSPEED.search, texts)),
+        names_a_revision=any(map(_REVISION.search, (*texts, *setup_commands(directory)))),
+    )
 
 
 def _required_by(texts: Iterable[str]) -> Table:
@@ -129,9 +144,7 @@ def _installed_in(directory: str) -> Table:
 
 
 def _pinned_below(root: str) -> Table:
-    """Return the DeepSpeed that is pinned in `src` or below a set-up folder, unless the root requires it."""
-    if any(map(_NAMES_DEEPSPEED.search, _requirement_texts(root))):
-        return {}
+    """Return the DeepSpeed that is pinned in `src` or below a set-up folder."""
     folders = ("src", *(f"{folder}/*" for folder in SETUP_FOLDERS))
     paths = (path for folder in folders for path in Path(root).glob(f"{folder}/requirements.txt"))
     found = _required_by("\n".join(_with_included(path, set())) for path in paths)

@@ -10,21 +10,19 @@ from typing import Any
 from ds_guard.config.conversion import one_of
 from ds_guard.config.document import KeyPath
 from ds_guard.config.placeholders import has_placeholder
-from ds_guard.config.reading import dict_document
-from ds_guard.config.schema import Key
 from ds_guard.config.values import INVALID, as_bool, as_float, as_int, show, show_path
-from ds_guard.knowledge.accelerate_config import built_config
-from ds_guard.knowledge.frontends import ACCELERATE, HUGGING_FACE
+from ds_guard.knowledge.frontends import ACCELERATE
 from ds_guard.launch import accelerate_file as accelerate
+from ds_guard.lint.derived.built import built_by_accelerate
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding, Fix, Location, Severity
-from ds_guard.lint.key_search import happens_anyway
+from ds_guard.lint.key_search import happens_anyway, key_at
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import Review, apply_reviews
 from ds_guard.lint.reviews import saving, usage
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.rules.zero_effect import ZERO, stages_using
-from ds_guard.lint.run import Run, dotted
+from ds_guard.lint.run import Run
 from ds_guard.lint.spelling import nearest
 
 BLOCK = "deepspeed_config"
@@ -108,7 +106,7 @@ def _ignored_keys(run: Run) -> Reports:
             continue
         path, message = (BLOCK, name), f"unknown key {show(name)} in {BLOCK}"
         meant, fix = _meant(path, BLOCK_KEYS, safe=False)
-        own = next((home for home in ((name,), (ZERO, name)) if _key_at(run, home)), None)
+        own = next((home for home in ((name,), (ZERO, name)) if key_at(run, home)), None)
         if value is None and str(name).endswith(".json"):
             yield warning(path, message, f"write deepspeed_config_file: {name}", on_key=True, label=label)
         elif not own:
@@ -131,20 +129,15 @@ def _ignored_keys(run: Run) -> Reports:
         yield replace(finding, places=(*finding.places, *also))
 
 
-def _key_at(run: Run, path: KeyPath) -> Key | None:
-    parent = run.release.keys.get(dotted(path[:-1])) if path[1:] else run.release.root
-    return parent.members.get(str(path[-1])) if parent else None
-
-
 def _is_set_anyway(run: Run, home: KeyPath, value: Any) -> bool:
     """Return whether a key of DeepSpeed's would change nothing in the config that Accelerate builds."""
     settings = {"mixed_precision": run.data.get("mixed_precision"), **run.data[BLOCK]}
-    built = Run(dict_document(built_config(settings), "<accelerate>"), run.release, HUGGING_FACE)
-    key, name = _key_at(run, home), home[-1]
+    key, name = key_at(run, home), home[-1]
     if key is None or value == "auto" or name in _SET_BY_ACCELERATE:
         return True
     if home == (ZERO,) and isinstance(value, dict):
         return all(_is_set_anyway(run, (ZERO, inner), member) for inner, member in value.items())
+    built = built_by_accelerate(settings, run.release)
     if built.stage not in (stages_using(key) or [built.stage]):
         return True
     if name in ("offload_optimizer", "offload_param") and isinstance(value, dict):

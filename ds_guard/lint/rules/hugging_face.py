@@ -228,9 +228,9 @@ def trainer_argument_ignored(run: Run) -> Reports:
     if not run.is_for_hugging_face:
         return
     fallbacks = {"gradient_clipping": run.value("gradient_clipping"), "gradient_accumulation_steps": 1}
-    if "transformers" not in using_accelerate(run) and is_auto(run.data.get("train_batch_size")):
-        del fallbacks["gradient_accumulation_steps"]  # DeepSpeed works it out from the total
-    elif _trainer_accumulates_itself(run):
+    # Without Accelerate, DeepSpeed works it out from the total.
+    is_derived = "transformers" not in using_accelerate(run) and is_auto(run.data.get("train_batch_size"))
+    if is_derived or _trainer_accumulates_itself(run):
         del fallbacks["gradient_accumulation_steps"]
     for name, fallback in fallbacks.items():
         if name not in run.data:

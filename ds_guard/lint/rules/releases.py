@@ -8,13 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 from ds_guard.config.document import KeyPath
-from ds_guard.config.reading import dict_document
 from ds_guard.config.schema import history, known_releases, lifetime
 from ds_guard.config.values import UNKNOWN, show
-from ds_guard.knowledge.accelerate_config import SETTING_BEHIND, built_config
+from ds_guard.knowledge.accelerate_config import SETTING_BEHIND
 from ds_guard.knowledge.conflicts import CONSEQUENCES, Match, find_conflicts
-from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.launch import accelerate_file as accelerate
+from ds_guard.lint.derived.built import built_by_accelerate
 from ds_guard.lint.derived.triggers import CONFIG_TRIGGERS, config_triggers, is_about_config, releases_of
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.reviews import usage
@@ -86,7 +85,7 @@ def bugs_in_accelerate_file(run: Run) -> Reports:
     if "mixed_precision" in run.data:
         paths.setdefault("mixed_precision", ("mixed_precision",))
     settings: Mapping[str, Any] = {name: run.written(path) for name, path in paths.items()}
-    built = Run(dict_document(built_config(settings), "<accelerate>"), run.release, HUGGING_FACE)
+    built = built_by_accelerate(settings, run.release)
     for match in _active_bugs(built):
         if given := [paths[name] for key in _keys_of(match) if (name := SETTING_BEHIND.get(key)) in paths]:
             yield _bug_finding(built, match, given)

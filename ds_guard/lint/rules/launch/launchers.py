@@ -54,8 +54,8 @@ def launcher_conflict(job: Job) -> LaunchReports:
     elif launcher in _TORCHRUN:
         yield from _torchrun_nodes(job)
     if launcher in ("deepspeed", *_TORCHRUN) and job.launch.launcher_flags.is_complete:
-        of_script = [name for name in flags if name.startswith("deepspeed") or name in TRAINER_FLAGS]
-        if given := flags[of_script[0]] if of_script else None:
+        of_script = (flags[name] for name in flags if name.startswith("deepspeed") or name in TRAINER_FLAGS)
+        if given := next(of_script, None):
             yield error(given, f"{launcher} has no {given.name}", "move it after the script's name", _FAILS)
     for pair in pairs:
         if all(name in flags and flags[name].value and flags[name].value != "-1" for name in pair):
