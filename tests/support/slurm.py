@@ -44,6 +44,7 @@ def _configuration(home):
         "SelectType": "select/cons_tres",
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
         "ReturnToService": 2,
+        "Epilog": f"{home}/epilog",
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
     }
@@ -64,13 +65,15 @@ def _configuration(home):
 class Slurm:
     def __init__(self, home):
         """`home` must have a short path, since it holds sockets."""
-        self._log = home / "log"
+        self._log, self._epilog = home / "log", home / "epilog"
         with contextlib.ExitStack() as self._stack:
             self._boot(home)
             self._stack = self._stack.pop_all()
 
     def _boot(self, home):
         (home / "slurm.conf").write_text(_configuration(home))
+        self._epilog.touch(0o700)
+        self.set_epilog_seconds(0)
         (home / "key").write_bytes(os.urandom(256))
         (home / "key").chmod(0o600)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -124,6 +127,10 @@ class Slurm:
         wait_until(lambda: self.show(job)["JobState"] not in ("RUNNING", "SIGNALING", "COMPLETING"))
         return self.show(job)["JobState"]
 
+    def set_epilog_seconds(self, seconds):
+        """Keep each job COMPLETING for this long, as a site's health checks do."""
+        self._epilog.write_text(f"#!/bin/sh\n/bin/sleep {seconds}\n")
+
     def end_time_limit(self, job):
         """Move the limit to now. Slurm looks at it twice a minute."""
         self.run("scontrol", "update", f"job={job}", "EndTime=now+2")
@@ -139,6 +146,7 @@ class Slurm:
         wait_until(lambda: self.show(job)["JobState"] != "PENDING")
 
     def cancel_all(self):
+        self.set_epilog_seconds(0)
         self.run("scancel", "--user=root")
         wait_until(lambda: not self.run("squeue", "--noheader"))
 

@@ -317,9 +317,10 @@ class Attempt:
         return Outcome("signal", stop=StopEvent(reason="signal", message=message), warning=number)
 
     def _cancellation(self) -> Outcome | None:
-        for job in filter(is_cancelled, {one.job for one in self._log.last_exits() if one.job}):
-            stop = StopEvent(reason="signal", message=f"Slurm job {job} was cancelled")
-            return Outcome("signal", stop=stop, warning=signal.SIGTERM)
+        for job in {one.job for one in self._log.last_exits() if one.job}:
+            if is_cancelled(job, lambda: bool(self._stops.received)):
+                stop = StopEvent(reason="signal", message=f"Slurm job {job} was cancelled")
+                return Outcome("signal", stop=stop, warning=signal.SIGTERM)
         return None
 
     def _find_crash(self, exit_code: int | None) -> Crash:

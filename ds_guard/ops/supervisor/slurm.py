@@ -10,12 +10,15 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import psutil
 
 _ANSWER_SECONDS = 20.0
+_POLL_SECONDS = 2.0
+# A process that cannot be killed keeps its job COMPLETING until someone restarts the node.
+_EPILOG_SECONDS = 600.0
 _SIGNAL_TO_TASKS = re.compile(
     r"^#SBATCH(?:[ \t][^#\n]*)?[ \t]--signal[= ](?:R:)?(?:SIG)?(\w+)(?:@(\d+))?(?=\s|$)", re.MULTILINE
 )
@@ -80,11 +83,19 @@ def warning_to_tasks(job: JobState) -> int | None:
     return next(named, None)
 
 
-def is_cancelled(job: str) -> bool:
-    """Whether someone has cancelled a job that the command's `srun` allocated for itself."""
-    return job != os.environ.get("SLURM_JOB_ID") and any(
-        one.get("JobState") == "CANCELLED" for one in _show("job", job)
-    )
+def is_cancelled(job: str, is_interrupted: Callable[[], bool]) -> bool:
+    """Return whether someone has cancelled a job that the command's `srun` allocated for itself.
+
+    Slurm shows how a job ended only once its nodes have run their epilogs, so this waits for them.
+    """
+    if job == os.environ.get("SLURM_JOB_ID"):
+        return False
+    deadline = time.monotonic() + _EPILOG_SECONDS
+    while (state := next(iter(_show("job", job)), {}).get("JobState")) == "COMPLETING":
+        if is_interrupted() or time.monotonic() > deadline:
+            break
+        time.sleep(_POLL_SECONDS)
+    return state == "CANCELLED"
 
 
 def requeue() -> bool:
