@@ -30,13 +30,13 @@ def apply_rules(subject: Subject, target: object) -> Iterator[Finding]:
 
 
 def shown(findings: Iterable[Finding], options: LintOptions, *documents: Document) -> list[Finding]:
-    """Return the findings that the user asks for, at no more than the options' severity.
+    """Return the findings that the user asks for. An example's errors become warnings.
 
     A rule may be turned off by any file that its finding points into, and by `documents`.
     """
     kept = []
     for finding in findings:
-        finding = _at_most(options.max_severity, finding)
+        finding = _at_most("warning", finding) if options.is_example else finding
         is_default = finding.severity != "advice" or options.advice
         is_wanted = finding.rule in options.select if options.select else is_default
         if is_wanted and finding.rule not in options.ignore:

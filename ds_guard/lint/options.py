@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ds_guard.knowledge.frontends import AUTO, HUGGING_FACE, Frontend
 from ds_guard.knowledge.versions import Versions
-from ds_guard.lint.finding import Severity
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
@@ -34,8 +33,8 @@ class LintOptions:
     """The project installs DeepSpeed from a commit or a fork's tag, which may behave like any release."""
     inherited: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The variables that the launch starts with, where they are known."""
-    max_severity: Severity = "error"
-    """Graver findings are lowered to this, as for a launch that is only an example in a document."""
+    is_example: bool = False
+    """The launch stands in a page. It gives at most warnings, and is no ground to change a file."""
     asks_for_fp16: bool | None = None
     """Whether the config's launch, or else one of the project's, does. None without launches."""
     own_code: OwnCode | None = field(default=None, compare=False)

@@ -46,8 +46,7 @@ class _Linted:
     @cached_property
     def findings(self) -> list[Finding]:
         findings = lint_launch(self.launch, self.options)
-        is_example = self.options.max_severity != "error"  # which is no ground to change a file
-        return [replace(finding, fix=None) for finding in findings] if is_example else findings
+        return [replace(finding, fix=None) for finding in findings] if self.options.is_example else findings
 
     def with_file(self, document: Document) -> _Linted:
         """The same launch with an edited config or Accelerate file."""
@@ -150,7 +149,7 @@ class LaunchSet:
         except (OSError, NotebookError, JobFileError) as error:
             self.pass_over(path, getattr(error, "strerror", None) or str(error))
             return
-        options = replace(options, max_severity="warning")
+        options = replace(options, is_example=True)
         shown: list[Launch] = []
         for script, launches, _ in blocks:
             self._note_unfollowed(script)
@@ -164,7 +163,7 @@ class LaunchSet:
                     self.passed_over.append(passed_over_at(launch.place, "template", "it has placeholders"))
             shown += whole
         for launch in shown:
-            self._add(launch, options, is_example=True)
+            self._add(launch, options)
         self.listed[page.name] = shown
         if is_named and not shown:
             self._warn(f"found no DeepSpeed launch in {page.name}")
@@ -219,7 +218,7 @@ class LaunchSet:
             passed_over_at(launch.place, "config", "the program reads this file in its own way")
         )
 
-    def _add(self, launch: Launch, options: LintOptions, is_example: bool = False) -> None:
+    def _add(self, launch: Launch, options: LintOptions) -> None:
         self._linted.append(_Linted(launch, options))
         self.passed_over += unknown_in_launch(job_of(launch, options))
         for own in (launch.place.document, launch.recipe):
@@ -228,7 +227,7 @@ class LaunchSet:
         for config in (launch.accelerate, launch.config):
             if config and self._files.is_whole_file(config):
                 self.documents.setdefault(config.name, config)
-                if is_example:
+                if options.is_example:
                     self.shown.setdefault(config.name, set()).add(launch.frontend)
                 else:
                     self.configs.add(config.name)

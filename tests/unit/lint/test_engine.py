@@ -30,9 +30,9 @@ def test_findings_are_values_that_hold_nothing_of_a_dict():
     assert {pickle.loads(pickle.dumps(finding)), *validate_config(config)} == {finding}
 
 
-def test_a_cap_lowers_only_what_is_graver():
+def test_an_example_lowers_only_errors():
     findings = [Finding(severity, "", "", rule="any") for severity in ("error", "warning", "advice")]
-    capped = shown(findings, LintOptions(max_severity="warning", advice=True))
+    capped = shown(findings, LintOptions(is_example=True, advice=True))
     assert [finding.severity for finding in capped] == ["warning", "warning", "advice"]
 
 

@@ -152,7 +152,7 @@ def swift_devices(job: Job) -> LaunchReports:
             and not any("NPROC_PER_NODE" in name or name == "ENV" for name in job.launch.arguments.given)
         ):
             # A page leaves out what its reader has set, or quotes a command that failed.
-            report = warning if job.options.max_severity == "error" else advice
+            report = advice if job.options.is_example else warning
             yield report(
                 devices.given, f"without NPROC_PER_NODE, one process gets all {count} GPUs", help, label
             )

@@ -55,7 +55,7 @@ def trainer_value(job: Job) -> LaunchReports:
         value = job.trainer[name]
         if value.given is None or value.given.value is UNKNOWN or is_placeholder(value.given):
             continue
-        if value.given.value is True and job.options.max_severity != "error":
+        if value.given.value is True and job.options.is_example:
             continue
         if wanted := _wanted_instead(job, name, value) or (
             _is_mistyped(name, value) and _TYPE_NAMES[convert]
