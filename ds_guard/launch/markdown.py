@@ -29,6 +29,7 @@ _LAUNCH = re.compile(rf"^(?:{_PROMPT})?((?={LAUNCH_LINE}){_CONTINUED})", re.MULT
 # The tabs and admonitions of MkDocs indent a fenced block, which makes its fences part of the code.
 _FENCE = re.compile(r"[ \t]*(?:```|~~~)")
 _DIFF_MARK = re.compile(r"^(?:-(?!-\w).*\n?|@@.*\n?|\+)", re.MULTILINE)
+_QUOTE_MARKS = re.compile(r"^(?:[ \t]*>)+ ?", re.MULTILINE)
 _PROSE = re.compile(r"`|\w[.,:!?](?:\s|$)")
 _CODE_TAG = re.compile(r"</?(?:pre|code|b)\b[^<>]*>")
 
@@ -78,7 +79,7 @@ def code_blocks(page: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
 
 def _bare_commands(paragraph: Excerpt, is_wanted: TextFilter) -> Iterator[Excerpt]:
     """Yield the commands of a paragraph. Unlike prose, they have a flag and no punctuation."""
-    for command in launch_lines(paragraph) if is_wanted(paragraph.text) else ():
+    for command in launch_lines(paragraph.sub(_QUOTE_MARKS, "")) if is_wanted(paragraph.text) else ():
         if " --" in command.text and not _PROSE.search(command.text):
             yield command
 

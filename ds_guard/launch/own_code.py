@@ -65,6 +65,14 @@ class OwnCode:
     def enables_checkpointing(self) -> bool:
         return self.uses("gradient_checkpointing_enable") or self.gives_keyword("gradient_checkpointing")
 
+    @cached_property
+    def makes_an_adapter(self) -> bool:
+        return self.uses("get_peft_model") or self.uses("LoraConfig")
+
+    def sets_variable(self, name: str) -> bool:
+        """Return whether it assigns to this variable of its own environment."""
+        return any(name in piece.uses.set_variables for piece in self._pieces_with(name))
+
     def reads(self, path: KeyPath) -> bool:
         return any(_names(keys, path) for uses in self._uses_of_key(path, _READS) for keys in uses.read_keys)
 

@@ -40,6 +40,8 @@ class Uses:
     set_keys: set[Keys] = field(default_factory=set)
     """As in `config["optimizer"]["params"]["lr"] = rate`."""
     removed_keys: set[Keys] = field(default_factory=set)
+    set_variables: set[str] = field(default_factory=set)
+    """As in `os.environ["CUDA_VISIBLE_DEVICES"] = "0"`."""
 
     @property
     def config_keys(self) -> set[str | None]:
@@ -231,6 +233,8 @@ def _note_subscript(node: ast.Subscript, uses: Uses, stored: set[tuple[str, Keys
         uses.read_keys.add(keys)
     elif isinstance(node.ctx, ast.Del):
         uses.removed_keys.add(keys)
+    elif variable.endswith("environ"):
+        uses.set_variables.add(keys[-1])
     else:
         stored.add((variable, keys))
 

@@ -76,9 +76,9 @@ class JobInputs:
 
     @cached_property
     def visible_devices(self) -> Value:
-        """The ids in CUDA_VISIBLE_DEVICES."""
-        given = self.variable("CUDA_VISIBLE_DEVICES")
-        if given is None or not given.value:
+        """The ids in CUDA_VISIBLE_DEVICES. Unknown if the training script sets it anew."""
+        given, script = self.variable("CUDA_VISIBLE_DEVICES"), self.launch.script
+        if given is None or not given.value or (script and script.code.sets_variable(given.name)):
             return Value(given=given)
         return Value([device.strip() for device in given.value.split(",") if device.strip()], given)
 

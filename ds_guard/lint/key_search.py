@@ -49,6 +49,7 @@ _OTHER_NAMES = {
     "zero3_save_16bit_model": "zero_optimization.stage3_gather_16bit_weights_on_model_save",
     "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
     "offload_param_device": "zero_optimization.offload_param.device",
+    "tensor_parallel_size": "tensor_parallel.autotp_size",
     "comms_config": "comms_logger",
     "initial_scale": "fp16.initial_scale_power",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ds_guard.knowledge.launchers import TRAINER_ONLY_FLAGS
 from ds_guard.launch.command import Script
 from ds_guard.launch.launch import Launch
 from ds_guard.launch.own_code import OwnCode
@@ -19,10 +20,12 @@ from ds_guard.lint.rule import REVISIONS, Origin
 from ds_guard.lint.rules import launch as _launch_rules  # noqa: F401  (registers them)
 from ds_guard.lint.run import Run
 
+_TRAINERS_ALONE = TRAINER_ONLY_FLAGS | {"per_device_train_batch_size"}
+
 
 def job_of(launch: Launch, options: LintOptions) -> Job:
-    if _is_no_trainer_after_all(launch, options.own_code):
-        launch = replace(launch, frontend="auto")
+    if launch.frontend == "transformers" and not (launch.framework or launch.script) and options.own_code:
+        launch = _in_view_of_the_project(launch, options.own_code)
     options = replace(
         options,
         frontend=options.frontend if launch.frontend == "auto" else launch.frontend,
@@ -50,15 +53,16 @@ def lint_script(script: Script, options: LintOptions) -> list[Finding]:
     return shown(apply_rules("script", script), options)
 
 
-def _is_no_trainer_after_all(launch: Launch, project: OwnCode | None) -> bool:
-    """Only the flags' names speak for the Trainer, and the project trains in another way."""
-    is_guess = launch.frontend == "transformers" and not launch.framework and launch.script is None
-    return (
-        is_guess
-        and project is not None
-        and bool(project.frontends)
-        and "transformers" not in project.frontends
-    )
+def _in_view_of_the_project(launch: Launch, project: OwnCode) -> Launch:
+    """Revise a launch for which only the names of its flags speak of the Trainer."""
+    if "transformers" not in project.frontends:
+        has_own_flags = project.is_at_hand and _TRAINERS_ALONE.isdisjoint(launch.arguments.given)
+        if project.frontends or has_own_flags:
+            return replace(launch, frontend="auto")
+    if project.is_at_hand and any(path.role == "script" and path.is_missing for path in launch.paths):
+        # It was one of the project's own, whose defaults may be any.
+        return replace(launch, arguments=replace(launch.arguments, is_complete=False))
+    return launch
 
 
 def _own_code(launch: Launch, options: LintOptions) -> OwnCode | None:

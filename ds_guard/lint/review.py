@@ -114,12 +114,12 @@ def _if_the_code_sets_it(options: LintOptions, finding: Finding, run: Run) -> Fi
     blocks = [path[0] for path in (finding.path, *(place.path for place in finding.places)) if path]
     # Without a launch, a config is for the code that calls `deepspeed.initialize` unless it counts on "auto".
     is_for_initialize = code.is_launched or code.frontends == PLAIN or not run.is_for_hugging_face
-    is_built = is_for_initialize and finding.phase != "config"
+    is_built = finding.phase != "config"
     for parameter in [_REPLACED_BY[block] for block in blocks if is_built and block in _REPLACED_BY]:
         unless = f"the script passes its own {parameter}"
-        if code.passes(parameter):
-            return _lowered(finding, "advice", unless)
-        if code.passes("**"):
+        if code.passes(parameter) and (is_for_initialize or finding.severity == "error"):
+            return _lowered(finding, "advice" if is_for_initialize else "warning", unless)
+        if is_for_initialize and code.passes("**"):
             return _lowered(finding, "warning" if finding.severity == "error" else "advice", unless)
     return finding
 

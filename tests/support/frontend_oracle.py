@@ -46,7 +46,7 @@ def _failure(train, *args):
     return None
 
 
-def _train_with_trainer(directory, text, arguments):
+def _train_with_trainer(directory, text, arguments, wrap=lambda model: model):
     from transformers import Trainer, TrainingArguments
 
     (directory / "ds.json").write_text(text)
@@ -63,10 +63,23 @@ def _train_with_trainer(directory, text, arguments):
         optim="adamw_torch",
         **arguments,
     )
-    trainer = Trainer(model=model, args=settings, train_dataset=rows)
+    trainer = Trainer(model=wrap(model), args=settings, train_dataset=rows)
     trainer.train()
     assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"
-    return model
+    return trainer
+
+
+def sizes_of_saved_weights(text, has_adapter):
+    """Return the number of elements of each tensor that `save_model` writes."""
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file
+
+    def wrap(model):
+        return get_peft_model(model, LoraConfig(r=2, fan_in_fan_out=True)) if has_adapter else model
+
+    with _fresh_state() as directory:
+        _train_with_trainer(directory, text, {}, wrap).save_model()
+        return [one.numel() for path in directory.glob("*.safetensors") for one in load_file(path).values()]
 
 
 def weights_after_trainer(text, **arguments):
@@ -74,7 +87,7 @@ def weights_after_trainer(text, **arguments):
 
     with _fresh_state() as directory:
         torch.manual_seed(0)
-        model = _train_with_trainer(directory, text, arguments)
+        model = _train_with_trainer(directory, text, arguments).model
         return torch.cat([weight.detach().flatten() for weight in model.parameters()]).tolist()
 
 

@@ -8,12 +8,13 @@ import re
 _INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)")
 _FOLDERS = frozenset({"eval", "evaluation", "inference"})
 _SETTING_OF_TRAINING = re.compile(
-    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload|lora"
-    r"|precision|fp16|bf16|fp32|optimizer|scheduler|dropout|parallel"
+    r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload"
+    r"|precision|fp16|bf16|fp32|optimizer|scheduler|tensor_parallel_size"
 )
 
 
 def names_a_setting_of_training(key: str) -> bool:
+    """Return whether a key is named for something that a DeepSpeed config can set."""
     return bool(_SETTING_OF_TRAINING.search(key)) and not key.startswith(("save_", "load_", "log_"))
 
 

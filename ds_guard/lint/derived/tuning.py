@@ -53,6 +53,13 @@ def uses_lora(job: Job) -> bool:
     return bool(first(job, LORA_RANKS, as_int).value)
 
 
+def may_use_lora(job: Job) -> bool:
+    """Return whether the launch asks for an adapter, or leaves it to a script that makes one."""
+    script = job.launch.script
+    is_left_to_the_script = not first(job, (*METHODS, *LORA_SWITCHES), as_text).given
+    return uses_lora(job) or bool(is_left_to_the_script and script and script.code.makes_an_adapter)
+
+
 def quantized_bits(job: Job) -> int | None:
     if first(job, FOUR_BIT_SWITCHES, as_bool).value or job.launch.arguments.text("adapter") == "qlora":
         return 4

@@ -125,6 +125,7 @@ class LaunchSet:
             self._overrides.add(launch)
         if is_named or is_ours or "deepspeed" in document.text:
             self._note_unfollowed(script)
+        self.passed_over += unknown_elsewhere(script)
         # A script that bash cannot read may hide its launch.
         may_be_ours = script.problems and "deepspeed" in document.text.replace("\0", "")
         if not (is_named or is_ours or may_be_ours):
@@ -153,6 +154,7 @@ class LaunchSet:
         shown: list[Launch] = []
         for script, launches, _ in blocks:
             self._note_unfollowed(script)
+            self.passed_over += unknown_elsewhere(script)
             ours = [launch for launch in launches if launch.uses_deepspeed]
             whole = [launch for launch in ours if launch.command and not is_template(launch.command)]
             if whole and len(whole) == len(ours):
@@ -176,7 +178,6 @@ class LaunchSet:
     def _note_unfollowed(self, script: Script) -> None:
         reason = "the commands from here on cannot be followed"
         self.passed_over += [passed_over_at(place, "commands", reason) for place in script.unfollowed]
-        self.passed_over += unknown_elsewhere(script)
 
     def add_recipe(self, path: str, options: LintOptions, is_named: bool) -> bool:
         """False for a named file that is to be linted as a config after all."""
@@ -184,7 +185,11 @@ class LaunchSet:
         if recipe.unreadable and not is_named and recipe.name not in self.documents:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
-            is_other = isinstance(recipe.data, dict) and recipe.syntax == "yaml" and not _is_config(recipe)
+            is_other = (
+                isinstance(recipe.data, dict)
+                and not _is_config(recipe)
+                and (recipe.syntax == "yaml" or not is_named)
+            )
             if is_other and (key := deepspeed_key(recipe)):
                 self._list_settings(Launch(key.place, None))
             elif is_named and is_other:

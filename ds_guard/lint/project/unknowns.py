@@ -15,7 +15,8 @@ from ds_guard.lint.passed_over import PassedOver, What
 _ELSEWHERE = ("ssh", "pdsh", "docker", "podman")
 _STARTS_DEEPSPEED = re.compile(
     r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)|\.py\s+\$\{"
-    r"|(?:accelerate launch|torchrun|train) .*\.ya?ml"
+    r"|(?:accelerate launch|torchrun|train) .{0,4000}\.ya?ml",
+    re.DOTALL,
 )
 
 

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ds_guard.config.values import ABSENT
 from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding
-from ds_guard.lint.key_search import guess
+from ds_guard.lint.key_search import guess, happens_anyway
 from ds_guard.lint.review import drops, frontends_in, lowers
-from ds_guard.lint.run import Run
+from ds_guard.lint.run import Run, Stray
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
+
+# DeepSpeed's engine reads these blocks, and leaves it to the script to call what they set up.
+_IS_USED: dict[object, Callable[[OwnCode], bool]] = {
+    "pipeline": lambda code: code.uses("PipelineModule"),
+    "activation_checkpointing": lambda code: code.uses_from("deepspeed", "checkpointing"),
+    "data_efficiency": lambda code: "deepspeed" in code.frontends,
+}
+
+
+def _stray_of(finding: Finding, run: Run) -> Stray | None:
+    return next((stray for stray in run.strays if stray.path == finding.path), None)
 
 
 @drops
@@ -30,19 +42,31 @@ def launched_code_reads_it(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 
 @lowers
-def is_in_an_unused_pipeline(code: OwnCode, finding: Finding, run: Run) -> bool:
-    return str(finding.key).startswith("pipeline.") and not code.uses("PipelineModule")
+def is_for_an_unused_block(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """Return whether the key stands in a block that only some code uses, or is meant for one."""
+    stray = _stray_of(finding, run)
+    if stray is None:
+        return False
+    blocks = {path[0] for path in guess(run, stray).paths or [stray.path]}
+    return all(block in _IS_USED and not _IS_USED[block](code) for block in blocks)
 
 
 @lowers
 def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """Return whether an ignored key stands for none of DeepSpeed's, nor names a setting of training."""
     if finding.key == "gradient_checkpointing":
         return code.enables_checkpointing
-    stray = next((stray for stray in run.strays if stray.path == finding.path), None)
+    return asks_for_no_training(finding, run)
+
+
+def asks_for_no_training(finding: Finding, run: Run) -> bool:
+    """Return whether an ignored key is no typo, and stands for no setting of training that the run lacks."""
+    stray = _stray_of(finding, run)
     if stray is None or finding.fix:
         return False
+    if stray.written in ("fp16", "bf16") and run.value(f"{stray.written}.enabled") is not False:
+        return True  # as with Accelerate's "mixed_precision"
     meant = [path for path in guess(run, stray).paths if run.written(path) is ABSENT]
+    meant = [path for path in meant if not happens_anyway(run, stray.written, [path])]
     return not (meant or names_a_setting_of_training(str(stray.path[-1])))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ds_guard.knowledge.frontends import PLAIN
+from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.review import drops, frontends_in, lowers
 from ds_guard.lint.run import Run
@@ -12,13 +13,14 @@ from ds_guard.lint.run import Run
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
 
+_TRAINER_WITHOUT_ADAPTERS = Versions.parse("<5.0.0")
 _WHOLE_STATE_DICT = "_zero3_consolidated_16bit_state_dict"
 _READS_SHARDS = ("load_state_dict_from_zero_checkpoint", "get_fp32_state_dict_from_zero_checkpoint")
 _OWN_GATHERING = ("GatheredParameters", "zero_to_fp32", _WHOLE_STATE_DICT)
 # The calls that need whole weights from DeepSpeed. A Trainer always makes one, and Lightning never.
 _GATHERING_CALLS = {
     "deepspeed": ("save_16bit_model", "save_fp16_model"),
-    "accelerate": ("save_16bit_model", "get_state_dict", "save_model", "save_pretrained"),
+    "accelerate": ("save_16bit_model", "get_state_dict", "save_model"),
 }
 
 
@@ -41,6 +43,18 @@ def gathers_the_weights(code: OwnCode, finding: Finding, run: Run) -> bool:
         return True
     # Any other trainer than Transformers' saves as its script says.
     return "transformers" not in frontends_in(code, run) and any(map(code.uses, _OWN_GATHERING))
+
+
+def trainer_gathers_adapters(run: Run) -> bool:
+    """Return whether the Trainer's release may save a PEFT adapter whatever the setting says."""
+    return not _TRAINER_WITHOUT_ADAPTERS.covers(run.release.packages.get("transformers", Versions()))
+
+
+@lowers
+def may_save_an_adapter(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """Without a launch, nothing says whether the code's adapter is switched on."""
+    has_adapter = "transformers" in frontends_in(code, run) and code.makes_an_adapter
+    return has_adapter and not code.is_launched and trainer_gathers_adapters(run)
 
 
 @lowers

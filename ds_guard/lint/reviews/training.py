@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ds_guard.config.raw_values import BATCH_KEYS
-from ds_guard.knowledge.frontends import TRANSFORMERS
+from ds_guard.knowledge.frontends import ACCELERATE, TRANSFORMERS
 from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.derived.purpose import is_named_for_inference
 from ds_guard.lint.finding import Finding
@@ -59,6 +59,12 @@ def code_builds_no_pipeline(code: OwnCode, finding: Finding, run: Run) -> bool:
 def code_starts_it_itself(code: OwnCode, finding: Finding, run: Run) -> bool:
     """A copy of an old Trainer calls Transformers' `deepspeed_init`, and does without Accelerate."""
     return code.uses("deepspeed_init") and not code.uses("Accelerator") and not code.uses("accelerator")
+
+
+@lowers
+def is_for_the_trainer(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """A value that only the Trainer takes is meant for it, if the project has one."""
+    return finding.only == ACCELERATE and "transformers" in frontends_in(code, run)
 
 
 @lowers

@@ -19,7 +19,7 @@ from ds_guard.lint.finding import Finding, Fix, Location, Severity
 from ds_guard.lint.key_search import happens_anyway, key_at
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import Review, apply_reviews
-from ds_guard.lint.reviews import saving, usage
+from ds_guard.lint.reviews import saving, training, usage
 from ds_guard.lint.rule import Check, Reports, advice, error, move, remove, rule, set_to, warning
 from ds_guard.lint.rules.zero_effect import ZERO, stages_using
 from ds_guard.lint.run import Run
@@ -55,7 +55,7 @@ _SET_BY_ACCELERATE = (
     "train_batch_size",
 )
 _TO_A_CONFIG = "put %s in a DeepSpeed config, and name that in deepspeed_config_file"
-_SAVES_WHOLE = (BLOCK, "zero3_save_16bit_model")
+SAVES_WHOLE = (BLOCK, "zero3_save_16bit_model")
 _REFUSED = "accelerate launch fails"
 _FILE = "distributed_type: DEEPSPEED\nnum_processes: 2\n%sdeepspeed_config:\n  %s\n"
 _STAGE_2 = _FILE % ("", "zero_stage: 2")
@@ -78,7 +78,7 @@ def accelerate_key(run: Run) -> Reports:
 
     Accelerate refuses unknown keys at the top level, and ignores those under `deepspeed_config`. There, the
     keys of DeepSpeed's own share a warning, and are advice if they ask for what happens anyway. A key that
-    neither knows is advice too, unless it is a slip or names a setting of training.
+    neither knows is advice too, unless it is a slip or names something that a DeepSpeed config can set.
     """
     if not _is_local(run):
         return
@@ -162,6 +162,7 @@ def _meant(path: KeyPath, names: Sequence[str], *, safe: bool = True) -> tuple[s
     "error",
     _FILE % ("mixed_precision: no\n", "zero_stage: 2"),
     _FILE % ("mixed_precision: 'no'\n", "zero_stage: 2"),
+    training.is_for_the_trainer,
 )
 def accelerate_value(run: Run) -> Reports:
     """A value in an Accelerate file that the launch fails on. YAML reads an unquoted `no` as false."""
@@ -251,8 +252,13 @@ def missing_config_file(run: Run) -> Reports:
 
 
 def _review_saving(options: LintOptions, finding: Finding, run: Run) -> Finding | None:
-    reviews = [usage.named_for_inference, saving.saves_only_checkpoints, saving.gathers_the_weights]
-    return apply_reviews(reviews, options, finding, run) if finding.path == _SAVES_WHOLE else finding
+    reviews = [
+        usage.named_for_inference,
+        saving.saves_only_checkpoints,
+        saving.gathers_the_weights,
+        saving.may_save_an_adapter,
+    ]
+    return apply_reviews(reviews, options, finding, run) if finding.path == SAVES_WHOLE else finding
 
 
 @_launch_rule("warning", _FILE % ("", "zero_stage: 2\n  offload_param_device: cpu"), _STAGE_2, _review_saving)
@@ -285,7 +291,7 @@ def accelerate_effect(run: Run) -> Reports:
     if stage == 3 and str(block.get("zero3_save_16bit_model")).lower() != "true":
         message = "at ZeRO stage 3 without zero3_save_16bit_model, saving the model writes no whole weights"
         help = "set zero3_save_16bit_model: true, or rebuild the weights with zero_to_fp32.py"
-        yield warning(_SAVES_WHOLE, message, help)
+        yield warning(SAVES_WHOLE, message, help)
     if stage in range(3) and block.get("zero3_init_flag") is True:
         path = (BLOCK, "zero3_init_flag")
         yield advice(path, f"zero3_init_flag does nothing at stage {stage}", "delete it", fix=remove(path))

@@ -87,7 +87,7 @@ def _is_loss_scale_in_bf16(stray: Stray) -> bool:
     "error",
     zero(2, overlap_com=True),
     zero(2, overlap_comm=True),
-    reviews=[keys.code_reads_it, keys.is_in_an_unused_pipeline, keys.changes_no_training],
+    reviews=[keys.code_reads_it, keys.is_for_an_unused_block, keys.changes_no_training],
 )
 def unknown_key(run: Run) -> Reports:
     """A key that DeepSpeed does not know, often a misspelling.
@@ -153,7 +153,7 @@ def _as_leftover(stray: Stray, finding: Finding) -> Finding:
     "error",
     zero(2, gradient_clipping=1.0),
     zero(2) | {"gradient_clipping": 1.0},
-    reviews=[keys.launched_code_reads_it, keys.is_in_an_unused_pipeline],
+    reviews=[keys.launched_code_reads_it, keys.is_for_an_unused_block],
 )
 def misplaced_key(run: Run) -> Reports:
     """A real key in the wrong block.

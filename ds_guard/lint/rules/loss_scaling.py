@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ds_guard.config import changes, fp16
@@ -122,7 +123,7 @@ def initial_scale_power(run: Run) -> Reports:
     """The first loss scale, 2 to this power, overflows or lies below `min_loss_scale`.
 
     From 20 on it is a warning: steps are thrown away until the scale has come down. From 64 on the first
-    backward pass crashes.
+    backward pass crashes. Where `upstream-bug` keeps the loss from being scaled at all, it is advice.
     """
     problem, is_sure = _problem(run, "initial_scale_power")
     if problem:
@@ -130,7 +131,10 @@ def initial_scale_power(run: Run) -> Reports:
         scales_loss = run.stage in (1, 2, 3) or not run.release.since(changes.FP16_UNSCALED_WITHOUT_ZERO)
         crashes = problem.fatal or (power >= _UNCONVERTIBLE_POWER and scales_loss and isinstance(power, int))
         label = "the first steps are thrown away" if power >= fp16.OVERFLOWING_POWER and not crashes else ""
-        yield _report(problem, "training" if crashes and is_sure else None, label)
+        finding = _report(problem, "training" if crashes and is_sure else None, label)
+        if run.stage == 0 and not scales_loss and label:
+            finding = replace(finding, severity="advice", label="this matters as soon as the loss is scaled")
+        yield finding
 
 
 @rule(

@@ -11,7 +11,12 @@ from ds_guard.lint.rule_docs import example_text
 from ds_guard.lint.rules.examples import trainer
 from tests.integration.lint.reasons import REASONS, assert_outcome
 from tests.support import ROOT
-from tests.support.frontend_oracle import accelerate_failure, trainer_failure, weights_after_trainer
+from tests.support.frontend_oracle import (
+    accelerate_failure,
+    sizes_of_saved_weights,
+    trainer_failure,
+    weights_after_trainer,
+)
 from tests.support.ranks import Ranks
 
 EXAMPLES = ROOT / "examples/ds_configs"
@@ -172,6 +177,12 @@ def test_the_trainers_rate_needs_its_key(rank, params, is_ignored):
         for rate in (1e-5, 1e-2)
     )
     assert (slow == fast) is is_ignored
+
+
+@pytest.mark.parametrize(("has_adapter", "expected"), [(True, [16, 48]), (False, [])])
+def test_the_trainer_gathers_only_an_adapter_unasked(rank, has_adapter, expected):
+    config = trainer(zero_optimization={"stage": 3, "reduce_bucket_size": 1000})
+    assert rank.run(sizes_of_saved_weights, json.dumps(config), has_adapter) == [expected]
 
 
 def test_the_trainer_accumulates_without_the_key(rank):

@@ -273,6 +273,13 @@ def test_verdicts_agree_with_the_launchers(rank, files, rule, reason):
             "launcher-conflict",
             "without DeepSpeed",
         ),
+        (
+            under_accelerate("", INLINE, options="--deepspeed_config_file ds.json")
+            | {"a.yaml": "distributed_type: MULTI_GPU\nnum_processes: 2\n"}
+            | trainer_config(),
+            "launcher-conflict",
+            "without DeepSpeed",
+        ),
     ],
 )
 def test_warnings_of_failures(rank, files, rule, reason):

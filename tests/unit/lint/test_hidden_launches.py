@@ -170,3 +170,24 @@ def test_a_launch_with_unknown_flags_inside_ssh_is_said_to_be_passed_over(report
 )
 def test_only_a_launch_elsewhere_is_said_to_be_passed_over(report, command, count):
     assert len(report("run.sh", command + "\n")["unknown"]) == count
+
+
+def test_a_command_in_a_quote_is_found(project):
+    project.write(
+        "README.md", "Run\n\n> deepspeed train.py \\\n>   --deepspeed_config ds.json\n\n> deepspeed is fast\n"
+    )
+    assert [launch["line"] for launch in project.report(".")["launches"]] == [3]
+
+
+@pytest.mark.parametrize(("value", "count"), [('"ds.json"', 1), ("null", 0), ('"0.16.9"', 0)])
+def test_a_config_that_is_named_deep_in_a_json_file_is_found(project, value, count):
+    project.write("job.json", f'{{"model": "small", "training_args": {{"deepspeed": {value}}}}}')
+    assert len(project.report(".")["launches"]) == count
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"), [("accelerate launch \\\n t.py\n sft.yaml", ["commands"]), ("ls", [])]
+)
+def test_a_launch_in_a_container_is_counted_although_it_never_names_deepspeed(project, command, expected):
+    project.write("run.sh", f'# torchrun\ndocker run image bash -lc "\n{command}"')
+    assert [one["what"] for one in project.report(".")["unknown"]] == expected

@@ -179,7 +179,7 @@ BAD_OPTIMIZER = SOUND | {"optimizer": {"type": "AdamW", "params": {"max_grad_nor
 @pytest.mark.parametrize(
     ("config", "mooting", "lookalike", "finding"),
     [
-        (SOUND | {"lora": {"r": 8}}, "config.get('lora')", "# config['lora']", ("warning", "unknown-key")),
+        (SOUND | {"min_lr": 0.1}, "config.get('min_lr')", "# config['min_lr']", ("warning", "unknown-key")),
         (
             SOUND | {"fp16": {"enabled": False, "opt_level": 2}},
             "del config['fp16']['opt_level']",

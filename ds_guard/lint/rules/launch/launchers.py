@@ -7,6 +7,7 @@ from itertools import combinations
 
 from ds_guard.config.values import as_int
 from ds_guard.knowledge.launchers import OTHER_ACCELERATE_MODES, TRAINER_FLAGS
+from ds_guard.launch.launch import Given
 from ds_guard.launch.trainer_arguments import Value, as_text, read
 from ds_guard.lint.job import Job, key_in
 from ds_guard.lint.rules.launch.examples import plain_config, plain_script
@@ -15,6 +16,7 @@ from ds_guard.lint.rules.launch.report import LaunchReports, advice, error, laun
 _TORCHRUN = ("torchrun", "torch.distributed.launch")
 _COUNTS, _FILTERS = ("num_gpus", "num_nodes"), ("include", "exclude")
 _ACCELERATE_MODES = ("use_deepspeed", *OTHER_ACCELERATE_MODES)
+_NO_DEEPSPEED = "the job runs without DeepSpeed"
 _FAILS = "the launcher fails"
 
 
@@ -29,9 +31,9 @@ def launcher_conflict(job: Job) -> LaunchReports:
     `deepspeed` takes either counts or one of `--include` and `--exclude`, and has no `-m` for `--module`.
     `accelerate launch` takes one of `--use_deepspeed`, `--multi_gpu`, `--use_fsdp` and `--cpu`, and
     with one of the last three passes over its file's DeepSpeed settings. Its `--config_file` takes no
-    DeepSpeed config. `torchrun` waits in vain for other nodes under `--standalone`, and needs a `--node_rank`
-    below `--nnodes`. Neither it nor `deepspeed` takes the script's flags, such as `--deepspeed_config`,
-    before the script's name.
+    DeepSpeed config, and `--deepspeed_config_file` alone does not turn DeepSpeed on. `torchrun` waits in
+    vain for other nodes under `--standalone`, and needs a `--node_rank` below `--nnodes`. Neither it nor
+    `deepspeed` takes the script's flags, such as `--deepspeed_config`, before the script's name.
     """
     launcher, flags = job.launch.launcher, job.launch.launcher_flags.given
     pairs: list[tuple[str, str]] = []
@@ -77,11 +79,26 @@ def _accelerate_mode(job: Job) -> LaunchReports:
         yield refusal(job, causes, "--multi_gpu needs at least two processes", "delete --multi_gpu", _FAILS)
     elif kind and kind.value == "DEEPSPEED" and "use_deepspeed" not in flags and not job.trainer_reads_config:
         for mode in (flags[name] for name in _ACCELERATE_MODES if name in flags):
-            message, label = (
-                f"{mode.name} replaces the file's distributed_type",
-                "the job runs without DeepSpeed",
+            message = f"{mode.name} replaces the file's distributed_type"
+            yield warning(
+                mode, message, f"delete {mode.name}", _NO_DEEPSPEED, (kind, "DeepSpeed is asked for here")
             )
-            yield warning(mode, message, f"delete {mode.name}", label, (kind, "DeepSpeed is asked for here"))
+    elif "deepspeed_config_file" in flags and "use_deepspeed" not in flags and not job.trainer_reads_config:
+        yield from _config_file_without_deepspeed(job, flags["deepspeed_config_file"], kind)
+
+
+def _config_file_without_deepspeed(job: Job, flag: Given, kind: Given | None) -> LaunchReports:
+    """Without a file of the launch's own, the one in the user's home may ask for DeepSpeed."""
+    options = job.launch.launcher_flags
+    if not options.is_complete or job.variable("ACCELERATE_USE_DEEPSPEED"):
+        return
+    message, help = f"{flag.name} does not turn DeepSpeed on", "add --use_deepspeed"
+    if mode := next((options.given[name] for name in OTHER_ACCELERATE_MODES if name in options.given), None):
+        yield warning(flag, message, f"write --use_deepspeed instead of {mode.name}", _NO_DEEPSPEED)
+    elif kind:
+        yield warning(flag, message, help, _NO_DEEPSPEED, (kind, "this is used"))
+    elif "config_file" not in options.given:
+        yield advice(flag, message, help, "the machine's default Accelerate file decides")
 
 
 def _torchrun_nodes(job: Job) -> LaunchReports:
@@ -108,7 +125,8 @@ def visible_devices_ignored(job: Job) -> LaunchReports:
     """The launcher drops `CUDA_VISIBLE_DEVICES`, so the job lands on other GPUs.
 
     `deepspeed` does so when it is given `--num_gpus`, `--include` or `--exclude`, and `accelerate launch`
-    when it is given `gpu_ids`. Nothing is reported when the GPUs are the same either way.
+    when it is given `gpu_ids`. Nothing is reported when the GPUs are the same either way, or when the
+    training script sets the variable itself.
     """
     devices, launcher = job.visible_devices, job.launch.launcher
     if not devices.given or not devices.value:

@@ -46,8 +46,9 @@ def missing_path(job: Job) -> LaunchReports:
     It is an error for a DeepSpeed config when a file with a near name shows a typo. Otherwise it is a
     warning, since the file may be fetched or written before the launch. Data, models and hostfiles are seldom
     committed, so without a near name they are advice, as is a config that comes with LLaMA-Factory or
-    axolotl, and any file in a clone of such a framework. Names on a hub, placeholders, and paths on another
-    machine, in a container or in a submodule that is not checked out are not reported.
+    axolotl, any file in a clone of such a framework, and a path in settings whose reader is not known. Names
+    on a hub, placeholders, and paths on another machine, in a container or in a submodule that is not checked
+    out are not reported.
 
     Where the script is missing too, the launch gets one finding. That is advice if the project has the
     script's path under another directory, or lacks its first folder: the launch may start elsewhere.
@@ -83,6 +84,14 @@ def _may_be_output(job: Job, named: NamedPath) -> bool:
     )
 
 
+def _may_be_unread(job: Job, named: NamedPath) -> bool:
+    """Return whether the path stands in a file of settings whose reader is not known."""
+    launch, file = job.launch, named.given.place.document
+    if launch.framework or file.data is None or file is launch.accelerate:
+        return False
+    return not (file is launch.recipe and job.is_trainer and launch.command)
+
+
 def _not_found(job: Job, named: NamedPath) -> Finding:
     message = f"cannot find the {_WHAT.get(named.role, named.role)} {show_path(named.given.value)}"
     help = "correct the path, or create it before the launch"
@@ -92,9 +101,8 @@ def _not_found(job: Job, named: NamedPath) -> Finding:
         help = f"from its root, the project has {show_path(named.elsewhere)}"
     if named.role == "config" and named.near:
         return error(named.given, message, help, "the run fails at its start")
-    is_likely = named.near or (
-        _is_committed(job, named) and not _may_start_elsewhere(job, named) and not _may_be_output(job, named)
-    )
+    doubts = (_may_start_elsewhere, _may_be_output, _may_be_unread)
+    is_likely = named.near or (_is_committed(job, named) and not any(doubt(job, named) for doubt in doubts))
     report = warning if is_likely else advice
     if named.role == "hostfile":
         label = "without it, DeepSpeed uses this node alone"

@@ -1,0 +1,184 @@
+"""Warnings that would change nothing if they were acted on, beside the twins in which they would."""
+
+import pytest
+
+from ds_guard.lint.rules.examples import config, trainer, zero
+from tests.support.linting import project_fixture, report_fixture  # noqa: F401
+
+TRAINS = """\
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+Trainer(args=args).train()
+"""
+WITH_LORA = "from peft import LoraConfig\nLoraConfig()\n" + TRAINS
+PLAIN = "import deepspeed\ndeepspeed.initialize(args=args, model=model)\n"
+ACCELERATES = "from accelerate import Accelerator\naccelerator = Accelerator()\n"
+LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
+ACCELERATE_FILE = "distributed_type: %s\nnum_processes: 2\ndeepspeed_config:\n  %s\n"
+RECIPE = "model_name_or_path: org/model\nstage: sft\nfinetuning_type: full\ndeepspeed: ds.json\n"
+STAGE_3 = trainer(zero_optimization={"stage": 3})
+
+
+@pytest.fixture
+def severities(report):
+    return lambda rule, files: [one["severity"] for one in report(rule, files)["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"train.py": WITH_LORA}, "advice"),
+        ({"train.py": WITH_LORA, "run.sh": LAUNCH}, "advice"),
+        ({"run.sh": LAUNCH + "--use_peft --max_steps 9"}, "advice"),
+        ({"sft.yaml": RECIPE.replace("full", "lora")}, "advice"),
+        ({"train.py": TRAINS}, "warning"),
+        ({"train.py": WITH_LORA, "run.sh": LAUNCH + "--use_lora false"}, "warning"),
+        ({"train.py": WITH_LORA, "requirements.txt": "transformers<5"}, "warning"),
+        ({"sft.yaml": RECIPE}, "warning"),
+    ],
+)
+def test_the_trainer_saves_an_adapter_without_the_key(severities, files, expected):
+    assert severities("zero3-save", {"ds.json": STAGE_3} | files) == [expected]
+
+
+@pytest.mark.parametrize(("script", "expected"), [(WITH_LORA, "advice"), (TRAINS, "warning")])
+@pytest.mark.parametrize("launch", [{}, {"run.sh": "accelerate launch --config_file a.yaml train.py"}])
+def test_the_same_holds_for_an_accelerate_file(severities, script, launch, expected):
+    files = {"a.yaml": ACCELERATE_FILE % ("DEEPSPEED", "zero_stage: 3"), "train.py": script}
+    assert severities("accelerate-effect", files | launch) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("saving", "expected"),
+    [("tokenizer.save_pretrained(out)", []), ("accelerator.save_model(m)", ["warning"])],
+)
+def test_only_some_of_accelerates_saves_look_at_the_key(severities, saving, expected):
+    assert severities("zero3-save", {"ds.json": STAGE_3, "train.py": ACCELERATES + saving}) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5'", []),
+        ("os.environ.setdefault('CUDA_VISIBLE_DEVICES', '4,5')", ["warning"]),
+        ("print(os.environ['CUDA_VISIBLE_DEVICES'])", ["warning"]),
+    ],
+)
+def test_a_script_may_pick_its_gpus_itself(severities, line, expected):
+    files = {
+        "run.sh": "CUDA_VISIBLE_DEVICES=2,3 deepspeed --num_gpus 2 train.py --deepspeed_config ds.json",
+        "train.py": f"import os\n{line}\n{PLAIN}",
+        "ds.json": zero(2),
+    }
+    assert severities("visible-devices-ignored", files) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "code", "expected"),
+    [
+        ({"model_parallel_size": 4}, "", "advice"),
+        ({"tensor_parallel_size": 4}, "", "warning"),
+        ({"mixed_precision": "bf16", "bf16": {"enabled": True}}, "", "advice"),
+        ({"mixed_precision": "bf16"}, "", "warning"),
+        ({"comms_config": {"verbose": False}}, "", "advice"),
+        ({"comms_config": {"enabled": True}}, "", "warning"),
+        ({"activation_checkpointing": {"cpu_checkpointng": True}}, "", "advice"),
+        (
+            {"activation_checkpointing": {"cpu_checkpointng": True}},
+            "deepspeed.checkpointing.configure(None)",
+            "warning",
+        ),
+    ],
+)
+def test_an_ignored_key_must_stand_for_a_setting_that_would_work(severities, keys, code, expected):
+    assert severities("unknown-key", {"ds.json": zero(2) | keys, "train.py": PLAIN + code}) == [expected]
+
+
+def test_a_key_for_the_engine_is_still_lost_in_an_unused_block(severities):
+    files = {"ds.json": zero(2) | {"pipeline": {"gradient_clipping": 0.5}}, "train.py": PLAIN}
+    assert severities("misplaced-key", files) == ["warning"]
+
+
+@pytest.mark.parametrize(("key", "expected"), [("monitor_config", "advice"), ("min_lr", "warning")])
+def test_a_framework_counts_as_known_code(severities, key, expected):
+    assert severities("unknown-key", {"ds.json": trainer() | {key: 0.5}, "sft.yaml": RECIPE}) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"model.py": "import torch"}, []),
+        ({"other.py": TRAINS}, []),
+        ({}, ["warning"]),
+        ({"train.py": TRAINS}, ["error"]),
+    ],
+)
+def test_the_defaults_of_a_script_that_the_project_has_lost_are_unknown(severities, files, expected):
+    files |= {"ds.json": trainer(gradient_clipping=0.5), "run.sh": LAUNCH}
+    assert severities("trainer-mismatch", files) == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"), [("import argparse\nargparse.ArgumentParser()", []), ("import runner", ["error"])]
+)
+def test_a_script_with_a_parser_reads_a_frameworks_recipe_in_its_own_way(severities, script, expected):
+    files = {
+        "ds.json": trainer(gradient_clipping=0.5),
+        "sft.yaml": RECIPE,
+        "train.py": script,
+        "run.sh": "deepspeed train.py --config sft.yaml",
+    }
+    assert severities("trainer-mismatch", files) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [("output_dir: out\ndeepspeed: gone.json\n", "advice"), (RECIPE, "warning")]
+)
+def test_a_missing_config_matters_if_something_is_known_to_read_its_name(severities, settings, expected):
+    assert severities("missing-path", {"sft.yaml": settings}) == [expected]
+
+
+@pytest.mark.parametrize(("code", "expected"), [(ACCELERATES + TRAINS, "advice"), (ACCELERATES, "warning")])
+def test_auto_accumulation_is_for_the_projects_trainer(severities, code, expected):
+    file = ACCELERATE_FILE % ("DEEPSPEED", "gradient_accumulation_steps: auto")
+    assert severities("accelerate-value", {"a.yaml": file, "train.py": code}) == [expected]
+
+
+@pytest.mark.parametrize(("own", "expected"), [(", optimizer=adam", "warning"), ("", "error")])
+def test_an_optimizer_is_no_sure_failure_if_one_front_end_replaces_it(severities, own, expected):
+    files = {
+        "ds.json": trainer(optimizer={"type": "DeepSpeedCPUAdam"}),
+        "plain.py": f"import deepspeed\ndeepspeed.initialize(model=model{own})",
+        "train.py": TRAINS,
+    }
+    assert severities("optimizer-type", files) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("stage", "release", "expected"),
+    [(0, "0.20.4", "advice"), (1, "0.20.4", "warning"), (0, "0.17.6", "warning")],
+)
+def test_a_loss_scale_that_is_never_applied_does_not_overflow(severities, stage, release, expected):
+    settings = config(fp16={"enabled": True, "initial_scale_power": 32}, zero_optimization={"stage": stage})
+    files = {"ds.json": settings, "requirements.txt": f"deepspeed=={release}"}
+    assert severities("initial-scale-power", files) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "expected"),
+    [
+        ("--config_file a.yaml", "MULTI_GPU", ["warning"]),
+        ("--multi_gpu", "MULTI_GPU", ["warning"]),
+        ("", "MULTI_GPU", ["advice"]),
+        ("--config_file a.yaml", "DEEPSPEED", []),
+        ("--config_file a.yaml --use_deepspeed", "MULTI_GPU", []),
+        ("--config_file $FILE", "MULTI_GPU", []),
+    ],
+)
+def test_a_config_file_alone_does_not_turn_deepspeed_on(severities, options, kind, expected):
+    files = {
+        "run.sh": f"accelerate launch {options} --deepspeed_config_file ds.json train.py",
+        "a.yaml": f"distributed_type: {kind}\nnum_processes: 2\n",
+        "ds.json": trainer(),
+    }
+    assert severities("launcher-conflict", files) == expected
