@@ -55,6 +55,8 @@ def read_invocation(words: Sequence[Word]) -> Invocation | None:
             words = _from_program(rest)
             options = program_flags(rest[: len(rest) - len(words)])[0]
             found = replace(found, launcher="mpirun", launcher_flags=options)
+        elif name == "uv" and [word.text for word in rest[:2]] == ["run", "-m"]:
+            return _under_python(found, rest[1:])
         elif name in WRAPPERS:
             words = _from_program(rest)
             own = {word.text for word in rest[: len(rest) - len(words)]}

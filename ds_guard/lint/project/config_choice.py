@@ -106,11 +106,14 @@ def _may_train(launch: Launch) -> bool:
 def _is_switched_off(launch: Launch) -> bool:
     """Return whether the launch says so itself, as `--use_deepspeed false` does beside a config."""
     words = launch.command.words if launch.command else ()
-    if (switch := launch.arguments.given.get("deepspeed")) and switch.value is False:
+    given = launch.arguments.given
+    if any(is_off(given[name].value) for name in ("deepspeed", "deepspeed.enabled") if name in given):
+        return True
+    if any(given[name].value is True for name in ("no_deepspeed", "disable_deepspeed") if name in given):
         return True
     return any(_SWITCHED_OFF.fullmatch(word.text) for word in words) or any(
-        name.endswith(("use_deepspeed", "enable_deepspeed")) and is_off(given.value)
-        for name, given in launch.arguments.given.items()
+        name.endswith(("use_deepspeed", "enable_deepspeed")) and is_off(flag.value)
+        for name, flag in given.items()
     )
 
 

@@ -29,6 +29,8 @@ _SKIPPED_DIRECTORIES = frozenset(
     {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", ".mypy_cache", ".hydra"}
     | {".history", "__pycache__", "node_modules", "site-packages"}
 )
+# What a copy of DeepSpeed's repository brings with it.
+_BESIDE_DEEPSPEED = ("tests", "docs", "blogs")
 
 # Names that only DeepSpeed uses. They are prefixes, so that a misspelt config is still found.
 _OWN_KEY = re.compile(r"zero_optimi|zero_allow_|train_micro_batch|steps_per_print|wall_clock_break")
@@ -84,11 +86,11 @@ def walk(
         except OSError as error:
             on_error(error)
             continue
-        is_library = folder.endswith("deepspeed") and os.path.isfile(
-            os.path.join(folder, "git_version_info.py")
-        )
-        if (_VENV in files or is_library) and folder != directory:
-            continue
+        if folder != directory:
+            if _VENV in files or _is_deepspeed(folder):
+                continue
+            if "deepspeed" in folders and _is_deepspeed(os.path.join(folder, "deepspeed")):
+                folders = [name for name in folders if name not in _BESIDE_DEEPSPEED]
         rules = rules.entering(folder)
         absolute, shown = os.path.abspath(folder), "" if folder == os.curdir else folder
         for name in sorted(files):
@@ -97,6 +99,10 @@ def walk(
         for name in sorted(folders, reverse=True):
             if not rules.ignores(os.path.join(absolute, name), is_directory=True):
                 pending.append((os.path.join(shown, name), rules))
+
+
+def _is_deepspeed(folder: str) -> bool:
+    return folder.endswith("deepspeed") and os.path.isfile(os.path.join(folder, "git_version_info.py"))
 
 
 def _list(folder: str, suffixes: Container[str]) -> tuple[list[str], list[str]]:

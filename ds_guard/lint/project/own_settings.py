@@ -25,7 +25,7 @@ def deepspeed_key(settings: Document) -> Given | None:
         name = path.rpartition(".")[2]
         if path.startswith("_"):  # a comment
             continue
-        if is_switch(name) and isinstance(key.value, bool):
+        if (is_switch(name) or path.endswith("deepspeed.enabled")) and isinstance(key.value, bool):
             if not key.value:
                 return None
             found.append(key)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _IS_USED: dict[object, Callable[[OwnCode], bool]] = {
     "pipeline": lambda code: code.uses("PipelineModule"),
     "activation_checkpointing": lambda code: code.uses_from("deepspeed", "checkpointing"),
-    "data_efficiency": lambda code: "deepspeed" in code.frontends,
+    "data_efficiency": lambda code: code.passes("training_data") or code.uses("deepspeed_io"),
 }
 
 

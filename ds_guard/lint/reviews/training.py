@@ -47,7 +47,7 @@ def library_builds_the_optimizer(code: OwnCode, finding: Finding, run: Run) -> b
 
 @drops
 def code_has_a_cpu_optimizer(code: OwnCode, finding: Finding, run: Run) -> bool:
-    return code.uses("DeepSpeedCPUAdam") or code.uses("DeepSpeedCPULion")
+    return code.uses("DeepSpeedCPUAdam") or code.uses("DeepSpeedCPULion") or code.sets(("optimizer",))
 
 
 @lowers

@@ -78,7 +78,8 @@ def accelerate_key(run: Run) -> Reports:
 
     Accelerate refuses unknown keys at the top level, and ignores those under `deepspeed_config`. There, the
     keys of DeepSpeed's own share a warning, and are advice if they ask for what happens anyway. A key that
-    neither knows is advice too, unless it is a slip or names something that a DeepSpeed config can set.
+    neither knows is advice too, unless it is a slip for one that would take effect, or names something that a
+    DeepSpeed config can set.
     """
     if not _is_local(run):
         return
@@ -111,7 +112,7 @@ def _ignored_keys(run: Run) -> Reports:
             yield warning(path, message, f"write deepspeed_config_file: {name}", on_key=True, label=label)
         elif not own:
             asks_for_more = names_a_setting_of_training(str(name)) and value not in (None, 0, 1)
-            report = warning if asks_for_more or meant else advice
+            report = warning if (_would_take_effect(run, name, value) if meant else asks_for_more) else advice
             yield report(path, message, meant or _DELETE, on_key=True, fix=fix, label=label)
         elif accelerate.named_file(run.document) is None and _is_set_anyway(run, own, value):
             yield advice(path, message, _TO_A_CONFIG % "it", on_key=True, label=label)
@@ -127,6 +128,16 @@ def _ignored_keys(run: Run) -> Reports:
         )
         also = (Location(label="and this", path=path, on_key=True) for path in others)
         yield replace(finding, places=(*finding.places, *also))
+
+
+def _would_take_effect(run: Run, slip: Any, value: Any) -> bool:
+    """Return whether the config that Accelerate builds would differ if a key were spelt right."""
+    block = run.data[BLOCK]
+    meant = next(iter(nearest(str(slip), INLINE_KEYS)), None)
+    if meant not in ("offload_optimizer_device", "offload_param_device"):
+        return True
+    stage = built_by_accelerate(block, run.release).stage
+    return str(value).lower() != "none" and (meant == "offload_optimizer_device" or stage not in (0, 1, 2))
 
 
 def _is_set_anyway(run: Run, home: KeyPath, value: Any) -> bool:

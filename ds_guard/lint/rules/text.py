@@ -68,7 +68,7 @@ def duplicate_key(run: Run) -> Reports:
     """A key is given twice in one block.
 
     DeepSpeed refuses such a file. The other front ends, and YAML readers, silently keep the last value,
-    which is advice if the earlier one is the same, or "auto".
+    which is advice for a comment, or if the earlier one is the same, or "auto".
     """
     document = run.document
     only_deepspeed_reads = document.not_strict_json or "zero_optimization" not in run.data
@@ -83,7 +83,8 @@ def duplicate_key(run: Run) -> Reports:
             )
         only = EVERY if document.syntax == "yaml" else READ_STRICT_JSON
         lost = _value_after(run, first)
-        report = advice if lost and lost in ('"auto"', _value_after(run, again)) else warning
+        is_comment = str(path[-1]).startswith(("_", "#", "//"))
+        report = advice if is_comment or (lost and lost in ('"auto"', _value_after(run, again))) else warning
         yield report(
             path, message, help, span=again, also_span=first, only=only, label="this one silently wins"
         )

@@ -191,3 +191,24 @@ def test_a_config_that_is_named_deep_in_a_json_file_is_found(project, value, cou
 def test_a_launch_in_a_container_is_counted_although_it_never_names_deepspeed(project, command, expected):
     project.write("run.sh", f'# torchrun\ndocker run image bash -lc "\n{command}"')
     assert [one["what"] for one in project.report(".")["unknown"]] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("", 1),
+        ("--no_deepspeed", 0),
+        ("--no_deepspeed false", 1),
+        ("--deepspeed none", 0),
+        ("--deepspeed ''", 0),
+    ],
+)
+def test_a_flag_may_switch_off_what_the_settings_ask_for(project, flags, count):
+    project.write("job.yaml", "training:\n  deepspeed:\n    enabled: true\n")
+    project.write("run.sh", f"torchrun train.py --settings job.yaml {flags}")
+    assert [launch["file"] for launch in project.report(".")["launches"]].count("run.sh") == count
+
+
+def test_uv_runs_a_module_without_naming_python(project):
+    project.write("run.sh", "uv run -m sft.main --deepspeed ds.json\nuv run -m pytest --deepspeed")
+    assert [launch["line"] for launch in project.report(".")["launches"]] == [1]

@@ -182,3 +182,49 @@ def test_a_config_file_alone_does_not_turn_deepspeed_on(severities, options, kin
         "ds.json": trainer(),
     }
     assert severities("launcher-conflict", files) == expected
+
+
+@pytest.mark.parametrize(("other", "expected"), [(PLAIN, "advice"), (ACCELERATES, "warning")])
+def test_a_config_without_auto_may_be_for_the_front_end_that_takes_it(severities, other, expected):
+    text = '{"train_batch_size": 8, "zero_optimization": {"stage": 2},}'
+    assert severities("strict-json", {"ds.json": text, "train.py": TRAINS, "other.py": other}) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"), [("cfg['optimizer'] = {}", []), ("cfg['zero'] = 2", ["warning"])]
+)
+def test_the_code_may_add_the_optimizer_for_offload(severities, line, expected):
+    files = {"ds.json": zero(2, offload_optimizer={"device": "cpu"})}
+    files["train.py"] = f"import json\ncfg = json.load(file)\n{line}\n{PLAIN}"
+    assert severities("offload-needs-cpu-optimizer", files) == expected
+
+
+@pytest.mark.parametrize(("key", "expected"), [("//", "advice"), ("gradient_clipping", "warning")])
+def test_a_comment_may_be_given_twice(severities, key, expected):
+    text = f'{{"{key}": 1, "{key}": 2, "train_batch_size": "auto", "zero_optimization": {{"stage": 2}}}}'
+    assert severities("duplicate-key", {"ds.json": text}) == [expected]
+
+
+@pytest.mark.parametrize(("ids", "expected"), [("0,1,2,3", "advice"), ("0,2", "warning"), ("1", "warning")])
+def test_the_first_gpus_are_taken_without_the_variable(severities, ids, expected):
+    files = {"ds.json": trainer(), "run.sh": f"CUDA_VISIBLE_DEVICES={ids}\n{LAUNCH}"}
+    assert severities("unexported-variable", files) == [expected]
+
+
+@pytest.mark.parametrize(("stage", "expected"), [(2, "advice"), (3, "warning")])
+def test_a_slip_in_an_accelerate_file_is_judged_by_the_key_that_was_meant(severities, stage, expected):
+    file = ACCELERATE_FILE % ("DEEPSPEED", f"zero_stage: {stage}\n  offload_param_dvice: cpu")
+    assert severities("accelerate-key", {"a.yaml": file}) == [expected]
+
+
+@pytest.mark.parametrize(("folder", "expected"), [("tests", []), ("experiments", ["error"])])
+def test_a_copy_of_deepspeed_brings_configs_that_are_not_the_projects(severities, folder, expected):
+    files = {"fork/deepspeed/git_version_info.py": "", f"fork/{folder}/ds.json": zero(2, overlap_com=True)}
+    assert severities("unknown-key", files) == expected
+
+
+@pytest.mark.parametrize(("files", "expected"), [({"src/grpo.py": TRAINS}, []), ({}, ["error"])])
+def test_trls_trainer_is_not_assumed_for_a_script_that_may_be_the_projects(severities, files, expected):
+    flags = "--per_device_train_batch_size 1 --gradient_accumulation_steps 1 --num_generations 8"
+    files |= {"ds.json": trainer(), "run.sh": f"cd $ELSEWHERE\n{LAUNCH}{flags}"}
+    assert severities("generation-batch", files) == expected
