@@ -17,6 +17,8 @@ _PARAMETERS = ("args", "model", "optimizer", "model_parameters", "training_data"
 _LOADER = re.compile(
     r"(?i:(?:json|yaml|conf).*(?:load|read)|(?:load|read).*(?:json|yaml|conf))|DeepSpeedConfig"
 )
+_ADAPTER = re.compile(r"lora|peft|adapter", re.IGNORECASE)
+_HAS_NO_WEIGHTS = re.compile(r"tok|processor|config|extractor", re.IGNORECASE)
 _SUBSTITUTES = ("replace", "sub", "substitute", "safe_substitute", "render", "expandvars")
 # How code that does each thing to a key must look. Only such files are parsed.
 _READS = r"""KEY["']\s*[\]),]"""
@@ -66,12 +68,27 @@ class OwnCode:
         return self.uses("gradient_checkpointing_enable") or self.gives_keyword("gradient_checkpointing")
 
     @cached_property
-    def makes_an_adapter(self) -> bool:
-        return self.uses("get_peft_model") or self.uses("LoraConfig")
+    def always_makes_an_adapter(self) -> bool:
+        """Whether each piece that uses a Trainer makes a PEFT adapter, and no branch speaks of one."""
+        pieces = [
+            piece
+            for words in _WORDS["transformers"]
+            for piece in self._pieces_with(*words)
+            if "transformers" in frontends_using(piece.outside)
+        ]
+        return bool(pieces) and all(map(_always_makes_an_adapter, pieces))
+
+    @cached_property
+    def saves_a_pretrained_model(self) -> bool:
+        calls = (call.func for piece in self._pieces_with("save_pretrained") for call in piece.uses.calls)
+        owners = (
+            one.value for one in calls if isinstance(one, ast.Attribute) and one.attr == "save_pretrained"
+        )
+        return not all(_HAS_NO_WEIGHTS.search(last_name(owner)) for owner in owners)
 
     def sets_variable(self, name: str) -> bool:
-        """Return whether it assigns to this variable of its own environment."""
-        return any(name in piece.uses.set_variables for piece in self._pieces_with(name))
+        """Return whether it gives this variable of its environment a fixed value, whatever it held."""
+        return any(name in piece.uses.fixed_variables for piece in self._pieces_with(name))
 
     def reads(self, path: KeyPath) -> bool:
         return any(_names(keys, path) for uses in self._uses_of_key(path, _READS) for keys in uses.read_keys)
@@ -156,6 +173,12 @@ def initialize_arguments(pieces: Iterable[Piece]) -> Iterator[dict[str, ast.expr
                 given = dict(zip(_PARAMETERS, call.args, strict=False))
                 given |= {keyword.arg or "**": keyword.value for keyword in call.keywords}
                 yield {name: value for name, value in given.items() if not _is_none(value)}
+
+
+def _always_makes_an_adapter(piece: Piece) -> bool:
+    makes_one = any(last_name(call.func) in ("LoraConfig", "get_peft_model") for call in piece.uses.calls)
+    in_branches = (last_name(node) for branch in piece.uses.branches for node in ast.walk(branch))
+    return makes_one and not any(map(_ADAPTER.search, in_branches))
 
 
 def _loads_files(piece: Piece) -> bool:

@@ -40,8 +40,22 @@ class Uses:
     set_keys: set[Keys] = field(default_factory=set)
     """As in `config["optimizer"]["params"]["lr"] = rate`."""
     removed_keys: set[Keys] = field(default_factory=set)
-    set_variables: set[str] = field(default_factory=set)
-    """As in `os.environ["CUDA_VISIBLE_DEVICES"] = "0"`."""
+
+    @property
+    def branches(self) -> list[Conditional]:
+        """Its conditionals, without the one on `__name__`."""
+        return [one for one in self.conditionals if last_name(getattr(one.test, "left", None)) != "__name__"]
+
+    @property
+    def fixed_variables(self) -> set[str]:
+        """Those that it sets outside any branch, as in `os.environ["CUDA_VISIBLE_DEVICES"] = "0"`."""
+        lines = (line for line in self.assignments if isinstance(line.value, ast.Constant))
+        targets = ((line, *_subscripted(line.targets[0])) for line in lines)
+        return {
+            keys[0]
+            for line, variable, keys in targets
+            if variable.endswith("environ") and keys and not any(holds(one, line) for one in self.branches)
+        }
 
     @property
     def config_keys(self) -> set[str | None]:
@@ -152,6 +166,11 @@ def last_name(node: ast.AST | None) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
+def holds(outer: ast.stmt | ast.expr, inner: ast.stmt | ast.expr) -> bool:
+    start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
+    return start <= (inner.lineno, inner.col_offset) < end
+
+
 def _text(node: ast.AST | None) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
@@ -233,8 +252,6 @@ def _note_subscript(node: ast.Subscript, uses: Uses, stored: set[tuple[str, Keys
         uses.read_keys.add(keys)
     elif isinstance(node.ctx, ast.Del):
         uses.removed_keys.add(keys)
-    elif variable.endswith("environ"):
-        uses.set_variables.add(keys[-1])
     else:
         stored.add((variable, keys))
 

@@ -13,7 +13,7 @@ from ds_guard.config.document import Span
 from ds_guard.config.values import UNKNOWN
 from ds_guard.launch.command import Place
 from ds_guard.launch.flag_names import flag_name, is_switch
-from ds_guard.launch.python_module import Conditional, Module, dotted_name, last_name
+from ds_guard.launch.python_module import Conditional, Module, dotted_name, holds, last_name
 from ds_guard.launch.python_project import Piece
 
 Kind = Literal["engine", "trainer", "strategy"]
@@ -128,21 +128,21 @@ def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_
 def _conditions(piece: Piece, node: ast.expr) -> list[str | None]:
     """Return the switch of each branch that holds the node, or None for a branch on anything else."""
     return [
-        _switch(branch) if any(_holds(line, node) for line in _body(branch)) else None
-        for branch in piece.uses.conditionals
-        if _holds(branch, node) and last_name(getattr(branch.test, "left", None)) != "__name__"
+        _switch(branch) if any(holds(line, node) for line in _body(branch)) else None
+        for branch in piece.uses.branches
+        if holds(branch, node)
     ]
 
 
 def _is_always_reached(script: Piece, node: ast.expr, depth: int = _MAX_CALLS) -> bool:
     """Return whether the node is at the script's top level, or in a definition that is used from there."""
     tree = script.module.tree
-    home = next((one for one in tree.body if isinstance(one, _DEFINITIONS) and _holds(one, node)), None)
+    home = next((one for one in tree.body if isinstance(one, _DEFINITIONS) and holds(one, node)), None)
     if home is None or depth == 0:
         return home is None
     uses = (one for one in ast.walk(tree) if isinstance(one, ast.Name) and one.id == home.name)
     return any(
-        not _holds(home, use) and not _conditions(script, use) and _is_always_reached(script, use, depth - 1)
+        not holds(home, use) and not _conditions(script, use) and _is_always_reached(script, use, depth - 1)
         for use in uses
     )
 
@@ -199,8 +199,3 @@ def _initializes(module: Module, branch: Conditional) -> bool:
 
 def _body(branch: Conditional) -> Sequence[ast.stmt | ast.expr]:
     return branch.body if isinstance(branch, ast.If) else [branch.body]
-
-
-def _holds(outer: ast.stmt | ast.expr, inner: ast.expr) -> bool:
-    start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
-    return start <= (inner.lineno, inner.col_offset) < end

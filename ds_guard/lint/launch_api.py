@@ -59,8 +59,9 @@ def _in_view_of_the_project(launch: Launch, project: OwnCode) -> Launch:
         has_own_flags = project.is_at_hand and _TRAINERS_ALONE.isdisjoint(launch.arguments.given)
         if project.frontends or has_own_flags:
             return replace(launch, frontend="auto")
-    if project.is_at_hand and any(path.role == "script" and path.path is None for path in launch.paths):
-        # It may be one of the project's own, whose defaults may be any.
+    scripts = [path for path in launch.paths if path.role == "script"]
+    if project.is_at_hand and any(script.is_missing or script.elsewhere for script in scripts):
+        # It is one of the project's own, whose defaults may be any.
         return replace(launch, arguments=replace(launch.arguments, is_complete=False))
     return launch
 

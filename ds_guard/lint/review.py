@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ds_guard.config.document import KeyPath
 from ds_guard.config.raw_values import BATCH_KEYS
 from ds_guard.config.values import ABSENT
-from ds_guard.knowledge.frontends import AUTO, HUGGING_FACE, PLAIN
+from ds_guard.knowledge.frontends import AUTO, PLAIN
 from ds_guard.lint.finding import Finding, Severity
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.run import Run
@@ -22,7 +22,6 @@ Review = Callable[[LintOptions, Finding, Run], Finding | None]
 CodeTest = Callable[["OwnCode", Finding, Run], bool]
 
 _BATCH_PATHS: list[KeyPath] = [(key,) for key in BATCH_KEYS]
-_KINDS = (PLAIN, HUGGING_FACE)
 _REPLACED_BY: dict[object, str] = {"optimizer": "optimizer", "scheduler": "lr_scheduler"}
 
 
@@ -94,14 +93,8 @@ def _is_for_another_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 @lowers
 def _needs_an_unseen_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """Nothing shows that the config is for a front end under which the finding holds.
-
-    It has no "auto" that speaks for one, and the code uses none at all, or another one too.
-    """
-    if run.is_for_hugging_face or finding.only >= run.frontends:
-        return False
-    used = frontends_in(code, run)
-    return not code.frontends or any(finding.only.isdisjoint(kind) for kind in _KINDS if kind & used)
+    """The code uses no front end at all, and the config has no "auto" that speaks for one."""
+    return not (code.frontends or run.is_for_hugging_face or finding.only >= run.frontends)
 
 
 @drops

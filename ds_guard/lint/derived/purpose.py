@@ -9,7 +9,7 @@ _INFERENCE = re.compile(r"(?<![a-z])(?:eval|infer|predict)")
 _FOLDERS = frozenset({"eval", "evaluation", "inference"})
 _SETTING_OF_TRAINING = re.compile(
     r"(?:^|_)lr(?:_|$)|learning_rate|clip|warmup|decay|accumulation_steps|_checkpointing|offload"
-    r"|precision|fp16|bf16|fp32|optimizer|scheduler|tensor_parallel_size"
+    r"|precision|fp16|bf16|fp32|optimizer|scheduler|tensor_parallel_size|sequence_parallel|grad_acc|max_norm"
 )
 
 

@@ -53,11 +53,10 @@ def uses_lora(job: Job) -> bool:
     return bool(first(job, LORA_RANKS, as_int).value)
 
 
-def may_use_lora(job: Job) -> bool:
-    """Return whether the launch asks for an adapter, or leaves it to a script that makes one."""
-    script = job.launch.script
-    is_left_to_the_script = not first(job, (*METHODS, *LORA_SWITCHES), as_text).given
-    return uses_lora(job) or bool(is_left_to_the_script and script and script.code.makes_an_adapter)
+def surely_uses_lora(job: Job) -> bool:
+    """A rank alone says nothing, since a script may have a switch of any name."""
+    has_switch = first(job, (*METHODS, *LORA_SWITCHES), as_text).given
+    return bool(job.launch.framework or has_switch) and uses_lora(job)
 
 
 def quantized_bits(job: Job) -> int | None:

@@ -56,7 +56,6 @@ _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#
 _LAUNCHER_LINE = re.compile(f"^{LAUNCH_LINE}", re.MULTILINE)
 SCRIPT_NAME = re.compile(r"^[ \t]*(?:source|\.) +(\S+)|(?<![^\s/=])([^\s/=]*\.(?:ba)?sh)\b", re.MULTILINE)
 _IS_A_RECIPE_OR_CONFIG = re.compile(r"^(?:deepspeed|zero_optimization):", re.MULTILINE)
-_NAMES_A_CONFIG = re.compile(r'"deepspeed"\s*:\s*"[^"\n]+\.json"')
 _RECORD_OF_A_RUN = re.compile(r"^(?:_wandb|wandb_version):", re.MULTILINE)
 _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
@@ -148,9 +147,8 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
         return Kind.CONFIG if is_config_text(head) and _are_mostly_known(_top_level_keys(head)) else None
     if is_config_text(head, needs_brace=not os.path.splitext(path)[1]):
         return Kind.CONFIG
-    if not path.lower().endswith(".json") or '"deepspeed"' not in head:
-        return None
-    return Kind.RECIPE if _NAMES_A_CONFIG.search(head) or "deepspeed" in _top_level_keys(head) else None
+    is_json = path.lower().endswith(".json")
+    return Kind.RECIPE if is_json and '"deepspeed"' in head and "deepspeed" in _top_level_keys(head) else None
 
 
 def accelerate_files_in(directory: str) -> list[str]:

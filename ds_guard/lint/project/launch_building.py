@@ -121,9 +121,10 @@ def _with_named_recipe(launch: Launch, given: Given, files: LaunchFiles) -> Laun
 
 def with_recipe(launch: Launch, recipe: Document) -> Launch:
     keys, flags = document_keys(recipe), launch.arguments
-    # A script of the project's own may read a framework's recipe in its own way.
+    # A script of the project's own may read a framework's recipe in its own way. One that no launcher starts
+    # may as well hand it to the framework.
     script = launch.script
-    is_own = script is not None and bool(script.frontends or script.arguments.parser)
+    is_own = script is not None and bool(script.frontends or (launch.launcher and script.arguments.parser))
     framework = launch.framework or (None if is_own else recipe_framework(recipe.data))
     has_known_defaults = framework is not None or bool(script and script.frontends)
     arguments = Arguments(

@@ -66,7 +66,8 @@ class LaunchFiles:
         is_known = given.value is not UNKNOWN
         path = self.locator.find(name, is_known) or self._moved_copy(role, name)
         if path or not is_known or not self.locator.would_be_here(name) or self._may_be_made(name):
-            self.paths.append(NamedPath(role, given, path and self.project.name(path)))
+            elsewhere = None if path or role != "script" else self.project.namesake(name, self.locator.root)
+            self.paths.append(NamedPath(role, given, path and self.project.name(path), elsewhere=elsewhere))
             return path
         near = self.locator.near(name, self.project.listings)
         if role in _LARGE_ROLES:

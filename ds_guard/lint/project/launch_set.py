@@ -185,11 +185,7 @@ class LaunchSet:
         if recipe.unreadable and not is_named and recipe.name not in self.documents:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
-            is_other = (
-                isinstance(recipe.data, dict)
-                and not _is_config(recipe)
-                and (recipe.syntax == "yaml" or not is_named)
-            )
+            is_other = isinstance(recipe.data, dict) and recipe.syntax == "yaml" and not _is_config(recipe)
             if is_other and (key := deepspeed_key(recipe)):
                 self._list_settings(Launch(key.place, None))
             elif is_named and is_other:

@@ -67,7 +67,8 @@ def asks_for_no_training(finding: Finding, run: Run) -> bool:
         return True  # as with Accelerate's "mixed_precision"
     meant = [path for path in guess(run, stray).paths if run.written(path) is ABSENT]
     meant = [path for path in meant if not happens_anyway(run, stray.written, [path])]
-    return not (meant or names_a_setting_of_training(str(stray.path[-1])))
+    asks_by_name = names_a_setting_of_training(str(stray.path[-1])) and stray.written != "no"
+    return not (meant or asks_by_name)
 
 
 @lowers

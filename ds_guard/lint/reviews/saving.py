@@ -31,6 +31,8 @@ def saves_only_checkpoints(code: OwnCode, finding: Finding, run: Run) -> bool:
         frontends = PLAIN  # of a project's several front ends, this is the one for a config without "auto"
     if frontends.isdisjoint(code.frontends) or "transformers" in frontends:
         return False
+    if "accelerate" in frontends and code.saves_a_pretrained_model:
+        return False
     return not any(code.uses(call) for name in frontends for call in _GATHERING_CALLS.get(name, ()))
 
 
@@ -51,10 +53,8 @@ def trainer_gathers_adapters(run: Run) -> bool:
 
 
 @lowers
-def may_save_an_adapter(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """Without a launch, nothing says whether the code's adapter is switched on."""
-    has_adapter = "transformers" in frontends_in(code, run) and code.makes_an_adapter
-    return has_adapter and not code.is_launched and trainer_gathers_adapters(run)
+def saves_an_adapter(code: OwnCode, finding: Finding, run: Run) -> bool:
+    return trainer_gathers_adapters(run) and code.always_makes_an_adapter
 
 
 @lowers

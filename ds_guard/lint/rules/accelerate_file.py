@@ -267,7 +267,7 @@ def _review_saving(options: LintOptions, finding: Finding, run: Run) -> Finding 
         usage.named_for_inference,
         saving.saves_only_checkpoints,
         saving.gathers_the_weights,
-        saving.may_save_an_adapter,
+        saving.saves_an_adapter,
     ]
     return apply_reviews(reviews, options, finding, run) if finding.path == SAVES_WHOLE else finding
 

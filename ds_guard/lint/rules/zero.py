@@ -148,7 +148,7 @@ def elastic_checkpoint(run: Run) -> Reports:
         saving.saves_only_checkpoints,
         usage.may_be_for_inference,
         saving.gathers_the_weights,
-        saving.may_save_an_adapter,
+        saving.saves_an_adapter,
         saving.is_not_the_trainers,
     ],
 )
@@ -159,6 +159,7 @@ def zero3_save(run: Run) -> Reports:
     sharded checkpoint. Gathering costs memory on rank 0; for a model too large for that, ignore this rule and
     rebuild the weights with `zero_to_fp32.py`. A key that is written as false is a decision, and only advice.
     So is an absent one under PEFT, since the Trainer gathers an adapter by itself from Transformers 5 on.
+    Under Accelerate, `save_pretrained` also needs `state_dict=accelerator.get_state_dict(model)`.
     """
     name, old_name = (
         f"{ZERO}.gather_16bit_weights_on_model_save",

@@ -179,12 +179,6 @@ def test_a_command_in_a_quote_is_found(project):
     assert [launch["line"] for launch in project.report(".")["launches"]] == [3]
 
 
-@pytest.mark.parametrize(("value", "count"), [('"ds.json"', 1), ("null", 0), ('"0.16.9"', 0)])
-def test_a_config_that_is_named_deep_in_a_json_file_is_found(project, value, count):
-    project.write("job.json", f'{{"model": "small", "training_args": {{"deepspeed": {value}}}}}')
-    assert len(project.report(".")["launches"]) == count
-
-
 @pytest.mark.parametrize(
     ("command", "expected"), [("accelerate launch \\\n t.py\n sft.yaml", ["commands"]), ("ls", [])]
 )

@@ -42,7 +42,7 @@ CASES = {
         "offload-needs-cpu-optimizer",
         {"ds.json": zero(2, offload_optimizer={"device": "cpu"}), "train.py": TRAINS},
         ({"trl/trainer/utils.py": PLAIN}, []),
-        ({"own/trainer/utils.py": PLAIN}, ADVICE),
+        ({"own/trainer/utils.py": PLAIN}, WARNING),
     ),
     "an old Lightning builds its Trainer from arguments": (
         "batch-size",

@@ -11,7 +11,9 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 Trainer(args=args).train()
 """
 WITH_LORA = "from peft import LoraConfig\nLoraConfig()\n" + TRAINS
+MAY_USE_LORA = WITH_LORA + "if args.mode != 'full':\n    get_peft_model(model)\n"
 PLAIN = "import deepspeed\ndeepspeed.initialize(args=args, model=model)\n"
+PARSES = "import argparse\nargparse.ArgumentParser()"
 ACCELERATES = "from accelerate import Accelerator\naccelerator = Accelerator()\n"
 LAUNCH = "torchrun --nproc_per_node 2 train.py --deepspeed ds.json --output_dir out "
 ACCELERATE_FILE = "distributed_type: %s\nnum_processes: 2\ndeepspeed_config:\n  %s\n"
@@ -32,7 +34,10 @@ def severities(report):
         ({"run.sh": LAUNCH + "--use_peft --max_steps 9"}, "advice"),
         ({"sft.yaml": RECIPE.replace("full", "lora")}, "advice"),
         ({"train.py": TRAINS}, "warning"),
-        ({"train.py": WITH_LORA, "run.sh": LAUNCH + "--use_lora false"}, "warning"),
+        ({"train.py": MAY_USE_LORA, "run.sh": LAUNCH + "--use_lora true"}, "advice"),
+        ({"train.py": MAY_USE_LORA, "run.sh": LAUNCH + "--lora_r 8 --mode full"}, "warning"),
+        ({"train.py": MAY_USE_LORA}, "warning"),
+        ({"train.py": TRAINS, "demo.py": WITH_LORA}, "warning"),
         ({"train.py": WITH_LORA, "requirements.txt": "transformers<5"}, "warning"),
         ({"sft.yaml": RECIPE}, "warning"),
     ],
@@ -50,7 +55,11 @@ def test_the_same_holds_for_an_accelerate_file(severities, script, launch, expec
 
 @pytest.mark.parametrize(
     ("saving", "expected"),
-    [("tokenizer.save_pretrained(out)", []), ("accelerator.save_model(m)", ["warning"])],
+    [
+        ("tokenizer.save_pretrained(out)", []),
+        ("accelerator.save_model(m)", ["warning"]),
+        ("accelerator.unwrap_model(m).save_pretrained(out)", ["warning"]),
+    ],
 )
 def test_only_some_of_accelerates_saves_look_at_the_key(severities, saving, expected):
     assert severities("zero3-save", {"ds.json": STAGE_3, "train.py": ACCELERATES + saving}) == expected
@@ -61,6 +70,8 @@ def test_only_some_of_accelerates_saves_look_at_the_key(severities, saving, expe
     [
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '4,5'", []),
         ("os.environ.setdefault('CUDA_VISIBLE_DEVICES', '4,5')", ["warning"]),
+        ("if args.debug:\n    os.environ['CUDA_VISIBLE_DEVICES'] = '0'", ["warning"]),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = os.getenv('CUDA_VISIBLE_DEVICES', '0')", ["warning"]),
         ("print(os.environ['CUDA_VISIBLE_DEVICES'])", ["warning"]),
     ],
 )
@@ -80,6 +91,7 @@ def test_a_script_may_pick_its_gpus_itself(severities, line, expected):
         ({"tensor_parallel_size": 4}, "", "warning"),
         ({"mixed_precision": "bf16", "bf16": {"enabled": True}}, "", "advice"),
         ({"mixed_precision": "bf16"}, "", "warning"),
+        ({"downcast_bf16": "no"}, "", "advice"),
         ({"comms_config": {"verbose": False}}, "", "advice"),
         ({"comms_config": {"enabled": True}}, "", "warning"),
         ({"activation_checkpointing": {"cpu_checkpointng": True}}, "", "advice"),
@@ -119,14 +131,17 @@ def test_the_defaults_of_a_script_that_the_project_has_lost_are_unknown(severiti
 
 
 @pytest.mark.parametrize(
-    ("script", "expected"), [("import argparse\nargparse.ArgumentParser()", []), ("import runner", ["error"])]
+    ("launcher", "script", "expected"),
+    [("deepspeed", PARSES, []), ("python", PARSES, ["error"]), ("deepspeed", "import runner", ["error"])],
 )
-def test_a_script_with_a_parser_reads_a_frameworks_recipe_in_its_own_way(severities, script, expected):
+def test_a_rank_with_a_parser_reads_a_frameworks_recipe_in_its_own_way(
+    severities, launcher, script, expected
+):
     files = {
         "ds.json": trainer(gradient_clipping=0.5),
         "sft.yaml": RECIPE,
         "train.py": script,
-        "run.sh": "deepspeed train.py --config sft.yaml",
+        "run.sh": f"{launcher} train.py --config sft.yaml",
     }
     assert severities("trainer-mismatch", files) == expected
 
@@ -184,12 +199,6 @@ def test_a_config_file_alone_does_not_turn_deepspeed_on(severities, options, kin
     assert severities("launcher-conflict", files) == expected
 
 
-@pytest.mark.parametrize(("other", "expected"), [(PLAIN, "advice"), (ACCELERATES, "warning")])
-def test_a_config_without_auto_may_be_for_the_front_end_that_takes_it(severities, other, expected):
-    text = '{"train_batch_size": 8, "zero_optimization": {"stage": 2},}'
-    assert severities("strict-json", {"ds.json": text, "train.py": TRAINS, "other.py": other}) == [expected]
-
-
 @pytest.mark.parametrize(
     ("line", "expected"), [("cfg['optimizer'] = {}", []), ("cfg['zero'] = 2", ["warning"])]
 )
@@ -223,8 +232,20 @@ def test_a_copy_of_deepspeed_brings_configs_that_are_not_the_projects(severities
     assert severities("unknown-key", files) == expected
 
 
-@pytest.mark.parametrize(("files", "expected"), [({"src/grpo.py": TRAINS}, []), ({}, ["error"])])
+@pytest.mark.parametrize(
+    ("files", "expected"), [({"src/train.py": TRAINS}, []), ({"src/other.py": TRAINS}, ["error"])]
+)
 def test_trls_trainer_is_not_assumed_for_a_script_that_may_be_the_projects(severities, files, expected):
     flags = "--per_device_train_batch_size 1 --gradient_accumulation_steps 1 --num_generations 8"
     files |= {"ds.json": trainer(), "run.sh": f"cd $ELSEWHERE\n{LAUNCH}{flags}"}
     assert severities("generation-batch", files) == expected
+
+
+def test_a_launcher_without_a_count_takes_every_gpu(severities):
+    files = {"ds.json": zero(2), "run.sh": "CUDA_VISIBLE_DEVICES=0,1\ndeepspeed train.py --deepspeed ds.json"}
+    assert severities("unexported-variable", files) == ["warning"]
+
+
+def test_a_script_may_turn_deepspeed_on_without_accelerates_flag(severities):
+    command = "accelerate launch --multi_gpu --deepspeed_config_file ds.json train.py"
+    assert severities("launcher-conflict", {"run.sh": command, "ds.json": zero(2), "train.py": PLAIN}) == []

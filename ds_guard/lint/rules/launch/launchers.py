@@ -89,8 +89,12 @@ def _accelerate_mode(job: Job) -> LaunchReports:
 
 def _config_file_without_deepspeed(job: Job, flag: Given, kind: Given | None) -> LaunchReports:
     """Without a file of the launch's own, the one in the user's home may ask for DeepSpeed."""
-    options = job.launch.launcher_flags
-    if not options.is_complete or job.variable("ACCELERATE_USE_DEEPSPEED"):
+    options, script = job.launch.launcher_flags, job.launch.script
+    if (
+        not options.is_complete
+        or job.variable("ACCELERATE_USE_DEEPSPEED")
+        or (script and script.starts.starts)
+    ):
         return
     message, help = f"{flag.name} does not turn DeepSpeed on", "add --use_deepspeed"
     if mode := next((options.given[name] for name in OTHER_ACCELERATE_MODES if name in options.given), None):

@@ -85,11 +85,8 @@ def _may_be_output(job: Job, named: NamedPath) -> bool:
 
 
 def _may_be_unread(job: Job, named: NamedPath) -> bool:
-    """Return whether the path stands in a file of settings whose reader is not known."""
-    launch, file = job.launch, named.given.place.document
-    if launch.framework or file.data is None or file is launch.accelerate:
-        return False
-    return not (file is launch.recipe and job.is_trainer and launch.command)
+    """Return whether the path stands in a file of settings that no command or framework is known to read."""
+    return job.launch.command is None and job.launch.framework is None
 
 
 def _not_found(job: Job, named: NamedPath) -> Finding:

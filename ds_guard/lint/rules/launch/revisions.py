@@ -35,7 +35,7 @@ def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding
 
 
 def _unless_it_saves_an_adapter(job: Job, finding: Finding) -> Finding:
-    is_moot = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.may_use_lora(job)
+    is_moot = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.surely_uses_lora(job)
     return replace(finding, severity="advice") if is_moot else finding
 
 

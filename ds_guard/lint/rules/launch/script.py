@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ds_guard.config.values import show
+from ds_guard.config.values import as_int, show
 from ds_guard.launch.command import Place, Script
 from ds_guard.launch.launch import Given
 from ds_guard.lint.job import Job
@@ -115,8 +115,8 @@ def unexported_variable(job: Job) -> LaunchReports:
 
     An assignment on a line of its own needs `export`. One before a command is lost to a blank line or a
     comment after its backslash. A variable that the script itself uses is not reported, and one that only
-    serves debugging, such as `NCCL_DEBUG`, is advice. So is a list of the first GPUs, which a launch starts
-    from anyway, or one beside `--include`.
+    serves debugging, such as `NCCL_DEBUG`, is advice. So is a list of the GPUs that the launch takes anyway,
+    or picks with `--include`.
     """
     command = job.launch.command
     starts_torchrun = (job.launch.launcher or "").startswith(("swift", "llamafactory"))
@@ -130,7 +130,7 @@ def unexported_variable(job: Job) -> LaunchReports:
             if name == "CUDA_VISIBLE_DEVICES" and "num_gpus" in job.launch.launcher_flags.given:
                 help = "export it and delete --num_gpus, with which the launcher drops it"
             picks_the_same = name == "CUDA_VISIBLE_DEVICES" and (
-                _lists_the_first_gpus(word.text) or "include" in job.launch.launcher_flags.given
+                _lists_the_first_gpus(job, word.text) or "include" in job.launch.launcher_flags.given
             )
             report = advice if picks_the_same or _ONLY_FOR_DEBUGGING.search(name) else warning
             yield report(
@@ -141,9 +141,11 @@ def unexported_variable(job: Job) -> LaunchReports:
             )
 
 
-def _lists_the_first_gpus(text: str) -> bool:
-    ids = text.split(",")
-    return ids == [str(number) for number in range(len(ids))]
+def _lists_the_first_gpus(job: Job, text: str) -> bool:
+    """Return whether a list begins with the GPUs that the launcher takes, if a flag gives it their number."""
+    counts = (job.option(name, as_int).value for name in ("nproc_per_node", "num_gpus", "num_processes"))
+    count = min(next((count for count in counts if count), 0), 64)
+    return count > 0 and text.split(",")[:count] == [str(number) for number in range(count)]
 
 
 def _is_accepted(flag: str, accepted: frozenset[str]) -> bool:
