@@ -18,13 +18,15 @@ SETTING_BEHIND = {
 
 
 def built_config(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that decide how gradients are handled. Those that the script would fill in are left out."""
+    """Return the keys for gradients and saving, without those that the script would fill in."""
     # The launcher hands each setting on as text.
     texts = {name: str(value).lower() for name, value in settings.items() if value is not None}
     zero = {
         "stage": _number(texts.get("zero_stage", "2")),
         "offload_optimizer": {"device": texts.get("offload_optimizer_device", "none")},
     }
+    if texts.get("zero3_save_16bit_model") == "true":
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
     config: dict[str, Any] = {
         "zero_optimization": zero,
         "fp16": {"enabled": texts.get("mixed_precision") == "fp16"},

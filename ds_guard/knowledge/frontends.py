@@ -44,9 +44,12 @@ LIBRARIES = frozenset(
     {*TRAINER_LIBRARIES, "deepspeed", "accelerate", "lightning", "pytorch_lightning", "torch", "argparse"}
 )
 # The names through which code starts DeepSpeed. TRL's old PPOTrainer, which is no Trainer, is left open.
+# A copy of the Trainer's source shows itself by `deepspeed_init`.
 STARTED_BY: dict[Frontend, re.Pattern[str]] = {
     "deepspeed": re.compile(r"deepspeed\.initialize"),
-    "transformers": re.compile(rf"(?:{'|'.join(TRAINER_LIBRARIES)})\.(?:\w+\.)*\w*(?<!PPO)Trainer"),
+    "transformers": re.compile(
+        rf"(?:{'|'.join(TRAINER_LIBRARIES)})\.(?:\w+\.)*(?:\w*(?<!PPO)Trainer|deepspeed_init)"
+    ),
     "accelerate": re.compile(r"accelerate\.(?:accelerator\.)?Accelerator"),
     "lightning": re.compile(
         r"(?:pytorch_)?lightning\.(?:\w+\.)*(?:Trainer(?:\.from_argparse_args)?|LightningCLI)"

@@ -16,7 +16,7 @@ Parser = Literal["own", "dataclasses", "stock"]
 """argparse or Hydra; Transformers' parser; or that parser with TrainingArguments or a subclass in sight."""
 
 _TRAINER_PARSERS = ("HfArgumentParser", "TrlParser")
-_OWN_PARSERS = ("argparse.ArgumentParser", "hydra.main", "fire.Fire")
+_OWN_PARSERS = ("argparse.ArgumentParser", "hydra.main", "fire.Fire", "absl.app.run")
 _STOCK_ARGUMENTS = re.compile(r"transformers\.(?:\w+\.)*(?:Seq2Seq)?TrainingArguments")
 _TRAINER_ARGUMENTS = re.compile(r"TrainingArguments$|^trl\.(?:\w+\.)*(?!Model)\w+Config$")
 _OWNERS = ("args", "arguments")

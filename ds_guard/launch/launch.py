@@ -64,7 +64,7 @@ class NamedPath:
     near: str | None = None
     """What to write instead, if the name looks like a typo of one that is there."""
     elsewhere: str | None = None
-    """Where else the project has a file of this name, from its root, if it is missing or an unfound script."""
+    """Where else the project has a missing file or an unfound script of this name, from its root."""
     lacks_folder: bool = False
     """Not even the first folder of a missing path is there."""
 

@@ -27,7 +27,7 @@ _LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM
 # Such a variable or flag has no bearing on the job.
 _OF_A_SERVICE = re.compile(r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_|^--.*(?:wandb|[_-]key$|[_-]token$)")
 _PLACEHOLDER = re.compile(
-    rf"{_BLANK}|(?i:path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
+    rf"{_BLANK}|(?i:(?<!--)path[/_-](?:to|for|of)(?![a-z])|(?<![a-z])(?:your[_/-]|xxx))|YOUR|^(?:ARGS|OPTIONS|FLAGS)$"
 )
 
 

@@ -70,7 +70,7 @@ def _own_code(launch: Launch, options: LintOptions) -> OwnCode | None:
     """Return the script's code or, if it hides how it starts DeepSpeed, the whole project's."""
     if launch.script and launch.script.frontends:
         return launch.script.code
-    return options.own_code if launch.frontend == "auto" else None
+    return options.own_code if launch.frontend in ("auto", "deepspeed") else None
 
 
 def _goes_through_accelerate(launch: Launch) -> bool:

@@ -142,5 +142,7 @@ def _requirements(text: str) -> Iterator[tuple[str, str, bool]]:
             word = (quoted or bare).lower()
             if named := re.fullmatch(rf"({packages})(?:\[[\w, -]*\])? *([=<>~!@].*)?", word):
                 yield named[1], named[2] or "", upgrades or bool(named[2])
+            elif wheel := re.search(rf"(?:^|/)({packages})-(\d+\.\d+\.\d+)[+-][^/]*\.whl$", word):
+                yield wheel[1], f"=={wheel[2]}", True
             elif source := re.search(rf"/({packages})(?:\.git|-\d.*\.whl)?/?(?:[@#].*)?$", word):
                 yield source[1], "", True

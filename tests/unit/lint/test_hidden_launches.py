@@ -206,3 +206,11 @@ def test_a_flag_may_switch_off_what_the_settings_ask_for(project, flags, count):
 def test_uv_runs_a_module_without_naming_python(project):
     project.write("run.sh", "uv run -m sft.main --deepspeed ds.json\nuv run -m pytest --deepspeed")
     assert [launch["line"] for launch in project.report(".")["launches"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"), [("--path_to_config ds.json", 1), ("--config path_to_config", 0)]
+)
+def test_the_name_of_a_flag_is_no_placeholder(project, flags, count):
+    project.write("README.md", f"```sh\ndeepspeed train.py {flags}\n```\n")
+    assert len(project.report(".")["launches"]) == count

@@ -249,3 +249,46 @@ def test_a_launcher_without_a_count_takes_every_gpu(severities):
 def test_a_script_may_turn_deepspeed_on_without_accelerates_flag(severities):
     command = "accelerate launch --multi_gpu --deepspeed_config_file ds.json train.py"
     assert severities("launcher-conflict", {"run.sh": command, "ds.json": zero(2), "train.py": PLAIN}) == []
+
+
+@pytest.mark.parametrize(("own", "expected"), [(", optimizer=adam", "advice"), ("", "error")])
+def test_the_projects_code_stands_in_for_a_script_that_is_not_found(severities, own, expected):
+    files = {
+        "run.sh": "deepspeed $BASE/train.py --deepspeed --deepspeed_config ds.json",
+        "ds.json": config(optimizer={"type": "AdamW", "params": {"relative_step": False}}),
+        "src/train.py": f"import deepspeed\ndeepspeed.initialize(model=model{own})",
+    }
+    assert severities("optimizer-parameter", files) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("from transformers.integrations.deepspeed import deepspeed_init\ndeepspeed_init(self)", []),
+        ("", ["error"]),
+    ],
+)
+def test_a_copy_of_the_trainer_fills_what_the_trainer_fills(severities, line, expected):
+    files = {
+        "ds.json": trainer(optimizer={"type": "AdamW", "params": {"eps": "auto"}}),
+        "train.py": f"{ACCELERATES}class Trainer: ...\n{line}",
+        "run.sh": LAUNCH,
+    }
+    assert severities("auto-value", files) == expected
+
+
+@pytest.mark.parametrize(("twin", "expected"), [("true", "advice"), ("false", "warning")])
+def test_deepspeeds_key_for_saving_may_stand_beside_accelerates(severities, twin, expected):
+    lines = (
+        f"zero_stage: 3\n  zero3_save_16bit_model: {twin}\n  stage3_gather_16bit_weights_on_model_save: true"
+    )
+    assert severities("accelerate-key", {"a.yaml": ACCELERATE_FILE % ("DEEPSPEED", lines)}) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("parser", "expected"), [("from absl import app\napp.run(main)\n", []), ("", ["warning"])]
+)
+def test_absls_flags_have_none_of_the_trainers_defaults(severities, parser, expected):
+    script = f"{parser}from transformers import Trainer\nTrainer(args=settings)"
+    files = {"ds.json": trainer(gradient_clipping=0.5), "train.py": script, "run.sh": LAUNCH}
+    assert severities("trainer-mismatch", files) == expected

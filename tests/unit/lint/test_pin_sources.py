@@ -38,6 +38,8 @@ def test_pip_behind_condas_runner_is_a_pin(report, runner):
         ("README.md", "```\n(env) $ pip install deepspeed==0.16.9\n```\n", "0.16.9"),
         ("train_env.yml", "dependencies:\n- pip:\n  - deepspeed==0.16.9\n", "0.16.9"),
         ("uv.lock", '[[package]]\nname = "deepspeed"\nversion = "0.16.9"\n', "0.16.9"),
+        ("README.md", "pip install deepspeed-0.16.9+0c75f4a-cp39-cp39-win_amd64.whl\n", "0.16.9"),
+        ("README.md", "pip install dist/deepspeed-*.whl\n", None),
         ("README.md", "It was tried with deepspeed==0.16.9.\n", None),
         (
             "a.ipynb",
