@@ -129,6 +129,8 @@ class Launch:
     config: Document | None = None
     """The DeepSpeed config. One that stands in a script or a recipe has that file's name, text and places."""
     accelerate: Document | None = None
+    accelerate_as_config: Given | None = None
+    """The argument that gives the Trainer an Accelerate file in place of a config."""
     script: TrainingScript | None = None
     paths: tuple[NamedPath, ...] = ()
     model: Document | None = None

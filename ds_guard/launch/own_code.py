@@ -95,7 +95,17 @@ class OwnCode:
 
     def removes(self, path: KeyPath) -> bool:
         found = self._uses_of_key(path, _REMOVES)
-        return any(_names(keys, path) for uses in found for keys in uses.removed_keys)
+        return any(_names(keys, path) for uses in found for _, keys in uses.removals)
+
+    def changes(self, path: KeyPath) -> bool:
+        """Return whether it sets this key of a config, or removes a block that holds it."""
+        blocks = [path[:length] for length in range(1, len(path))]
+        return self.sets(path) or any(
+            _names(keys, block)
+            for block in blocks
+            for piece in self._pieces_with("deepspeed", *_spelt(block, _REMOVES))
+            for keys in piece.uses.keys_removed_from_configs
+        )
 
     def sets(self, path: KeyPath) -> bool:
         """Return whether it assigns to this key of a config, or to a block that holds it."""
@@ -108,9 +118,7 @@ class OwnCode:
         )
 
     def _uses_of_key(self, path: KeyPath, spelling: str) -> Iterator[Uses]:
-        key = str(path[-1])
-        pattern = spelling.replace("KEY", re.escape(key)).encode(errors="replace")
-        pieces = self._pieces_with(key, re.compile(pattern))
+        pieces = self._pieces_with(*_spelt(path, spelling))
         return (piece.uses for piece in pieces if self.is_launched or _loads_files(piece))
 
     def merges_with(self, key: str) -> bool:
@@ -173,6 +181,12 @@ def initialize_arguments(pieces: Iterable[Piece]) -> Iterator[dict[str, ast.expr
                 given = dict(zip(_PARAMETERS, call.args, strict=False))
                 given |= {keyword.arg or "**": keyword.value for keyword in call.keywords}
                 yield {name: value for name, value in given.items() if not _is_none(value)}
+
+
+def _spelt(path: KeyPath, spelling: str) -> tuple[str, re.Pattern[bytes]]:
+    """Return a key's name, and the pattern of code that does a certain thing to it."""
+    key = str(path[-1])
+    return key, re.compile(spelling.replace("KEY", re.escape(key)).encode(errors="replace"))
 
 
 def _always_makes_an_adapter(piece: Piece) -> bool:

@@ -39,7 +39,12 @@ class Uses:
     read_keys: set[Keys] = field(default_factory=set)
     set_keys: set[Keys] = field(default_factory=set)
     """As in `config["optimizer"]["params"]["lr"] = rate`."""
-    removed_keys: set[Keys] = field(default_factory=set)
+    removals: set[tuple[str, Keys]] = field(default_factory=set)
+    """Each variable with the keys that it takes out of it."""
+
+    @property
+    def keys_removed_from_configs(self) -> set[Keys]:
+        return {keys for variable, keys in self.removals if _CONFIG_VARIABLE.search(variable)}
 
     @property
     def branches(self) -> list[Conditional]:
@@ -251,7 +256,7 @@ def _note_subscript(node: ast.Subscript, uses: Uses, stored: set[tuple[str, Keys
     if isinstance(node.ctx, ast.Load):
         uses.read_keys.add(keys)
     elif isinstance(node.ctx, ast.Del):
-        uses.removed_keys.add(keys)
+        uses.removals.add((variable, keys))
     else:
         stored.add((variable, keys))
 
@@ -261,8 +266,11 @@ def _note_dict_method(call: ast.Call, uses: Uses, stored: set[tuple[str, Keys]])
         return
     method, first = call.func.attr, call.args[0] if call.args else None
     if method in ("get", "pop") and (key := _text(first)):
-        block = _subscripted(call.func.value)[1]
-        (uses.read_keys if method == "get" else uses.removed_keys).add((*block, key))
+        variable, block = _subscripted(call.func.value)
+        if method == "get":
+            uses.read_keys.add((*block, key))
+        else:
+            uses.removals.add((variable, (*block, key)))
     elif method in ("setdefault", "update"):
         variable, block = _subscripted(call.func.value)
         keys = [_text(key) for key in (first.keys if isinstance(first, ast.Dict) else [first])]

@@ -106,7 +106,7 @@ def _if_the_code_sets_it(options: LintOptions, finding: Finding, run: Run) -> Fi
     code = options.own_code
     if code is None:
         return finding
-    if any(code.sets(path) for path in _values_at_fault(finding)):
+    if any(code.changes(path) for path in _values_at_fault(finding)):
         # Only a launch shows that this code gets this file. A value that is left open shows it too.
         is_left_open = finding.path is not None and run.written(finding.path) in (ABSENT, "auto")
         is_moot = code.is_launched or is_left_open or finding.severity == "warning"

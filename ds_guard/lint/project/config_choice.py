@@ -8,6 +8,7 @@ from dataclasses import replace
 from ds_guard.config.values import UNKNOWN
 from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.knowledge.launchers import LIGHTNING_PRESETS, OTHER_ACCELERATE_MODES, SWIFT_PRESETS, zero_config
+from ds_guard.launch.accelerate_file import is_accelerate_file
 from ds_guard.launch.embedded import block_document, preset_document, string_document
 from ds_guard.launch.flag_names import CONFIG_FLAG, NOT_A_NAME, SWITCH, is_off
 from ds_guard.launch.frontend import frontend_of
@@ -20,6 +21,8 @@ from ds_guard.lint.project.script_choice import code_uses_deepspeed, with_config
 
 STRATEGY = "trainer.strategy"
 _STRATEGY_BLOCKS = (".init_args", ".dict_kwargs", "")
+# These may also name the program, or a clone of it.
+_PATH_FLAGS = ("deepspeed_path", "deepspeed_file")
 _CHOICE = re.compile(r".*(?:strategy|engine|backend|launcher|plugin)")
 _OVERRIDE = re.compile(
     r"\+{0,2}(?:\w+[./])*(?:deepspeed(?:_config)?=(?!null|[Ff]alse|None)|strategy=deepspeed"
@@ -75,6 +78,7 @@ def _config_candidates(
     found = [
         arguments.get("deepspeed"),
         *(arguments[name] for name in arguments if CONFIG_FLAG.fullmatch(name)),
+        *(arguments[name] for name in _PATH_FLAGS if name in arguments and names_json(arguments[name])),
     ]
     if strategy:
         found += [arguments.get(f"{STRATEGY}{inner}.config") for inner in _STRATEGY_BLOCKS]
@@ -169,6 +173,9 @@ def _with_named_config(launch: Launch, given: Given, files: LaunchFiles) -> Laun
     config = files.document("config", given, "hjson" if is_trainers else None)
     if config and not is_trainers and config.syntax == "yaml":
         return launch  # the script must load it in its own way
+    settings = files.own_settings(text, given.value is not UNKNOWN) if config and is_trainers else None
+    if settings and is_accelerate_file(settings):
+        return replace(launch, accelerate_as_config=given)
     if config and config.data and "deepspeed" not in given.name.lower() and not is_config_data(config.data):
         return replace(launch, uses_deepspeed=launch.launcher == "deepspeed")  # `ds` may mean a dataset
     return replace(launch, config=config)

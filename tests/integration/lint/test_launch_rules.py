@@ -24,6 +24,7 @@ from tests.support.linted_launches import launch_findings, write_files
 from tests.support.ranks import Ranks
 
 REASONS = {
+    "accelerate-file-as-config": "Expecting value",
     "auto-without-hidden-size": "has neither `hidden_size` nor `hidden_sizes`",
     "config-given-twice": "the following accelerate config variables will be ignored",
     "launcher-conflict": "Cannot specify num_nodes/gpus with include/exclude",

@@ -214,3 +214,10 @@ def test_uv_runs_a_module_without_naming_python(project):
 def test_the_name_of_a_flag_is_no_placeholder(project, flags, count):
     project.write("README.md", f"```sh\ndeepspeed train.py {flags}\n```\n")
     assert len(project.report(".")["launches"]) == count
+
+
+@pytest.mark.parametrize(("value", "configs"), [("ds.json", ["ds.json"]), ("/opt/DeepSpeed", [])])
+def test_deepspeed_path_names_a_config_if_it_is_json(project, value, configs):
+    project.write("ds.json", '{"train_batch_size": 8}')
+    project.write("run.sh", f"torchrun train.py --deepspeed_path {value}")
+    assert [launch["config"] for launch in project.report(".")["launches"]] == configs

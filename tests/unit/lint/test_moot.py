@@ -292,3 +292,31 @@ def test_absls_flags_have_none_of_the_trainers_defaults(severities, parser, expe
     script = f"{parser}from transformers import Trainer\nTrainer(args=settings)"
     files = {"ds.json": trainer(gradient_clipping=0.5), "train.py": script, "run.sh": LAUNCH}
     assert severities("trainer-mismatch", files) == expected
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [{"run.sh": LAUNCH.replace("ds.json", "a.yaml")}, {"sft.yaml": RECIPE.replace("ds.json", "a.yaml")}],
+)
+def test_an_accelerate_file_in_place_of_a_config_is_one_error_and_is_left_as_it_is(project, launch):
+    text = ACCELERATE_FILE % ("DEEPSPEED", "zero_stage: 2\n  gradient_clipping: 1.0")
+    for name, content in (launch | {"train.py": TRAINS}).items():
+        project.write(name, content)
+    file = project.write("a.yaml", text)
+    assert project.rules(".") == ["accelerate-file-as-config"]
+    project.run(".", "--fix", "--unsafe-fixes")
+    assert file.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("cfg.pop('scheduler')", "warning"),
+        ("cfg.pop('tensorboard')", "error"),
+        ("del checkpoint['scheduler']", "error"),
+    ],
+)
+def test_the_code_may_remove_the_block_around_a_wrong_value(severities, line, expected):
+    files = {"ds.json": config(scheduler={"type": "Annealing"})}
+    files["train.py"] = f"import json\ncfg = json.load(file)\n{line}\n{PLAIN}"
+    assert severities("scheduler-type", files) == [expected]

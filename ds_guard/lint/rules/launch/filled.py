@@ -242,6 +242,21 @@ def config_given_twice(job: Job) -> LaunchReports:
         yield error(named, message, help, "Accelerate raises when the script starts", (given[0], "set here"))
 
 
+@launch_rule(
+    "error",
+    {"launch.sh": trainer_script()["launch.sh"].replace("ds.json", "accelerate.yaml")}
+    | {"accelerate.yaml": _ACCELERATE_FILE % "zero_stage: 2"}
+    | trainer_config(),
+    trainer_script(),
+)
+def accelerate_file_as_config(job: Job) -> LaunchReports:
+    """The Trainer's `deepspeed` argument names an Accelerate file, and takes only a DeepSpeed config."""
+    if given := job.launch.accelerate_as_config:
+        message = f"{given.name} takes a DeepSpeed config, and this is an Accelerate file"
+        help = f"give it to accelerate launch --config_file, and delete {given.name}"
+        yield error(given, message, help, REFUSED)
+
+
 def _skips_accelerate_block(job: Job) -> bool:
     return not job.launch.launcher_flags.given.keys().isdisjoint(("multi_gpu", "use_fsdp", "cpu"))
 
