@@ -37,7 +37,7 @@ from ds_guard.ops.supervisor.output import CommandOutput
 from ds_guard.ops.supervisor.preemption import Preemption
 from ds_guard.ops.supervisor.processes import ProcessTree, StopRequests, is_running
 from ds_guard.ops.supervisor.ranks import LocalRanks
-from ds_guard.ops.supervisor.slurm import is_cancelled, job_state, warning_to_tasks
+from ds_guard.ops.supervisor.slurm import cancelled_job, job_state, srun_sessions, warning_to_tasks
 from ds_guard.ops.supervisor.stall_clock import StallClock
 
 # A hung launcher would spend the whole grace period waiting for its hung ranks.
@@ -74,6 +74,7 @@ class Attempt:
         self._evidence = EvidenceKeeper(plan.heartbeat_dir, self._ranks, self._log)
         self._aftermath = Aftermath(self._log)
         self._members: list[psutil.Process] = []
+        self._srun_sessions: set[int] = set()
         self._stacks: list[Stack] | None = None
         """Those of the processes that were aborted after a stall in start-up."""
         self._looked_at = 0.0
@@ -154,6 +155,7 @@ class Attempt:
         self._members = members = tree.members()
         self._ranks.refresh(members)
         self._roll.update(members)
+        self._srun_sessions |= srun_sessions(members)
         self._evidence.look_for_oom_kills()
         # A launcher can end a rank in the middle of a build, when another rank fails.
         if self.step == self._step_at_last_look:
@@ -317,11 +319,11 @@ class Attempt:
         return Outcome("signal", stop=StopEvent(reason="signal", message=message), warning=number)
 
     def _cancellation(self) -> Outcome | None:
-        for job in {one.job for one in self._log.last_exits() if one.job}:
-            if is_cancelled(job, lambda: bool(self._stops.received)):
-                stop = StopEvent(reason="signal", message=f"Slurm job {job} was cancelled")
-                return Outcome("signal", stop=stop, warning=signal.SIGTERM)
-        return None
+        job = cancelled_job(self._srun_sessions, lambda: bool(self._stops.received))
+        if job is None:
+            return None
+        stop = StopEvent(reason="signal", message=f"Slurm job {job} was cancelled")
+        return Outcome("signal", stop=stop, warning=signal.SIGTERM)
 
     def _find_crash(self, exit_code: int | None) -> Crash:
         return find_first_failure(self._evidence.gather(exit_code, self._aftermath.stepped_at))

@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import psutil
@@ -83,19 +83,37 @@ def warning_to_tasks(job: JobState) -> int | None:
     return next(named, None)
 
 
-def is_cancelled(job: str, is_interrupted: Callable[[], bool]) -> bool:
-    """Return whether someone has cancelled a job that the command's `srun` allocated for itself.
+def srun_sessions(processes: Iterable[psutil.Process]) -> set[int]:
+    """Return the session of each `srun` among these. Slurm records it with a job that `srun` allocates."""
+    sessions = set()
+    for srun in filter(_is_srun, processes):
+        with contextlib.suppress(ProcessLookupError):
+            sessions.add(os.getsid(srun.pid))
+    return sessions
+
+
+def cancelled_job(sessions: Collection[int], is_interrupted: Callable[[], bool]) -> str | None:
+    """Return the last job that these sessions have allocated, if someone has cancelled it.
 
     Slurm shows how a job ended only once its nodes have run their epilogs, so this waits for them.
     """
-    if job == os.environ.get("SLURM_JOB_ID"):
-        return False
     deadline = time.monotonic() + _EPILOG_SECONDS
-    while (state := next(iter(_show("job", job)), {}).get("JobState")) == "COMPLETING":
-        if is_interrupted() or time.monotonic() > deadline:
-            break
+    while sessions:
+        job, state = _last_job_of(sessions)
+        if state != "COMPLETING" or is_interrupted() or time.monotonic() > deadline:
+            return job if state == "CANCELLED" else None
         time.sleep(_POLL_SECONDS)
-    return state == "CANCELLED"
+    return None
+
+
+def _last_job_of(sessions: Collection[int]) -> tuple[str, str]:
+    """Return its id and its state, or empty ones."""
+    options = ("--noheader", "--all", "--states=all", "--sort=-i", "--Format=JobID,AllocSID,State")
+    listed = _ask("squeue", f"--user={os.getuid()}", *options) or ""
+    for job, session, state in re.findall(r"^(\d+) +(\d+) +(\w+)", listed, re.MULTILINE):
+        if int(session) in sessions and job != os.environ.get("SLURM_JOB_ID"):
+            return job, state
+    return "", ""
 
 
 def requeue() -> bool:
@@ -135,7 +153,9 @@ def _show(kind: str, job: str | None) -> list[dict[str, str]]:
 def _ask(*command: str) -> str | None:
     """Return what one of Slurm's commands prints, or None if it fails."""
     # These variables would add filters and prompts that are meant for the user's own calls.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SCANCEL_", "SQUEUE_"))
+    }
     try:
         return subprocess.run(
             command,

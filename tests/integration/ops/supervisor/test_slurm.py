@@ -195,7 +195,9 @@ def test_a_job_that_srun_allocated_is_restarted_unless_it_was_cancelled(
     task = f"if [ $SLURM_PROCID = 0 ]; then echo attempt >> attempts; sleep 1; {ending}; fi; sleep 600"
     (tmp_path / "task.sh").write_text(task)
     slurm.set_epilog_seconds(3)
-    line = "ds-guard supervise --max-restarts 1 -- srun --nodes=2 --kill-on-bad-exit=1 sh task.sh; echo $?"
+    # With --output, the supervisor never sees Slurm's line about the cancellation.
+    srun = "srun --nodes=2 --kill-on-bad-exit=1 --output=task.log"
+    line = f"ds-guard supervise --max-restarts 1 -- {srun} sh task.sh; echo $?"
     output = slurm.run("sh", "-c", line, cwd=tmp_path, env=job_environment())
     assert int(output.split()[-1]) == status
     assert len((tmp_path / "attempts").read_text().split()) == attempts
