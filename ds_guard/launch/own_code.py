@@ -48,15 +48,11 @@ class OwnCode:
     @cached_property
     def frontends(self) -> frozenset[Frontend]:
         """Those that the code uses. Empty if it shows none, so that any may run the config."""
-        return frozenset(
-            frontend
-            for frontend in STARTED_BY
-            if any(
-                frontend in frontends_using(piece.outside)
-                for words in _WORDS[frontend]
-                for piece in self._pieces_with(*words)
-            )
-        )
+        return frozenset(frontend for frontend in STARTED_BY if any(self._pieces_using(frontend)))
+
+    def _pieces_using(self, frontend: Frontend) -> Iterator[Piece]:
+        pieces = (piece for words in _WORDS[frontend] for piece in self._pieces_with(*words))
+        return (piece for piece in pieces if frontend in frontends_using(piece.outside))
 
     @cached_property
     def is_at_hand(self) -> bool:
@@ -70,12 +66,7 @@ class OwnCode:
     @cached_property
     def always_makes_an_adapter(self) -> bool:
         """Whether each piece that uses a Trainer makes a PEFT adapter, and no branch speaks of one."""
-        pieces = [
-            piece
-            for words in _WORDS["transformers"]
-            for piece in self._pieces_with(*words)
-            if "transformers" in frontends_using(piece.outside)
-        ]
+        pieces = list(self._pieces_using("transformers"))
         return bool(pieces) and all(map(_always_makes_an_adapter, pieces))
 
     @cached_property

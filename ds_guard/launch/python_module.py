@@ -49,7 +49,7 @@ class Uses:
     @property
     def branches(self) -> list[Conditional]:
         """Its conditionals, without the one on `__name__`."""
-        return [one for one in self.conditionals if last_name(getattr(one.test, "left", None)) != "__name__"]
+        return [one for one in self.conditionals if not _tests_module_name(one)]
 
     @property
     def fixed_variables(self) -> set[str]:
@@ -129,9 +129,7 @@ class Module:
                     self.definitions.setdefault(_subscripted(target)[0] or ON_IMPORT, []).append(node)
             elif is_top and isinstance(node, ast.Expr):
                 self.definitions.setdefault(ON_IMPORT, []).append(node)
-            is_guarded = (
-                isinstance(node, ast.If) and last_name(getattr(node.test, "left", None)) == "__name__"
-            )
+            is_guarded = isinstance(node, ast.If) and _tests_module_name(node)
             self._read_block(node, is_top and not is_guarded and not isinstance(node, _DEFINITIONS))
 
     def _read_import(self, node: ast.Import | ast.ImportFrom) -> None:
@@ -174,6 +172,10 @@ def last_name(node: ast.AST | None) -> str:
 def holds(outer: ast.stmt | ast.expr, inner: ast.stmt | ast.expr) -> bool:
     start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
     return start <= (inner.lineno, inner.col_offset) < end
+
+
+def _tests_module_name(branch: Conditional) -> bool:
+    return last_name(getattr(branch.test, "left", None)) == "__name__"
 
 
 def _text(node: ast.AST | None) -> str | None:

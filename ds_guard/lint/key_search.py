@@ -99,6 +99,10 @@ def did_you_mean(stray: Stray, paths: list[KeyPath]) -> str:
     return f"did you mean {' or '.join(names)}?"
 
 
+def is_named_as_comment(name: object) -> bool:
+    return str(name).startswith(("_", "#", "//"))
+
+
 def is_switched_off(value: Any) -> bool:
     """Return whether a value asks for nothing, as false, null, 0 and a disabled block do."""
     if isinstance(value, dict):

@@ -12,7 +12,14 @@ from ds_guard.config.values import ABSENT, INVALID, show
 from ds_guard.knowledge.frontends import PLAIN
 from ds_guard.knowledge.versions import Versions
 from ds_guard.lint.finding import Finding, Fix, MoveKey, RemoveKey, SetValue
-from ds_guard.lint.key_search import did_you_mean, guess, happens_anyway, homes, is_switched_off
+from ds_guard.lint.key_search import (
+    did_you_mean,
+    guess,
+    happens_anyway,
+    homes,
+    is_named_as_comment,
+    is_switched_off,
+)
 from ds_guard.lint.reviews import keys
 from ds_guard.lint.rule import Reports, advice, error, move, remove, rule, warning
 from ds_guard.lint.rules.examples import BF16, SAVES, config, on_release, zero
@@ -72,7 +79,7 @@ def _never_read(run: Run) -> Iterator[Stray]:
     """The stray keys that no release reads, comments and the guard's own block aside."""
     for stray in run.strays:
         name = str(stray.path[-1])
-        is_comment = name.startswith(("_", "#", "//")) and stray.parent.block != "strict"
+        is_comment = is_named_as_comment(name) and stray.parent.block != "strict"
         is_ours = stray.path in (("$schema",), ("ds_guard",))
         is_known = name in stray.parent.members or any(lifetime("keys", _full_name(stray)))
         if not (is_comment or is_ours or is_known or stray.parent.name == "params"):

@@ -7,6 +7,7 @@ import re
 from ds_guard.config.document import Span
 from ds_guard.config.values import INVALID, show, unquoted
 from ds_guard.knowledge.frontends import AUTO, EVERY, LIGHTNING, PLAIN, READ_STRICT_JSON
+from ds_guard.lint.key_search import is_named_as_comment
 from ds_guard.lint.reviews import usage
 from ds_guard.lint.rule import Reports, advice, error, rule, warning
 from ds_guard.lint.rules.examples import UNDER_TRAINER, config
@@ -83,7 +84,7 @@ def duplicate_key(run: Run) -> Reports:
             )
         only = EVERY if document.syntax == "yaml" else READ_STRICT_JSON
         lost = _value_after(run, first)
-        is_comment = str(path[-1]).startswith(("_", "#", "//"))
+        is_comment = is_named_as_comment(path[-1])
         report = advice if is_comment or (lost and lost in ('"auto"', _value_after(run, again))) else warning
         yield report(
             path, message, help, span=again, also_span=first, only=only, label="this one silently wins"

@@ -28,9 +28,9 @@ def _known_better_from_the_launch(job: Job, finding: Finding) -> None:
 
 @revises("accelerate", "accelerate-effect")
 def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding | None:
-    asks = "use_deepspeed" in job.launch.launcher_flags.given or job.variable("ACCELERATE_USE_DEEPSPEED")
     if finding.path == SAVES_WHOLE:
         return _unless_it_saves_an_adapter(job, finding)
+    asks = "use_deepspeed" in job.launch.launcher_flags.given or job.variable("ACCELERATE_USE_DEEPSPEED")
     return None if asks and finding.key == "deepspeed_config" else finding
 
 
