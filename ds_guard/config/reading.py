@@ -22,6 +22,7 @@ _OPENS_WITH_BRACE = re.compile(r"\ufeff?(?:\s|(?:#|//)[^\r\n]*[\r\n])*(?:\{|/\*)
 _KEY_OF_YAML_FILE = re.compile(
     r"""\b(?:compute_environment|distributed_type|deepspeed(?:_config)?|strategy|num[-_]layers)["']?[ \t]*:"""
 )
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _SAVE_AS_UTF8 = "save the file as UTF-8"
 
 Syntax = Literal["hjson", "yaml"]
@@ -64,6 +65,9 @@ def _read(data: bytes | str, text: str, name: str, syntax: Syntax) -> Document:
             raise UnreadableError.past_limit(f"is larger than {size}", 0)
         if isinstance(data, bytes) and (problem := _encoding_problem(data)):
             return Document(name, None, text if problem.span.end else "", syntax, unreadable=problem)
+        if text.startswith(_LFS_POINTER):
+            problem = Problem("the file is a Git LFS pointer", "fetch it with `git lfs pull`", Span(0, 7))
+            return Document(name, None, text, syntax, unreadable=problem)
         return _parse(text, name, syntax)
     except UnreadableError as error:
         mark = None if error.problem.over_limit else paste_mark(text, error.problem.span.start)

@@ -9,6 +9,7 @@ SWITCH = re.compile(
     r"(?:\w+\.)*(?:(?:use|enable|with)_deepspeed|(?:deepspeed|ds)_(?:(?:zero_)?stage|plugin))"
 )
 """A program's own ways to ask for DeepSpeed, which name no config."""
+_CHOICE = re.compile(r".*(?:strategy|engine|backend|launcher|plugin)")
 NOT_A_NAME = ("", "true", "false", "none", "null")
 
 
@@ -19,6 +20,11 @@ def flag_name(written: str) -> str:
 def is_switch(name: str) -> bool:
     """Return whether an option of this name, as a boolean, turns DeepSpeed on."""
     return name == "deepspeed" or SWITCH.fullmatch(name) is not None
+
+
+def chooses_deepspeed(name: str, value: object) -> bool:
+    """Return whether an option picks DeepSpeed among others, as `strategy: deepspeed_stage_2` does."""
+    return isinstance(value, str) and value.lower().startswith("deepspeed") and bool(_CHOICE.fullmatch(name))
 
 
 def is_off(value: object) -> bool:

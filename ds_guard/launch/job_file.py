@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from ds_guard.config.document import Document, KeyPath
@@ -37,7 +38,8 @@ def job_commands(text: str) -> Iterator[Excerpt]:
 def _commands(document: Document, block: Any, at: KeyPath) -> Iterator[Excerpt]:
     if isinstance(block, dict):
         words = [item for key in _ONE_COMMAND for item in _items(document, block.get(key), (*at, key))]
-        if words and " " not in words[0].text:  # the words of one command, as a container takes them
+        leading = takewhile(lambda word: not word.text.startswith("-"), words)
+        if words and not any(" " in word.text for word in leading):  # one command, as a container takes it
             yield Excerpt.join(_quoted(word) for word in words)
         elif words:
             is_split = sum(key in block for key in _ONE_COMMAND) > 1
@@ -69,13 +71,7 @@ def _quoted(word: Excerpt) -> Excerpt:
 
 
 def _located(document: Document, path: KeyPath, value: str) -> Excerpt:
-    """YAML folds lines and drops quotes, so each character is placed at the next one like it."""
     start, end = (document.entries.get(path) or document.entries[()]).value
     if document.text.startswith(("|", ">"), start):
         start = max(start, document.text.find("\n", start, end))
-    position, origins = start, []
-    for character in value:
-        found = -1 if character.isspace() else document.text.find(character, position, end)
-        origins.append(max(found, position - 1, start))
-        position = max(position, found + 1)
-    return Excerpt(value, origins)
+    return Excerpt.found(value, document.text, start, end)

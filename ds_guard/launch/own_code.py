@@ -164,6 +164,14 @@ class OwnCode:
         return any(parameter in arguments for arguments in calls)
 
 
+class TrainerCode(OwnCode):
+    """Stands for code that is not at hand, and is known to use the Trainer, as LLaMA-Factory's does."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda *words: (), is_launched=True)
+        self.frontends = frozenset({"transformers"})
+
+
 def initialize_arguments(pieces: Iterable[Piece]) -> Iterator[dict[str, ast.expr]]:
     """Yield the arguments of each call of `deepspeed.initialize` that are not None, by name or as "**"."""
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""Reads the commands that a page of documentation, a notebook or a job's YAML file holds, as scripts."""
+"""Reads the commands that a page, a notebook, a job's YAML file or a Python program holds, as scripts."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from ds_guard.knowledge.launchers import STARTS_A_PROGRAM
 from ds_guard.launch.command import Command, Place, Script
 from ds_guard.launch.excerpt import Excerpt, Relocation
 from ds_guard.launch.job_file import job_commands
+from ds_guard.launch.makefile import with_variables
 from ds_guard.launch.markdown import TextFilter, code_blocks, launch_lines
 from ds_guard.launch.notebook import notebook_commands
+from ds_guard.launch.python_commands import python_commands
 
 _BLANK = "left_to_the_reader"
-# Placeholders that a shell would take for syntax: <path>, {x}, {{ x }}, [options] and `...`.
+# Placeholders that a shell would take for syntax: <path>, {x}, {{ x }}, [options] and `...`. Tags are none.
 _BRACKETED = re.compile(
-    r"\$?(?<!<)<(?![\s<(])[^<>\n|]{1,80}(?<![\s\d&])\d*>|(?<!\$)\{\{? *[^\W\d][\w .-]{0,80}\}\}?"
+    r"\$?(?<!<)<(?![\s<(]|/\w+>|(\w+)>(?s:.{0,400}?)</\1>)[^<>\n|]{1,80}(?<![\s\d&])\d*>"
+    r"|(?<!\$)\{\{? *[^\W\d][\w .-]{0,80}\}\}?"
     r"|(?<=\s)\[(?:-|[^\W\d])[^\[\]\n,]{1,80}\](?=\s|$)|(?<![\w.])(?:\.{3,}|…+)(?![\w.])"
 )
 # A page may explain each line of a command beside it, or between the lines. It is read as it is meant.
 _EXPLANATION = re.compile(r"(?<=\\)(?:(?:[ \t]*#.*)?(?:\n[ \t]*#.*)+(?=\n[ \t]*-)|[ \t]*#.*)")
+_WRITES_JSON = re.compile(r"^cat .*\.json\b", re.MULTILINE)
 _LABEL = re.compile(r"^[ \t]*\([A-Z]+\) +(?=\w)", re.MULTILINE)  # as in "(SLURM) srun ..."
 # Such a variable or flag has no bearing on the job.
 _OF_A_SERVICE = re.compile(r"KEY|TOKEN|SECRET|ENDPOINT|URL|^WANDB_|^--.*(?:wandb|[_-]key$|[_-]token$)")
@@ -38,7 +42,8 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
     Raises NotebookError or JobFileError for a file that cannot be parsed.
     """
     for block in _blocks(page, is_wanted):
-        if not (is_wanted(block.text) and STARTS_A_PROGRAM.search(block.text)):
+        writes_config = is_notebook(page) and _WRITES_JSON.search(block.text)
+        if not (is_wanted(block.text) and (writes_config or STARTS_A_PROGRAM.search(block.text))):
             continue
         block = block.sub(_LABEL, "").sub(_EXPLANATION, "").sub(_BRACKETED, f"${{{_BLANK}}}")
         if script := _followed(block, page, read):
@@ -49,6 +54,11 @@ def read_page(page: Document, read: Callable[[Document], Script], is_wanted: Tex
         yield from filter(None, scripts)
         if not (scripts and all(scripts)) and "deepspeed" in block.text:
             yield Script((), unfollowed=(Place(page, Span(block.origins[0], block.origins[0])),))
+
+
+def is_notebook(page: Document) -> bool:
+    """Return whether the page is run, so that a config which it writes is used even without a command."""
+    return page.name.lower().endswith(".ipynb")
 
 
 def is_template(command: Command) -> bool:
@@ -71,9 +81,13 @@ def _blocks(page: Document, is_wanted: TextFilter) -> Iterator[Excerpt]:
     name, whole = page.name.lower(), Excerpt.whole(page.text)
     if name.endswith(YAML_SUFFIXES):
         return job_commands(page.text)
-    if name.endswith(".ipynb"):
+    if name.endswith(".py"):
+        return python_commands(page.text)
+    if is_notebook(page):
         return notebook_commands(page.text, is_wanted)
-    return launch_lines(whole) if name.endswith((".rst", "makefile")) else code_blocks(whole, is_wanted)
+    if name.endswith("makefile"):
+        return launch_lines(with_variables(whole))
+    return launch_lines(whole) if name.endswith(".rst") else code_blocks(whole, is_wanted)
 
 
 def _followed(block: Excerpt, page: Document, read: Callable[[Document], Script]) -> Script | None:

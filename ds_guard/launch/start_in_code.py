@@ -48,6 +48,11 @@ class Start(NamedTuple):
     """The call has `**` keywords."""
 
 
+_AS_A_FIELD = Start(
+    "trainer", "deepspeed", (), has_other_conditions=False, is_always_reached=False, takes_more=False
+)
+
+
 @dataclass(frozen=True)
 class StartsInCode:
     """`pieces` is the code that a script reaches, the script first."""
@@ -56,12 +61,14 @@ class StartsInCode:
 
     @cached_property
     def starts(self) -> list[Start]:
-        return [
+        in_calls = [
             _start(piece, call, kind, value, piece is self.pieces[0])
             for piece in self.pieces
             for call in piece.uses.calls
             for kind, value in _ways_to_start(piece, call)
         ]
+        has_field = any(_redeclares_the_option(node) for piece in self.pieces for node in piece.uses.classes)
+        return in_calls + [_AS_A_FIELD] * has_field
 
     @cached_property
     def engine_switches(self) -> frozenset[str]:
@@ -101,6 +108,12 @@ def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.exp
             yield "strategy", keyword.value
 
 
+def _redeclares_the_option(node: ast.ClassDef) -> bool:
+    """Return whether a subclass of the Trainer's arguments has a `deepspeed` field with its own default."""
+    fields = (last_name(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
+    return "deepspeed" in fields and any(_TRAINER_ARGUMENTS.search(last_name(base)) for base in node.bases)
+
+
 def _is_unpacked(piece: Piece, call: ast.Call) -> bool:
     """Return whether the call builds a dict, which the Trainer's arguments get through `**`."""
     lines = (line for line in piece.uses.assignments if isinstance(line, ast.Assign) and line.value is call)
@@ -115,6 +128,10 @@ def _is_unpacked(piece: Piece, call: ast.Call) -> bool:
 
 def _start(piece: Piece, call: ast.Call, kind: Kind, value: ast.expr | None, is_in_script: bool) -> Start:
     switches = _conditions(piece, call)
+    if isinstance(value, ast.IfExp) and isinstance(value.orelse, ast.Constant) and not value.orelse.value:
+        is_its_own_switch = ast.dump(value.test) == ast.dump(value.body)
+        switches += [] if is_its_own_switch else [_switch(value)]
+        value = value.body
     return Start(
         kind,
         _value(piece, value),

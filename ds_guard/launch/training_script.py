@@ -5,18 +5,18 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
 from ds_guard.config.document import Document
-from ds_guard.knowledge.frontends import Frontend, frontends_using
+from ds_guard.knowledge.frontends import TRANSFORMERS, Frontend, frontends_using
 from ds_guard.launch.argument_parser import accepted_flags
 from ds_guard.launch.arguments_in_code import ArgumentsInCode
 from ds_guard.launch.launch import TrainingScript
 from ds_guard.launch.own_code import OwnCode, initialize_arguments
 from ds_guard.launch.python_module import Module, last_name
-from ds_guard.launch.python_project import Modules, Resolver
+from ds_guard.launch.python_project import Modules, Piece, Resolver
 from ds_guard.launch.start_in_code import StartsInCode
 
 _FORMS_GROUPS = re.compile(r"deepspeed\..*(?:PipelineModule|[Uu]lysses|sequence\.|tp_model_init)|megatron\.")
@@ -57,7 +57,7 @@ def _read(script: Module, resolver: Resolver) -> TrainingScript:
         frozenset(_with_packages(script.imported | used)),
         accepted_flags(script),
         OwnCode(lambda *words: pieces, is_launched=True),
-        _frontends(outside),
+        _frontends(outside) if _sets_the_trainer_up(pieces) else _frontends(outside) - TRANSFORMERS,
         hands_on_config=bool(starts) and all(map(_hands_on_config, starts)),
         forms_groups=any(map(_FORMS_GROUPS.match, outside))
         or any("mpu" in arguments or "mesh_param" in arguments for arguments in starts),
@@ -78,6 +78,19 @@ def _frontends(outside: frozenset[str]) -> frozenset[Frontend]:
         return found - {"accelerate"}
     has_unknown_trainer = any(name.endswith("Trainer") for name in outside)
     return frozenset() if has_unknown_trainer else found
+
+
+def _sets_the_trainer_up(pieces: Sequence[Piece]) -> bool:
+    """Return False if a subclass of `Trainer` has a constructor that never calls the Trainer's own."""
+    constructors = (
+        method
+        for piece in pieces
+        for node in piece.uses.classes
+        if "Trainer" in map(last_name, node.bases)
+        for method in node.body
+        if isinstance(method, ast.FunctionDef) and method.name == "__init__"
+    )
+    return all("__init__" in map(last_name, ast.walk(method)) for method in constructors)
 
 
 def _hands_on_config(arguments: dict[str, ast.expr]) -> bool:

@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.frontends import TRAINER_ARGUMENTS
 from ds_guard.launch.launch import Given
+from ds_guard.launch.trainer_arguments import ARGUMENTS
 from ds_guard.lint.engine import collect_reports, place
 from ds_guard.lint.filling import STEPS
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.job import Job, key_in
-from ds_guard.lint.rules.launch.report import finding_at, locations
+from ds_guard.lint.rules.launch.report import finding_at, locations, spelled
 from ds_guard.lint.run import is_auto
 
 # What a key holds when the launch says nothing of it. Any other key is then unknown.
@@ -32,6 +34,11 @@ class Attribution:
         """Place a finding in the config, unless the value at fault is written only in the launch."""
         job, key = self._job, finding.key or ""
         pointers = [(given, "with this") for given in flags]
+        if finding.severity == "error" and (argument := self._absent_argument_behind(key)):
+            finding = replace(finding, help=f"give {argument}, or write the value here")
+            pointers.append(
+                (Given(argument, None, job.launch.place), f'without {argument}, "auto" is its default')
+            )
         is_left_open = job.launch.preset or (finding.severity == "error" and is_auto(job.written(key)))
         if not job.is_inline and not (is_left_open and job.key(key) in flags):
             return place(replace(finding, places=(*finding.places, *locations(*pointers))), job.config)
@@ -39,6 +46,13 @@ class Attribution:
         filled = (key_in(job.config, *key.split(".")), "it fills this")
         words = (finding.message, finding.help, finding.label)
         return replace(finding_at(finding.severity, at, *words, filled, *pointers), rule=finding.rule)
+
+    def _absent_argument_behind(self, key: str) -> str | None:
+        """Return the Trainer's argument whose default fills this key, as the launch would spell it."""
+        job, name = self._job, TRAINER_ARGUMENTS.get(key, "")
+        derived = job.filled.get(key) if job.is_trainer and name in ARGUMENTS else None
+        is_default = derived and is_auto(job.written(key)) and not any(part.given for part in derived.parts)
+        return spelled(job, name) if is_default else None
 
     def flags_behind(self, finding: Finding) -> list[Given]:
         job = self._job

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ds_guard.config.conversion import convert
 from ds_guard.config.document import KeyPath
@@ -15,6 +16,8 @@ from ds_guard.lint.spelling import nearest
 
 # A stray key is sent to another block only if the file has that block, or it is one of these.
 _COMMON_BLOCKS = ("", "zero_optimization", "fp16", "data_types", "activation_checkpointing", "checkpoint")
+# Guessing is slow, and a file with more unknown keys than this is no config.
+_MAX_GUESSES = 100
 _MEANINGLESS_ALONE = ("enabled", "type", "params")
 # With one of these off, the rest of a block counts for nothing.
 _SWITCHES = {"enabled": False, "device": "none"}
@@ -62,11 +65,25 @@ class Guess(NamedTuple):
     """There is one clear answer, and that place is free."""
 
 
+_GUESSES = WeakKeyDictionary[Run, dict[KeyPath, Guess]]()
+
+
 def guess(run: Run, stray: Stray) -> Guess:
+    """Return the keys that a stray one may stand for. Rules and reviews share each answer."""
+    made = _GUESSES.setdefault(run, {})
+    if stray.path not in made:
+        is_worth_it = len(made) < _MAX_GUESSES or homes(run, str(stray.path[-1]), stray.path[:-1])
+        made[stray.path] = _guess(run, stray) if is_worth_it else Guess([], False)
+    return made[stray.path]
+
+
+def _guess(run: Run, stray: Stray) -> Guess:
     name, block = str(stray.path[-1]), stray.path[:-1]
     siblings = [(*block, word) for word in nearest(name, _spellings(stray.parent))]
     free_siblings = [path for path in siblings if _is_free(run, path)]
     elsewhere = homes(run, name, block)
+    if block[-1:] == (name,) and "enabled" in stray.parent.members and isinstance(stray.written, bool):
+        return Guess([(*block, "enabled")], _is_free(run, (*block, "enabled")))  # "fp16": {"fp16": true}
     if name in _OTHER_NAMES and not elsewhere:
         return Guess([tuple(_OTHER_NAMES[name].split("."))], False)
     if free_siblings and not elsewhere:
@@ -147,7 +164,9 @@ def homes(run: Run, name: str, block: KeyPath) -> list[KeyPath]:
     for parent in _homes_by_name(run.release).get(name, ()):
         path = tuple(parent.split(".")) if parent else ()
         owner = path[:1] if parent in _PARAMS else path
-        if path != block and (isinstance(run.written(owner), dict) or parent in _COMMON_BLOCKS):
+        if block not in (path, (*path, name)) and (
+            isinstance(run.written(owner), dict) or parent in _COMMON_BLOCKS
+        ):
             found.append((*path, name))
     return found
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ds_guard.knowledge.launchers import TRAINER_ONLY_FLAGS
 from ds_guard.launch.command import Script
 from ds_guard.launch.launch import Launch
-from ds_guard.launch.own_code import OwnCode
+from ds_guard.launch.own_code import OwnCode, TrainerCode
 from ds_guard.lint.api import check_options
 from ds_guard.lint.attribution import Attribution
 from ds_guard.lint.derived.precision import asks_for_fp16
@@ -20,6 +20,7 @@ from ds_guard.lint.rule import REVISIONS, Origin
 from ds_guard.lint.rules import launch as _launch_rules  # noqa: F401  (registers them)
 from ds_guard.lint.run import Run
 
+_TRAINER_CODE = TrainerCode()
 _TRAINERS_ALONE = TRAINER_ONLY_FLAGS | {"per_device_train_batch_size"}
 
 
@@ -67,9 +68,11 @@ def _in_view_of_the_project(launch: Launch, project: OwnCode) -> Launch:
 
 
 def _own_code(launch: Launch, options: LintOptions) -> OwnCode | None:
-    """Return the script's code or, if it hides how it starts DeepSpeed, the whole project's."""
+    """Return the script's code or, if that hides how it starts DeepSpeed, the Trainer's or the project's."""
     if launch.script and launch.script.frontends:
         return launch.script.code
+    if launch.frontend == "transformers":
+        return _TRAINER_CODE
     return options.own_code if launch.frontend in ("auto", "deepspeed") else None
 
 

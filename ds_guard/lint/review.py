@@ -93,8 +93,10 @@ def _is_for_another_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 @lowers
 def _needs_an_unseen_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """The code uses no front end at all, and the config has no "auto" that speaks for one."""
-    return not (code.frontends or run.is_for_hugging_face or finding.only >= run.frontends)
+    """Return whether the code uses none of the front ends under which it holds, and no "auto" needs one."""
+    is_general = finding.only >= AUTO or (len(run.frontends) == 1 and finding.only >= run.frontends)
+    counts_on_one = any(run.is_filled(*text) for text in run.texts)
+    return not (is_general or counts_on_one) and finding.only.isdisjoint(code.frontends)
 
 
 @drops
@@ -108,7 +110,7 @@ def _if_the_code_sets_it(options: LintOptions, finding: Finding, run: Run) -> Fi
         return finding
     if any(code.changes(path) for path in _values_at_fault(finding)):
         # Only a launch shows that this code gets this file. A value that is left open shows it too.
-        is_left_open = finding.path is not None and run.written(finding.path) in (ABSENT, "auto")
+        is_left_open = finding.path is not None and run.written(finding.path) in (ABSENT, "auto", None)
         is_moot = code.is_launched or is_left_open or finding.severity == "warning"
         return _lowered(finding, "advice" if is_moot else "warning", "the project's code sets it")
     blocks = [path[0] for path in (finding.path, *(place.path for place in finding.places)) if path]

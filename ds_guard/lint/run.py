@@ -80,7 +80,7 @@ class Run:
         self.written_settings: list[Setting] = []
         self.settings: dict[str, Setting] = {}
         """By the path that the release's schema uses, whichever alias was written."""
-        self.strays: list[Stray] = []
+        self.strays: dict[KeyPath, Stray] = {}
         self._values = dict(release.defaults)
         if frontends == LIGHTNING:
             self._values.update(dict.fromkeys(LIGHTNING_ADDS, UNKNOWN))
@@ -93,7 +93,7 @@ class Run:
             here = (*path, name)
             key = parent.members.get(name)
             if key is None or key.refused:
-                self.strays.append(Stray(here, parent, written))
+                self.strays[here] = Stray(here, parent, written)
                 # The config is refused, so the key that was meant never gets its default.
                 for meant in nearest(str(name), parent.members) if parent.block == "strict" else ():
                     if meant not in block:

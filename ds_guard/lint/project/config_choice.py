@@ -10,7 +10,7 @@ from ds_guard.knowledge.frontends import LIGHTNING_VARIABLE
 from ds_guard.knowledge.launchers import LIGHTNING_PRESETS, OTHER_ACCELERATE_MODES, SWIFT_PRESETS, zero_config
 from ds_guard.launch.accelerate_file import is_accelerate_file
 from ds_guard.launch.embedded import block_document, preset_document, string_document
-from ds_guard.launch.flag_names import CONFIG_FLAG, NOT_A_NAME, SWITCH, is_off
+from ds_guard.launch.flag_names import CONFIG_FLAG, NOT_A_NAME, SWITCH, chooses_deepspeed, is_off
 from ds_guard.launch.frontend import frontend_of
 from ds_guard.launch.launch import Arguments, Given, Launch
 from ds_guard.lint.project.discovery import is_config_data
@@ -23,11 +23,11 @@ STRATEGY = "trainer.strategy"
 _STRATEGY_BLOCKS = (".init_args", ".dict_kwargs", "")
 # These may also name the program, or a clone of it.
 _PATH_FLAGS = ("deepspeed_path", "deepspeed_file")
-_CHOICE = re.compile(r".*(?:strategy|engine|backend|launcher|plugin)")
 _OVERRIDE = re.compile(
     r"\+{0,2}(?:\w+[./])*(?:deepspeed(?:_config)?=(?!null|[Ff]alse|None)|strategy=deepspeed"
     r"|use_deepspeed=[Tt]rue)"
 )
+_CONFIG_OVERRIDE = re.compile(r"\+{0,2}((?:\w+\.)*deepspeed(?:_config)?)=(\S+\.json)")
 _SWITCHED_OFF = re.compile(r"\+{0,2}(?:\w+\.)*(?:use|enable)_deepspeed=[Ff]alse")
 _NAMED_FOR_DEEPSPEED = re.compile(
     r"((?:deepspeed|ds_?z[0-3])[^/]*|zero[_-]?[0-3][^/]*(?:/[^/]*)?)$", re.IGNORECASE
@@ -80,6 +80,10 @@ def _config_candidates(
         *(arguments[name] for name in arguments if CONFIG_FLAG.fullmatch(name)),
         *(arguments[name] for name in _PATH_FLAGS if name in arguments and names_json(arguments[name])),
     ]
+    for word in launch.command.words if launch.command and launch.framework is None else ():
+        if override := _CONFIG_OVERRIDE.fullmatch(word.text):
+            path = replace(word, text=override[2])
+            found.append(Given(override[1], path.text if word.is_known else UNKNOWN, word.place, path))
     if strategy:
         found += [arguments.get(f"{STRATEGY}{inner}.config") for inner in _STRATEGY_BLOCKS]
     # Without a flag for the strategy, the script's code chooses it.
@@ -103,7 +107,7 @@ def _may_train(launch: Launch) -> bool:
     return bool(
         launch.launcher
         or launch.framework
-        or (script and (script.frontends or script.code.mentions("deepspeed")))
+        or (script and (script.frontends or script.starts.starts or "deepspeed" in script.imports))
     )
 
 
@@ -129,9 +133,7 @@ def _asks_in_its_own_way(launch: Launch) -> bool:
     ):
         return True
     for name, given in launch.arguments.given.items():
-        if SWITCH.fullmatch(name) and not is_off(given.value):
-            return True
-        if str(given.value).lower().startswith("deepspeed") and _CHOICE.fullmatch(name):
+        if (SWITCH.fullmatch(name) and not is_off(given.value)) or chooses_deepspeed(name, given.value):
             return True
     words = launch.command.words if launch.command and launch.framework != "llamafactory" else ()
     return any(_OVERRIDE.match(word.text) for word in words)

@@ -21,7 +21,7 @@ from ds_guard.lint.spelling import nearest
 HEAD_BYTES = 64 * 2**10
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".slrm", ".sl", ".job", ".pbs", ".sub")
 _CONFIG_SUFFIXES = (".json", ".hjson", ".jsonc", ".json5", ".conf", ".config", ".cfg", *YAML_SUFFIXES)
-PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".qmd", ".rst", ".ipynb")
+PAGE_SUFFIXES = (".md", ".markdown", ".mdx", ".qmd", ".rst", ".ipynb", ".py")
 MAX_PAGE_BYTES = 64 * 2**20  # a notebook holds its pictures
 SUFFIXES = frozenset({"", *_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES, *PAGE_SUFFIXES})
 _VENV = "pyvenv.cfg"
@@ -55,6 +55,15 @@ _TOKEN = re.compile(
 _SHELL_HEADER = re.compile(r"\s*#![^\n]*\b(?:ba|da|k|z)?sh\b|(?:\s*#[^\n]*\n)*?#SBATCH ")
 _LAUNCHER_LINE = re.compile(f"^{LAUNCH_LINE}", re.MULTILINE)
 SCRIPT_NAME = re.compile(r"^[ \t]*(?:source|\.) +(\S+)|(?<![^\s/=])([^\s/=]*\.(?:ba)?sh)\b", re.MULTILINE)
+_QUOTED_LAUNCHER = re.compile(
+    r"""[\s"'](?:(?:deepspeed|torchrun)(?: +[-{]| +\S+\.py|["'],)|accelerate(?: |["'],\s*["'])launch)"""
+    r"""|[ "']--deepspeed|torch\.distributed\.(?:run|launch)\b"""
+)
+# Tests, and a project's copies of the libraries that it trains with.
+NOT_ITS_OWN = re.compile(
+    r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$"
+    r"|(?:src/(?:transformers|accelerate|diffusers|peft)|transformers/models|trl/(?:trainer|models))/)"
+)
 _IS_A_RECIPE_OR_CONFIG = re.compile(r"^(?:deepspeed|zero_optimization):", re.MULTILINE)
 _RECORD_OF_A_RUN = re.compile(r"^(?:_wandb|wandb_version):", re.MULTILINE)
 _RECIPE_KEY = re.compile(
@@ -69,7 +78,7 @@ _RECIPE_KEY = re.compile(
 class Kind(Enum):
     CONFIG = "a DeepSpeed config or an Accelerate file"
     SCRIPT = "a shell or Slurm script"
-    PAGE = "shell commands among other text: documentation, a notebook, a Makefile or a job's YAML file"
+    PAGE = "shell commands among other text: documentation, a notebook, a Makefile, a job file or Python"
     RECIPE = "a file that may be a recipe; only parsing it tells"
 
 
@@ -123,6 +132,8 @@ def kind_of_found(path: str, starts_program: Callable[[str, str], bool]) -> Kind
 
     `starts_program` tells from a path and its text whether that starts a program which may use DeepSpeed.
     """
+    if path.endswith(".py") and not _may_start_a_launcher(path):
+        return None
     if _is_page(path):
         text = page_text(path)
         return Kind.PAGE if may_show_launch(text) or starts_program(path, text) else None
@@ -195,6 +206,12 @@ def _is_job_file(head: str) -> bool:
     return bool(has_commands) and not _IS_A_RECIPE_OR_CONFIG.search(head)
 
 
+def _may_start_a_launcher(path: str) -> bool:
+    """Return whether a Python file starts processes, and has a string that begins with a launcher."""
+    head = "" if NOT_ITS_OWN.search(path) else head_of(path) or ""
+    return ("subprocess" in head or "os.system" in head) and bool(_QUOTED_LAUNCHER.search(head))
+
+
 def _is_page(path: str) -> bool:
     return path.lower().endswith(PAGE_SUFFIXES) or os.path.basename(path) == "Makefile"
 
@@ -220,7 +237,7 @@ def decode(data: bytes) -> str:
 def is_script(name: str, head: str) -> bool:
     if name.lower().endswith(SCRIPT_SUFFIXES):
         return True
-    if name.lower().endswith((*_CONFIG_SUFFIXES, *PAGE_SUFFIXES, ".py")):
+    if name.lower().endswith((*_CONFIG_SUFFIXES, *PAGE_SUFFIXES)):
         return False
     is_bare = not os.path.splitext(name)[1] and not os.path.basename(name)[:1].isupper()  # not a Makefile
     return bool(_SHELL_HEADER.match(head) or (is_bare and head[:2] != "#!" and _LAUNCHER_LINE.search(head)))

@@ -86,8 +86,12 @@ class Repository:
             ).stdout
         except (OSError, subprocess.SubprocessError):
             return set()
-        files = [Path(os.fsdecode(name)) for name in listed.split(b"\0") if name]
-        return {os.path.join(self._root, path) for file in files for path in (file, *file.parents)}
+        found: set[str] = set()
+        for path in os.fsdecode(listed).split("\0"):
+            while path and path not in found:
+                found.add(path)
+                path = path.rpartition("/")[0]
+        return {os.path.join(self._root, path) for path in found}
 
 
 class IgnoreRules(NamedTuple):

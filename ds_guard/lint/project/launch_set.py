@@ -152,7 +152,9 @@ class LaunchSet:
             return
         options = replace(options, is_example=True)
         shown: list[Launch] = []
-        for script, launches, _ in blocks:
+        for script, launches, loose_configs in blocks:
+            for config in loose_configs:
+                self._add_findings(page, [replace(one, fix=None) for one in lint_document(config, options)])
             self._note_unfollowed(script)
             self.passed_over += unknown_elsewhere(script)
             ours = [launch for launch in launches if launch.uses_deepspeed]
@@ -167,7 +169,7 @@ class LaunchSet:
         for launch in shown:
             self._add(launch, options)
         self.listed[page.name] = shown
-        if is_named and not shown:
+        if is_named and not shown and not any(block.loose_configs for block in blocks):
             self._warn(f"found no DeepSpeed launch in {page.name}")
             self._add_findings(page, [])
 
@@ -185,10 +187,12 @@ class LaunchSet:
         if recipe.unreadable and not is_named and recipe.name not in self.documents:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
-            is_other = isinstance(recipe.data, dict) and recipe.syntax == "yaml" and not _is_config(recipe)
-            if is_other and (key := deepspeed_key(recipe)):
+            may_be_settings = isinstance(recipe.data, dict) and not _is_config(recipe)
+            if may_be_settings and (key := deepspeed_key(recipe)):
                 self._list_settings(Launch(key.place, None))
-            elif is_named and is_other:
+                return True
+            is_other = may_be_settings and recipe.syntax == "yaml"
+            if is_named and is_other:
                 self.pass_over(path, "it is no DeepSpeed config, Accelerate file or known recipe")
             return is_other or not is_named
         overridden = self._overrides.of(recipe)

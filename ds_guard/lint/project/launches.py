@@ -20,7 +20,7 @@ from ds_guard.launch.embedded import written_document
 from ds_guard.launch.flags import launcher_flags
 from ds_guard.launch.invocation import FRAMEWORK_LAUNCHERS, Invocation, read_invocation
 from ds_guard.launch.launch import Arguments, Given, Launch
-from ds_guard.launch.pages import read_page
+from ds_guard.launch.pages import is_notebook, read_page
 from ds_guard.launch.recipes import document_keys
 from ds_guard.lint.project.discovery import SCRIPT_SUFFIXES, is_config_text
 from ds_guard.lint.project.earlier_commands import EarlierCommands
@@ -103,11 +103,14 @@ class LaunchReader:
         read = partial(read_script, root=starts[-1], name_of=self.files.name)
 
         def is_wanted(text: str) -> bool:
-            return may_show_launch(text) or self.files.starts_deepspeed_program(page.name, text)
+            may_show = may_show_launch(text, is_script=page.name.endswith(".py"))
+            return may_show or self.files.starts_deepspeed_program(page.name, text)
 
         for script in read_page(page, read, is_wanted):
             launches = list(map(_as_example, self._launches(script, starts, in_page=True)))
-            yield ScriptContents(script, launches, [])
+            yield ScriptContents(
+                script, launches, _loose_configs(script, launches) if is_notebook(page) else []
+            )
 
     def _launches(
         self, script: Script, starts: list[str], runs_here: bool = False, in_page: bool = False
@@ -122,12 +125,21 @@ class LaunchReader:
             is_meant = lost_its_flag(following) or may_get_its_flag(command)
             if not is_meant and not self._may_be_launch(command, invocation):
                 return None
-            locator = _locator(command, invocation, starts, runs_here, in_page)
-            files = LaunchFiles(self.files, locator, command, earlier)
-            launch = completed(with_program(_begun(command, invocation), invocation, files, starts), files)
+            directory = _directory(command, invocation)
+            launch = built(command, invocation, directory)
+            if directory and not (launch.uses_deepspeed or is_meant) and _has_files_elsewhere(launch):
+                # The project's files of the same names tell what it is for, and no more.
+                return replace(launch, uses_deepspeed=built(command, invocation, "").uses_deepspeed)
             if is_meant and (launch.launcher or launch.script):
                 return replace(launch, uses_deepspeed=True)
             return launch
+
+        def built(command: Command, invocation: Invocation, directory: str) -> Launch:
+            bases = starts[:1] if runs_here else starts
+            anchor = _anchor(invocation) if in_page else None
+            locator = Locator(starts[-1], bases, directory, _witnesses(_names_in(command)), anchor)
+            files = LaunchFiles(self.files, locator, command, earlier)
+            return completed(with_program(_begun(command, invocation), invocation, files, starts), files)
 
         for index, command in enumerate(commands, 1):
             launch = launch_of(command, commands[index : index + _MAX_CUT_LINES])
@@ -142,8 +154,9 @@ class LaunchReader:
         if any(_MENTION.search(word.text) for word in invocation.words):
             return True
         program = invocation.program.text if invocation.program else ""
+        settings = " ".join(word.text for word in invocation.words if word.text.endswith(".json"))
         return bool(ALWAYS_DEEPSPEED.fullmatch(program)) or self.files.starts_deepspeed_program(
-            command.place.document.name, f"python {'-m ' * invocation.is_module}{program}"
+            command.place.document.name, f"python {'-m ' * invocation.is_module}{program} {settings}"
         )
 
     def _is_idle(self, path: str) -> bool:
@@ -168,15 +181,18 @@ def _place_of(launch: Launch) -> tuple[str, Span]:
     return launch.place.document.name, launch.place.span
 
 
-def _locator(
-    command: Command, invocation: Invocation, starts: list[str], runs_here: bool, in_page: bool
-) -> Locator:
-    names = _witnesses([word.text.rpartition("=")[2] for word in command.words if word.is_known])
-    # A page may be about any directory, or another project. Only its script tells which.
-    program = invocation.program.text if invocation.program else ""
-    anchor = program if in_page and program.endswith(".py") else None
-    bases = starts[:1] if runs_here else starts
-    return Locator(starts[-1], bases, _directory(command, invocation), names, anchor)
+def _has_files_elsewhere(launch: Launch) -> bool:
+    """Return whether it names a script or settings that lie in a directory which is not here."""
+    return any(not (one.path or one.is_missing) and one.role in _COMMITTED_ROLES for one in launch.paths)
+
+
+def _anchor(invocation: Invocation) -> str | None:
+    """Return a page's script. A page may be about any directory or project, and only that tells which."""
+    return invocation.program.text if invocation.program and invocation.program.text.endswith(".py") else None
+
+
+def _names_in(command: Command) -> list[str]:
+    return [word.text.rpartition("=")[2] for word in command.words if word.is_known]
 
 
 def _witnesses(names: list[str]) -> list[str]:

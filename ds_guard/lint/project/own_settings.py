@@ -5,7 +5,7 @@ from __future__ import annotations
 from ds_guard.config.document import Document
 from ds_guard.config.reading import YAML_SUFFIXES
 from ds_guard.launch.accelerate_file import is_accelerate_file
-from ds_guard.launch.flag_names import CONFIG_FLAG, is_switch
+from ds_guard.launch.flag_names import CONFIG_FLAG, chooses_deepspeed, is_switch
 from ds_guard.launch.launch import Given, Launch
 from ds_guard.launch.recipes import document_keys
 from ds_guard.lint.project.discovery import is_config_data
@@ -33,6 +33,8 @@ def deepspeed_key(settings: Document) -> Given | None:
             names_json(key) or is_config_data(key.value)
         ):
             found.insert(0, key)
+        elif chooses_deepspeed(name, key.value):
+            found.append(key)
     return found[0] if found else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from ds_guard.config.document import MAX_BYTES, Document
 from ds_guard.launch.own_code import OwnCode
 from ds_guard.launch.python_module import Module
 from ds_guard.launch.python_project import Piece
-from ds_guard.lint.project.discovery import walk
+from ds_guard.lint.project.discovery import NOT_ITS_OWN, mentions, walk
 from ds_guard.lint.project.paths import project_root
 
 # A folder with more files is no single project. Nothing is then concluded from its code.
@@ -21,11 +22,6 @@ _STARTERS = ("python", "torchrun", "accelerate launch")
 _WORD_BREAK = re.compile(r"""["'\\`;&|()]""")
 _MAY_START_DEEPSPEED = re.compile(
     rb"""deepspeed(?:=|\.init|\.launcher|_training)|["']deepspeed|DeepSpeed[SP]"""
-)
-# Tests, and a project's copies of the libraries that it trains with.
-_NOT_ITS_OWN = re.compile(
-    r"(?:^|/)(?:tests?/|test_[^/]*$|conftest\.py$"
-    r"|(?:src/(?:transformers|accelerate|diffusers|peft)|transformers/models|trl/(?:trainer|models))/)"
 )
 
 Word = str | re.Pattern[bytes]
@@ -94,9 +90,7 @@ class ProjectTree:
     def _texts(self) -> dict[str, bytes]:
         """Those that say how the project trains."""
         return {
-            path: _read(path)
-            for path in self._paths
-            if not _NOT_ITS_OWN.search(path.removeprefix(self._root))
+            path: _read(path) for path in self._paths if not NOT_ITS_OWN.search(path.removeprefix(self._root))
         }
 
     @cached_property
@@ -113,11 +107,12 @@ class ProjectTree:
         return any(map(holds, self._texts.values())) or any(map(holds, self._other_texts))
 
     def has_deepspeed_program_named_in(self, text: str, directory: str) -> bool:
-        """Return whether commands in this directory name a Python file or module that may start DeepSpeed."""
+        """Return whether commands in this directory name a program or its JSON settings, with DeepSpeed."""
         if not any(word in text for word in _STARTERS):
             return False
         words = _WORD_BREAK.sub(" ", text).split() if ".py" in text or " -m " in text else []
         names = {word for word in words if word.endswith(".py")}
+        names |= {word.rpartition("=")[2] for word in words if word.endswith(".json")}
         names |= {word.replace(".", "/") + ".py" for flag, word in pairwise(words) if flag == "-m"}
         return any(
             self._may_start_deepspeed(path) and _is_reached(path, os.path.normpath(name), directory)
@@ -126,6 +121,9 @@ class ProjectTree:
         )
 
     def _has_start(self, path: str) -> bool:
+        if path.endswith(".json"):
+            with contextlib.suppress(OSError):
+                return mentions(path, '"deepspeed"')
         text = _read(path)
         has_group = b"hydra.main" in text and bool(self.named("deepspeed.yaml"))
         return has_group or (b"peed" in text and bool(_MAY_START_DEEPSPEED.search(text)))

@@ -12,7 +12,11 @@ from ds_guard.launch.command import Command
 _ASKS = re.compile(
     r"--(?:use[_-])?deepspeed(?:_config)?\b|(?:deepspeed|zero[_-]?[0-3])[\w./-]{0,200}\.(?:json|ya?ml)"
 )
-_ASSIGNED = re.compile(r"(?<![\w-])(\w+)\+?=")
+_COMMENT = re.compile(r"#.*")
+# In shell or Python, with the rest of its line or of its brackets.
+_ASSIGNED = re.compile(
+    r"(?<![\w-])(\w+)(?=(?:\+?=| \+= |\.extend|\.append)([(\[]{1,2}\s*\n[^)\]]{0,2000}|.{0,2000}))"
+)
 
 
 def lost_its_flag(following: Sequence[Command]) -> bool:
@@ -31,10 +35,5 @@ def may_get_its_flag(command: Command) -> bool:
 
 @lru_cache(maxsize=8)
 def _variables_that_ask(text: str) -> frozenset[str]:
-    lines = (line.partition("#")[0] for line in text.split("\n") if "=" in line)
-    return frozenset(
-        name
-        for line in lines
-        if (asks := _ASKS.search(line))
-        for name in _ASSIGNED.findall(line, 0, asks.end())
-    )
+    assigned = _ASSIGNED.findall(_COMMENT.sub("", text)) if _ASKS.search(text) else ()
+    return frozenset(name for name, value in assigned if _ASKS.search(value))

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 
 from ds_guard.config.values import UNKNOWN
+from ds_guard.knowledge.launchers import RELAYS
 from ds_guard.launch.command import Place, Script
 from ds_guard.launch.launch import Launch
 from ds_guard.lint.job import Job
 from ds_guard.lint.passed_over import PassedOver, What
 
-_ELSEWHERE = ("ssh", "pdsh", "docker", "podman")
+_ELSEWHERE = re.compile(r".*ssh|pdsh|docker|podman|gcloud|kubectl")
 _STARTS_DEEPSPEED = re.compile(
     r"--deepspeed|(?:^|[\s;&])deepspeed +(?:-|\S+\.py)|\.py\s+\$\{"
     r"|(?:accelerate launch|torchrun|train) .{0,4000}\.ya?ml",
@@ -25,11 +26,16 @@ def passed_over_at(place: Place, what: What, reason: str) -> PassedOver:
 
 
 def unknown_elsewhere(script: Script) -> Iterator[PassedOver]:
-    """Yield the launches that a script hands to another machine or to a container. They are not read."""
+    """Yield the launches that a script hands to another machine, a container or a job that it writes."""
     for command in script.commands:
         texts = [word.text for word in command.words]
         program = os.path.basename(texts[0]) if texts and texts[1:2] != ["build"] else ""
-        if program in _ELSEWHERE and _STARTS_DEEPSPEED.search(" ".join(texts)):
+        if _ELSEWHERE.fullmatch(program):
+            handed_on = [*texts, command.input]
+        else:
+            jobs = (command.written.get(os.path.normpath(text)) for text in texts[1:] if program in RELAYS)
+            handed_on = [job.text for job in jobs if job]
+        if _STARTS_DEEPSPEED.search(" ".join(handed_on)):
             yield passed_over_at(command.place, "commands", f"a launch inside {program} is not read")
 
 

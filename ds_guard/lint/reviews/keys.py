@@ -11,7 +11,7 @@ from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.key_search import guess, happens_anyway
 from ds_guard.lint.review import drops, frontends_in, lowers
-from ds_guard.lint.run import Run, Stray
+from ds_guard.lint.run import Run
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
@@ -22,10 +22,6 @@ _IS_USED: dict[object, Callable[[OwnCode], bool]] = {
     "activation_checkpointing": lambda code: code.uses_from("deepspeed", "checkpointing"),
     "data_efficiency": lambda code: code.passes("training_data") or code.uses("deepspeed_io"),
 }
-
-
-def _stray_of(finding: Finding, run: Run) -> Stray | None:
-    return next((stray for stray in run.strays if stray.path == finding.path), None)
 
 
 @drops
@@ -44,7 +40,7 @@ def launched_code_reads_it(code: OwnCode, finding: Finding, run: Run) -> bool:
 @lowers
 def is_for_an_unused_block(code: OwnCode, finding: Finding, run: Run) -> bool:
     """Return whether the key stands in a block that only some code uses, or is meant for one."""
-    stray = _stray_of(finding, run)
+    stray = run.strays.get(finding.path or ())
     if stray is None:
         return False
     blocks = {path[0] for path in guess(run, stray).paths or [stray.path]}
@@ -53,14 +49,10 @@ def is_for_an_unused_block(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 @lowers
 def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
+    """Return whether an ignored key is no typo, and stands for no setting of training that the run lacks."""
     if finding.key == "gradient_checkpointing":
         return code.enables_checkpointing
-    return asks_for_no_training(finding, run)
-
-
-def asks_for_no_training(finding: Finding, run: Run) -> bool:
-    """Return whether an ignored key is no typo, and stands for no setting of training that the run lacks."""
-    stray = _stray_of(finding, run)
+    stray = run.strays.get(finding.path or ())
     if stray is None or finding.fix:
         return False
     if stray.written in ("fp16", "bf16") and run.value(f"{stray.written}.enabled") is not False:

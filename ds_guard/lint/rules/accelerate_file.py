@@ -15,7 +15,7 @@ from ds_guard.knowledge.frontends import ACCELERATE
 from ds_guard.launch import accelerate_file as accelerate
 from ds_guard.lint.derived.built import built_by_accelerate
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
-from ds_guard.lint.finding import Finding, Fix, Location, Severity
+from ds_guard.lint.finding import Finding, Fix, Location, RemoveKey, Severity
 from ds_guard.lint.key_search import happens_anyway, key_at
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import Review, apply_reviews
@@ -126,8 +126,12 @@ def _ignored_keys(run: Run) -> Reports:
         finding = warning(
             first, message, _TO_A_CONFIG % ("them" if others else "it"), on_key=True, label=label
         )
-        also = (Location(label="and this", path=path, on_key=True) for path in others)
-        yield replace(finding, places=(*finding.places, *also))
+        yield _with_keys(finding, others)
+
+
+def _with_keys(finding: Finding, others: Sequence[KeyPath]) -> Finding:
+    also = (Location(label="and this", path=path, on_key=True) for path in others)
+    return replace(finding, places=(*finding.places, *also))
 
 
 def _would_take_effect(run: Run, slip: Any, value: Any) -> bool:
@@ -235,11 +239,22 @@ def accelerate_conflict(run: Run) -> Reports:
     paths: list[KeyPath] = [(BLOCK, name) for name in block if name in (*INLINE_KEYS, "mixed_precision")]
     if run.data.get("mixed_precision") is not None:
         paths.append(("mixed_precision",))
-    for path in paths:
-        message = f"{path[-1]} cannot be set beside deepspeed_config_file"
-        help, also = "delete it here, and set it in the DeepSpeed config", (BLOCK, "deepspeed_config_file")
-        fix, label = remove(path, safe=False), "Accelerate raises when the script starts"
-        yield error("initialize", path, message, help, on_key=True, also=also, fix=fix, label=label)
+    if not paths:
+        return
+    first, *others = paths
+    names = ", ".join(dict.fromkeys(str(path[-1]) for path in paths))
+    them = "them" if others else "it"
+    finding = error(
+        "initialize",
+        first,
+        f"{names} cannot be set beside deepspeed_config_file",
+        f"delete {them} here, and set {them} in the DeepSpeed config",
+        on_key=True,
+        also=(BLOCK, "deepspeed_config_file"),
+        fix=Fix(tuple(map(RemoveKey, paths)), safe=False),
+        label="Accelerate raises when the script starts",
+    )
+    yield _with_keys(finding, others)
 
 
 @_launch_rule(

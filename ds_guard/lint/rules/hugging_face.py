@@ -71,7 +71,7 @@ def auto_value(run: Run) -> Reports:
 
 def _misspelt(run: Run, path: KeyPath) -> Finding | None:
     """Report an "auto" that stays unfilled because its key or its block is misspelt or misplaced."""
-    stray = next((stray for stray in run.strays if path[: len(stray.path)] == stray.path), None)
+    stray = next((stray for stray in run.strays.values() if path[: len(stray.path)] == stray.path), None)
     if stray is None or stray.parent.name == "params" or str(stray.path[-1]).startswith("_"):
         return None
     paths, is_sure = guess(run, stray)

@@ -38,8 +38,6 @@ _INSTEAD = {
 }
 # Options of torch's DistributedDataParallel, which DeepSpeed does without.
 _NEEDLESS = ("find_unused_parameters", "ddp_find_unused_parameters")
-# Guessing is slow, and a file with more unknown keys than this is no config.
-_MAX_GUESSES = 100
 _BEFORE_PYDANTIC = Versions.parse(f"<{changes.ZERO_IS_PYDANTIC}")
 _OFFLOAD_FLAGS = ("cpu_offload", "cpu_offload_param")
 
@@ -77,7 +75,7 @@ def _unread(
 
 def _never_read(run: Run) -> Iterator[Stray]:
     """The stray keys that no release reads, comments and the guard's own block aside."""
-    for stray in run.strays:
+    for stray in run.strays.values():
         name = str(stray.path[-1])
         is_comment = is_named_as_comment(name) and stray.parent.block != "strict"
         is_ours = stray.path in (("$schema",), ("ds_guard",))
@@ -109,14 +107,16 @@ def unknown_key(run: Run) -> Reports:
     """
     strays = list(_never_read(run))
     yield from _loss_scaling_in_bf16(run, [stray for stray in strays if _is_loss_scale_in_bf16(stray)])
-    for count, stray in enumerate(strays):
+    for stray in strays:
         name, block = str(stray.path[-1]), stray.path[:-1]
         if not _is_loss_scale_in_bf16(stray) and not homes(run, name, block):
-            paths, is_sure = guess(run, stray) if count < _MAX_GUESSES else ([], False)
+            paths, is_sure = guess(run, stray)
             if stray.parent.block == "open" and not (paths and paths[0][:-1] == block):
                 continue
             help = did_you_mean(stray, paths) if paths else "delete it"
-            if not paths and stray.parent.block != "strict":
+            if block[-1:] == (name,) and isinstance(stray.written, dict):
+                help = f"move its keys up into {name}"
+            elif not paths and stray.parent.block != "strict":
                 help = 'set it in your script or launch instead; prefix it with "_" if your code reads it'
             message = f"unknown key {show(name)}" + (f" in {dotted(block)}" if block else "")
             # A typo or a misnamed block is a trap whatever it holds: the next change to it is lost.
@@ -190,7 +190,7 @@ def removed_key(run: Run) -> Reports:
     DeepSpeed refuses the keys of most removed features even when they are switched off. One that it ignores
     is advice if it asks for what happens anyway.
     """
-    for stray in run.strays:
+    for stray in run.strays.values():
         name, full_name = str(stray.path[-1]), _full_name(stray)
         key = stray.parent.members.get(name)
         removed = lifetime("keys", full_name)[1] or (next(iter(history("keys", full_name))) if key else None)
@@ -216,7 +216,7 @@ def removed_key(run: Run) -> Reports:
 @rule("error", zero(2, compute_grad_norm=True), zero(2), options=on_release("0.18.9"))
 def newer_key(run: Run) -> Reports:
     """A key that only later releases read. One that is ignored and switched off is advice."""
-    for stray in run.strays:
+    for stray in run.strays.values():
         added, removed = lifetime("keys", _full_name(stray))
         if added and not (removed and run.release.since(removed)):
             message = f"{stray.path[-1]} was added in DeepSpeed {added}, and {run.release.name} lacks it"

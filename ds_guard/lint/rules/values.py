@@ -34,7 +34,8 @@ def wrong_type(run: Run) -> Reports:
     for setting in run.written_settings:
         key = setting.key
         if setting.value is INVALID and _is_rounded_by_release(run, setting):
-            yield _wrong(setting, expected(key), None, f"DeepSpeed refuses it from {changes.PYDANTIC_2} on")
+            label = f"the pinned release rounds it; DeepSpeed refuses it from {changes.PYDANTIC_2} on"
+            yield replace(_wrong(setting, expected(key), None, label), severity="advice")
         elif setting.value is INVALID and "choice" not in key.types:
             yield _wrong(setting, expected(key), "config")
         elif key.raw and setting.value is not UNKNOWN and (report := _wrong_raw(run, setting)):

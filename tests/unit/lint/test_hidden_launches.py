@@ -221,3 +221,55 @@ def test_deepspeed_path_names_a_config_if_it_is_json(project, value, configs):
     project.write("ds.json", '{"train_batch_size": 8}')
     project.write("run.sh", f"torchrun train.py --deepspeed_path {value}")
     assert [launch["config"] for launch in project.report(".")["launches"]] == configs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("run.sh", 'if big; then\nA+=(\n  --deepspeed ds.json\n)\nfi\ntorchrun train.py "${A[@]}"', [6]),
+        ("run.sh", 'if big; then\nA+=(\n  --seed 1\n)\nfi\ntorchrun train.py "${A[@]}" # --deepspeed', []),
+        ("README.md", f"```\n./with_env.sh {LAUNCH}\n```", [2]),
+        ("README.md", f"```\n{LAUNCH} --prompt 'in <think> </think> tags'\n```", [2]),
+        ("README.md", f"```\n{LAUNCH} --prompt <think>\n```", []),
+        ("Makefile", "RUN ?= torchrun\nDS := ds.json\nall:\n\t$(RUN) train.py --deepspeed $(DS)", [4]),
+        ("job.yaml", f"jobs:\n- command:\n  - nvidia-smi\n  - {LAUNCH}", [4]),
+        ("job.yaml", f"jobs:\n- command:\n  - bash\n  - -c\n  - {LAUNCH}", [5]),
+    ],
+)
+def test_other_ways_to_write_a_launch(report, name, text, expected):
+    assert lines(report(name, text + "\n")) == expected
+
+
+@pytest.mark.parametrize(("setting", "config"), [("DS = ds.json", "ds.json"), ("DS = a\nDS = ds.json", None)])
+def test_a_makefiles_variable_is_known_if_it_is_set_once(report, setting, config):
+    found = report("Makefile", f"{setting}\nall:\n\ttorchrun train.py --deepspeed $(DS)\n")
+    assert [launch["config"] for launch in found["launches"]] == [config]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"proxy_ssh node1 '{LAUNCH}'",
+        f"gcloud compute ssh vm --command '{LAUNCH}'",
+        f"ssh node1 <<END\n{LAUNCH}\nEND",
+        f"cat > job.sh <<END\n{LAUNCH}\nEND\nsbatch job.sh",
+    ],
+)
+def test_a_launch_that_is_handed_on_is_counted_as_unknown(report, script):
+    assert [one["what"] for one in report("run.sh", script + "\n")["unknown"]] == ["commands"]
+    assert report("run.sh", script.replace(LAUNCH, "pip show deepspeed") + "\n")["unknown"] == []
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("DEEPSPEED", [2]), ("MULTI_GPU", [])])
+def test_a_launch_in_another_directory_is_listed_and_not_judged(project, report, kind, expected):
+    project.write("a.yaml", f"distributed_type: {kind}\nnum_processes: 2\n")
+    found = report("run.sh", "cd /scratch/clone\naccelerate launch --config_file a.yaml train.py\n")
+    assert lines(found) == expected
+    assert [one["what"] for one in found["unknown"]] == ["config"] * len(expected)
+
+
+@pytest.mark.parametrize(("key", "rules"), [("stage", []), ("stgae", ["unknown-key"])])
+def test_a_config_that_a_notebook_writes_is_checked_without_a_command(report, key, rules):
+    cell = "%%writefile own.json\n" + json.dumps(trainer(zero_optimization={key: 2}))
+    found = report("run.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": cell}]}))
+    assert [(one["rule"], one["severity"]) for one in found["findings"]] == [(r, "warning") for r in rules]

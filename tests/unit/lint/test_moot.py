@@ -320,3 +320,65 @@ def test_the_code_may_remove_the_block_around_a_wrong_value(severities, line, ex
     files = {"ds.json": config(scheduler={"type": "Annealing"})}
     files["train.py"] = f"import json\ncfg = json.load(file)\n{line}\n{PLAIN}"
     assert severities("scheduler-type", files) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("launch", "script", "expected"),
+    [
+        (LAUNCH + "--save_strategy no", TRAINS, "advice"),
+        (LAUNCH + "--save_strategy no", TRAINS + "trainer.save_model()", "warning"),
+        (LAUNCH + "--save_strategy epoch", TRAINS, "warning"),
+        (LAUNCH + "\npython out/zero_to_fp32.py out whole", TRAINS, "advice"),
+        (LAUNCH + "\n# python out/zero_to_fp32.py out whole", TRAINS, "warning"),
+    ],
+)
+def test_a_launch_may_save_nothing_or_rebuild_the_weights(severities, launch, script, expected):
+    assert severities("zero3-save", {"ds.json": STAGE_3, "run.sh": launch, "train.py": script}) == [expected]
+
+
+@pytest.mark.parametrize(("code", "expected"), [(PLAIN, "advice"), (TRAINS, "warning")])
+def test_an_unused_accelerate_file_does_not_make_plain_code_a_trainer(severities, code, expected):
+    files = {
+        "a.yaml": ACCELERATE_FILE % ("DEEPSPEED", "deepspeed_config_file: ds.json"),
+        "ds.json": zero(2) | {"bf16": {"enabled": "true"}},
+        "train.py": code,
+    }
+    assert severities("frontend-value", files) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("constructor", "expected"), [("self.accelerator = Accelerator()", []), ("super().__init__()", ["error"])]
+)
+def test_a_trainer_that_is_never_set_up_compares_nothing(severities, constructor, expected):
+    own = f"class Own(Trainer):\n    def __init__(self):\n        {constructor}\n"
+    files = {
+        "run.sh": "accelerate launch --config_file a.yaml train.py --output_dir out --max_grad_norm 2",
+        "a.yaml": ACCELERATE_FILE % ("DEEPSPEED", "deepspeed_config_file: ds.json"),
+        "ds.json": trainer(gradient_clipping=1.0),
+        "train.py": "from accelerate import Accelerator\n" + TRAINS.replace("Trainer(args", own + "Own(args"),
+    }
+    assert severities("trainer-mismatch", files) == expected
+
+
+@pytest.mark.parametrize(("field", "expected"), [("generation_batch_size", []), ("chunk", ["error"])])
+def test_a_generation_batch_of_the_scripts_own_is_not_trls(severities, field, expected):
+    script = f"import trl\nclass Own(trl.GRPOConfig):\n    {field}: int = 4\ntrl.GRPOTrainer(args=Own())\n"
+    launch = LAUNCH + "--num_generations 16 --generation_batch_size 8"
+    assert (
+        severities("generation-batch", {"run.sh": launch, "ds.json": trainer(), "train.py": script})
+        == expected
+    )
+
+
+@pytest.mark.parametrize(("pin", "expected"), [("0.9.2", "advice"), ("0.16.9", "error")])
+def test_an_old_release_rounds_a_fraction(severities, pin, expected):
+    files = {"ds.json": zero(2, reduce_bucket_size=1e6 + 0.4), "requirements.txt": f"deepspeed=={pin}"}
+    assert severities("wrong-type", files) == [expected]
+
+
+@pytest.mark.parametrize(("written", "expected"), [(None, "advice"), (0, "warning")])
+def test_null_leaves_a_key_to_the_code_that_sets_it(severities, written, expected):
+    code = "import json\nconfig = json.load(file)\nconfig['train_batch_size'] = 8\n" + PLAIN
+    assert severities("batch-size", {"ds.json": {"train_batch_size": written}, "train.py": code}) == [
+        expected
+    ]

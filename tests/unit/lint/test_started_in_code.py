@@ -146,3 +146,53 @@ def test_a_notebooks_constant_is_filled_in_if_it_is_bound_once(report, cells, ru
 def test_a_loops_rounds_are_listed_once_where_they_look_alike(report):
     script = "for seed in 1 2 3; do deepspeed train.py --deepspeed ds.json --seed $seed; done"
     assert configs(report({"run.sh": script})) == ["ds.json"]
+
+
+OWN_FIELD = "from transformers import *\nclass Own(%s):\n    deepspeed: str = %s\nTrainer(args=parse(Own))\n"
+SWITCHED_VALUE = TRAINER % ("", "deepspeed='ds.json' if args.use_deepspeed else None")
+
+
+@pytest.mark.parametrize(
+    ("command", "script", "expected"),
+    [
+        ("torchrun train.py", OWN_FIELD % ("TrainingArguments", "field(default='ds.json')"), [None]),
+        ("torchrun train.py", OWN_FIELD % ("TrainingArguments", "None"), []),
+        ("torchrun train.py", OWN_FIELD % ("object", "'ds.json'"), []),
+        ("torchrun train.py --use_deepspeed", SWITCHED_VALUE, ["ds.json"]),
+        ("torchrun train.py", SWITCHED_VALUE, []),
+        (
+            "torchrun train.py --z ds.json",
+            TRAINER % ("", "deepspeed=args.z if args.z else None"),
+            ["ds.json"],
+        ),
+        ("torchrun train.py +trainer.deepspeed=ds.json", TRAINER % ("", "**cfg.trainer"), ["ds.json"]),
+        ("torchrun train.py trainer.deepspeed=null", TRAINER % ("", "**cfg.trainer"), []),
+    ],
+)
+def test_a_field_a_conditional_value_or_an_override_names_the_config(report, command, script, expected):
+    assert configs(report({"run.sh": command, "train.py": script})) == expected
+
+
+@pytest.mark.parametrize(("key", "expected"), [("deepspeed", ["ds.json"]), ("logging_dir", [])])
+def test_plain_python_is_given_its_arguments_as_json(report, key, expected):
+    arguments = {"output_dir": "out", "learning_rate": 1e-5, key: "ds.json"}
+    files = {"run.sh": "python train.py args.json", "train.py": TRAINER % ("", ""), "args.json": arguments}
+    assert configs(report(files)) == expected
+
+
+@pytest.mark.parametrize(("code", "expected"), [("import deepspeed\n", [None]), ("'deepspeed'\n", [])])
+def test_shared_settings_make_a_launch_only_of_a_script_that_uses_deepspeed(report, code, expected):
+    files = {"run.sh": "python step.py --config all.yaml", "all.yaml": "deepspeed: ds.json", "step.py": code}
+    assert configs(report(files)) == expected
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("deepspeed_stage_2", [None]), ("ddp", [])])
+def test_settings_may_choose_deepspeed_by_a_value(report, choice, expected):
+    assert configs(report({"own.yaml": f"strategy: {choice}\n# deepspeed\n"}), "own.yaml") == expected
+
+
+def test_a_programs_own_json_settings_are_no_config_even_if_they_are_named(project):
+    project.write("own.json", json.dumps({"seed": 1, "deepspeed": {"deepspeed_config_file": "ds.json"}}))
+    found = project.report("own.json")
+    assert found["findings"] == []
+    assert configs(found, "own.json") == [None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ds_guard.knowledge.frontends import HUGGING_FACE, TRAINER_ARGUMENTS, TRANSFORMERS
@@ -9,11 +10,13 @@ from ds_guard.lint.derived import tuning
 from ds_guard.lint.filling import STEPS
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.job import Job
-from ds_guard.lint.reviews.keys import asks_for_no_training
 from ds_guard.lint.reviews.saving import trainer_gathers_adapters
 from ds_guard.lint.rule import revises
 from ds_guard.lint.rules.accelerate_file import SAVES_WHOLE
 from ds_guard.lint.rules.launch.report import locations
+
+_REBUILDS_WEIGHTS = re.compile(r"^[^#\n]*zero_to_fp32\.py", re.MULTILINE)
+_SAVING_CALLS = ("save_model", "save_pretrained", "push_to_hub", "_save", "_save_checkpoint", "state_dict")
 
 
 @revises("built", "upstream-bug")
@@ -29,14 +32,24 @@ def _known_better_from_the_launch(job: Job, finding: Finding) -> None:
 @revises("accelerate", "accelerate-effect")
 def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding | None:
     if finding.path == SAVES_WHOLE:
-        return _unless_it_saves_an_adapter(job, finding)
+        return _if_it_needs_whole_weights(job, finding)
     asks = "use_deepspeed" in job.launch.launcher_flags.given or job.variable("ACCELERATE_USE_DEEPSPEED")
     return None if asks and finding.key == "deepspeed_config" else finding
 
 
-def _unless_it_saves_an_adapter(job: Job, finding: Finding) -> Finding:
-    is_moot = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.surely_uses_lora(job)
+def _if_it_needs_whole_weights(job: Job, finding: Finding) -> Finding:
+    """Lower the warning for a launch that saves an adapter or nothing, or rebuilds the weights afterwards."""
+    saves_an_adapter = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.surely_uses_lora(job)
+    rebuilds = _REBUILDS_WEIGHTS.search(job.launch.place.document.text) and not job.options.is_example
+    is_moot = saves_an_adapter or rebuilds or _saves_nothing(job)
     return replace(finding, severity="advice") if is_moot else finding
+
+
+def _saves_nothing(job: Job) -> bool:
+    script = job.launch.script
+    if not (job.is_trainer and script and script.frontends) or job.trainer["save_strategy"].value != "no":
+        return False
+    return not any(map(script.code.uses, _SAVING_CALLS))
 
 
 @revises("config", "offload-needs-cpu-optimizer")
@@ -57,15 +70,6 @@ def _if_the_code_is_known(job: Job, finding: Finding) -> Finding:
     script = job.launch.script
     is_known = job.frontends <= HUGGING_FACE or (script and script.frontends)
     return finding if is_known or finding.severity == "error" else replace(finding, severity="advice")
-
-
-@revises("config", "unknown-key")
-def _in_view_of_the_framework(job: Job, finding: Finding) -> Finding:
-    """A framework's code is known as well as a script's that is at hand."""
-    is_moot = (
-        job.launch.framework and finding.severity == "warning" and asks_for_no_training(finding, job.run)
-    )
-    return replace(finding, severity="advice") if is_moot else finding
 
 
 @revises("config", "parallel-size")
@@ -100,5 +104,5 @@ def _unless_the_launch_checkpoints(job: Job, finding: Finding) -> Finding:
 
 @revises("config", "zero3-save")
 def _if_it_trains(job: Job, finding: Finding) -> Finding | None:
-    finding = _unless_it_saves_an_adapter(job, finding)
+    finding = _if_it_needs_whole_weights(job, finding)
     return None if job.is_trainer and tuning.only_evaluates(job) else _if_the_code_is_known(job, finding)

@@ -201,18 +201,24 @@ def unknown_flag(job: Job) -> LaunchReports:
     """A flag that the training script's parser does not accept.
 
     It is reported only where the script's source shows all of its flags. A flag of the launcher that stands
-    after the script's name goes to the script.
+    after the script's name goes to the script. A command's flags share a finding, typos aside.
     """
     script = job.launch.script
     if script is None or script.flags is None:
         return
-    for given in job.launch.arguments.given.values():
-        if given.name.startswith("--") and not _is_accepted(given.name, script.flags):
-            close = nearest(given.name, sorted(script.flags))
-            help = (
-                f"did you mean {show(close[0])}?"
-                if close
-                else "delete it, or if it is the launcher's, move it before the script"
-            )
-            message = f"{script.document.name} does not accept {given.name}"
-            yield replace(error(given, message, help, _EXITS), cause=message)
+    flags = [given for given in job.launch.arguments.given.values() if given.name.startswith("--")]
+    refusal = f"{script.document.name} does not accept "
+    others: list[Given] = []
+    for given in (given for given in flags if not _is_accepted(given.name, script.flags)):
+        if close := nearest(given.name, sorted(script.flags)):
+            message = refusal + given.name
+            yield replace(error(given, message, f"did you mean {show(close[0])}?", _EXITS), cause=message)
+        else:
+            others.append(given)
+    if others:
+        message = refusal + ", ".join(given.name for given in others)
+        help = "delete it, or if it is the launcher's, move it before the script"
+        if others[1:]:
+            help = "delete them, or move the launcher's before the script"
+        also = ((given, "nor this") for given in others[1:])
+        yield replace(error(others[0], message, help, _EXITS, *also), cause=message)

@@ -247,6 +247,8 @@ def generation_batch(job: Job) -> LaunchReports:
 
 def _checks_groups(job: Job) -> bool:
     script = job.launch.script
+    if script and "generation_batch_size" in script.arguments.own_defaults:
+        return False  # the script's own field, with a meaning of its own
     if job.launch.framework or script is None or script.code.uses_from("trl", "GRPOTrainer"):
         return not job.pins_before("trl", "0.15")
     return job.pins_since("trl", "0.18") and script.code.uses_from("trl", "GRPOConfig")
