@@ -7,7 +7,7 @@
     (?ix)
       \.(json|hjson|jsonc|json5|conf|config|cfg|yaml|yml)$
     | \.(sh|bash|slurm|sbatch|slrm|sl|job|pbs|sub)$
-    | \.(md|markdown|mdx|qmd|rst|ipynb|py)$
+    | \.(md|markdown|mdx|qmd|rst|ipynb)$
     | (^|/)[^./]+$
   # One process, so that a launch and the config that it names are checked together.
   require_serial: true

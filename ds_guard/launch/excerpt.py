@@ -22,16 +22,6 @@ class Excerpt:
         return cls(text, range(len(text)))
 
     @classmethod
-    def found(cls, value: str, text: str, start: int, end: int) -> Excerpt:
-        """Place each character of a value at the next one like it, where `text` has it quoted or folded."""
-        position, origins = start, []
-        for character in value:
-            found = -1 if character.isspace() else text.find(character, position, end)
-            origins.append(max(found, position - 1, start))
-            position = max(position, found + 1)
-        return cls(value, origins)
-
-    @classmethod
     def join(cls, parts: Iterable[Excerpt]) -> Excerpt:
         parts = list(parts)
         return cls("".join(part.text for part in parts), list(chain(*(part.origins for part in parts))))

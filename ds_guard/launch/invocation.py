@@ -76,7 +76,7 @@ def read_invocation(words: Sequence[Word]) -> Invocation | None:
             return _with_program(found, words)
         elif name.startswith("${"):  # a launcher, or options, that the script chooses as it runs
             found, words = replace(found, launcher=None), _from_program(rest) or rest
-        elif (found.launcher == "srun" or name.endswith(".sh")) and _is_other_wrapper(name, rest):
+        elif found.launcher == "srun" and _is_other_wrapper(name, rest):
             # A wrapper of the site's own, which may start any number of ranks.
             found, words = replace(found, launcher=None), _from_program(rest)
         else:

@@ -9,11 +9,12 @@ from typing import Any
 
 from ds_guard.config.document import Document, KeyPath
 from ds_guard.config.reading import parse_document
-from ds_guard.knowledge.launchers import JOB_COMMAND_KEYS
+from ds_guard.knowledge.launchers import JOB_COMMAND_KEYS, LAUNCH_LINE
 from ds_guard.launch.excerpt import Excerpt
 
 _DOCUMENT_START = re.compile(r"^(?=---)", re.MULTILINE)
 _ONE_COMMAND = ("entrypoint", "command", "args", "arguments")
+_WHOLE_COMMAND = re.compile(f"(?:ba)?sh |{LAUNCH_LINE}")
 _QUOTE = re.compile("'")
 _VARIABLE = re.compile(r"\$[({](\w+)[)}]")
 
@@ -38,8 +39,7 @@ def job_commands(text: str) -> Iterator[Excerpt]:
 def _commands(document: Document, block: Any, at: KeyPath) -> Iterator[Excerpt]:
     if isinstance(block, dict):
         words = [item for key in _ONE_COMMAND for item in _items(document, block.get(key), (*at, key))]
-        leading = takewhile(lambda word: not word.text.startswith("-"), words)
-        if words and not any(" " in word.text for word in leading):  # one command, as a container takes it
+        if words and _are_one_command(words):
             yield Excerpt.join(_quoted(word) for word in words)
         elif words:
             is_split = sum(key in block for key in _ONE_COMMAND) > 1
@@ -53,6 +53,12 @@ def _commands(document: Document, block: Any, at: KeyPath) -> Iterator[Excerpt]:
     )
     for name, value in members:
         yield from _commands(document, value, (*at, name))
+
+
+def _are_one_command(items: list[Excerpt]) -> bool:
+    """Return whether a list holds one command's words, as a container takes them, and not whole commands."""
+    before_flags = takewhile(lambda item: not item.text.startswith("-"), items)
+    return " " not in items[0].text and not any(_WHOLE_COMMAND.match(item.text) for item in before_flags)
 
 
 def _items(document: Document, value: Any, at: KeyPath) -> list[Excerpt]:
@@ -71,7 +77,13 @@ def _quoted(word: Excerpt) -> Excerpt:
 
 
 def _located(document: Document, path: KeyPath, value: str) -> Excerpt:
+    """YAML folds lines and drops quotes, so each character is placed at the next one like it."""
     start, end = (document.entries.get(path) or document.entries[()]).value
     if document.text.startswith(("|", ">"), start):
         start = max(start, document.text.find("\n", start, end))
-    return Excerpt.found(value, document.text, start, end)
+    position, origins = start, []
+    for character in value:
+        found = -1 if character.isspace() else document.text.find(character, position, end)
+        origins.append(max(found, position - 1, start))
+        position = max(position, found + 1)
+    return Excerpt(value, origins)

@@ -7,19 +7,24 @@ from collections import Counter
 
 from ds_guard.launch.excerpt import Excerpt
 
-_ASSIGNMENT = re.compile(r"^ *(?:export +)?(\w+)[ \t]*(:{0,2}|[?+!])=[ \t]*([^#\r\n]*)", re.MULTILINE)
+_DEFINITION = re.compile(r"^ *(?:export +)?(\w+)[ \t]*(?::{0,2}|\?)=[ \t]*([^#\r\n]*)", re.MULTILINE)
+_ANY_ASSIGNMENT = re.compile(r"(?<![\w-])(\w+)[ \t]*[:?+!]{0,2}=(?!\$[({]\1[)}])")
+_INCLUDE = re.compile(r"^ *[-s]?include ", re.MULTILINE)
 _REFERENCE = re.compile(r"\$\$|\$[({](\w+)[)}]")
 _PLAIN_VALUE = re.compile(r"[\w./:,= -]{1,200}")
 
 
 def with_variables(makefile: Excerpt) -> Excerpt:
-    """Replace each variable that is set once to plain text. Any other becomes unknown to the shell."""
-    assignments = _ASSIGNMENT.findall(makefile.text)
-    counts = Counter(name for name, _, _ in assignments)
+    """Replace each variable that is set once to plain text. Any other becomes unknown to the shell.
+
+    So do all of them if the Makefile includes another, which may set any.
+    """
+    text = makefile.text
+    counts = Counter(_ANY_ASSIGNMENT.findall(text))
     values = {
         name: value.strip()
-        for name, operator, value in assignments
-        if counts[name] == 1 and operator not in ("+", "!") and _PLAIN_VALUE.fullmatch(value.strip())
+        for name, value in ([] if _INCLUDE.search(text) else _DEFINITION.findall(text))
+        if counts[name] == 1 and _PLAIN_VALUE.fullmatch(value.strip())
     }
 
     def value_of(reference: re.Match[str]) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ds_guard.config.document import BOM, Document
 from ds_guard.launch.excerpt import Excerpt
 from ds_guard.launch.markdown import TextFilter, code_blocks
-from ds_guard.launch.python_module import Module, plain_constants
+from ds_guard.launch.python_module import Module, dotted_name
 
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*(?=["\[])')
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -25,6 +28,7 @@ _VARIABLE = re.compile(r"\s*(\w+)[= ]\s*(.*)")
 # IPython fills in `{expression}` from Python. It does so for `$name` too, which is unknown as it stands.
 _EXPRESSION = re.compile(r"(?<![${])\{[A-Za-z_][^{}\n]*\}")
 _ANY_MAGIC = re.compile(r"^([ \t]*)[!%](?:.*\\\n)*.*", re.MULTILINE)
+_PLAIN_VALUE = re.compile(r"[\w./:, -]*")
 _SUBSHELL = "( :\n"
 # A shell of its own that starts no job bears on one only through the files that it writes.
 _NAMES_SETTINGS = re.compile(r"\.(?:json|ya?ml|sh)\b|hostfile")
@@ -87,16 +91,31 @@ def _may_hold_commands(cell: dict[str, Any], is_wanted: TextFilter) -> bool:
 
 
 def _constants(sources: list[str]) -> dict[str, str]:
-    """Return the constants that the magics use. A cell that cannot be parsed may bind any that it names."""
+    """Return the names that the code binds once, at its top level, to plain text or a number."""
     used = {expression[1:-1] for source in sources for expression in _EXPRESSION.findall(source)}
-    trees = []
+    values: dict[str, str] = {}
+    bindings = Counter[str]()
     for source in filter(_is_python, sources):
         named = {name for name in used if name in source}
-        if named and (module := Module.parse(Document("", None, _ANY_MAGIC.sub(r"\1pass", source)))):
-            trees.append(module.tree)
-        else:
-            used -= named
-    return {name: text for name, text in plain_constants(trees).items() if name in used}
+        module = Module.parse(Document("", None, _ANY_MAGIC.sub(r"\1pass", source))) if named else None
+        bindings.update(_bound_names(module.tree) if module else [*named, *named])
+        for line in module.tree.body if module else ():
+            if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant):
+                with contextlib.suppress(ValueError):  # an integer too long to print
+                    values[dotted_name(line.targets[0])] = str(line.value.value)
+    return {
+        name: text for name, text in values.items() if bindings[name] == 1 and _PLAIN_VALUE.fullmatch(text)
+    }
+
+
+def _bound_names(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.arg):
+            yield node.arg
 
 
 def _is_python(cell: str) -> bool:

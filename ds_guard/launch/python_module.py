@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from weakref import WeakValueDictionary
@@ -17,7 +16,6 @@ Keys = tuple[str, ...]
 Conditional = ast.If | ast.IfExp
 # Other dicts have a "lr" or an "optimizer" too: a parameter group, or a checkpoint that is being saved.
 _CONFIG_VARIABLE = re.compile(r"conf|cfg|deepspeed|zero|(?:^|[._])ds(?:$|_)", re.IGNORECASE)
-_PLAIN_VALUE = re.compile(r"[\w./:, -]*")
 ON_IMPORT = ""
 """Stands among the definitions for the statements that importing the module runs."""
 _BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
@@ -174,30 +172,6 @@ def last_name(node: ast.AST | None) -> str:
 def holds(outer: ast.stmt | ast.expr, inner: ast.stmt | ast.expr) -> bool:
     start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
     return start <= (inner.lineno, inner.col_offset) < end
-
-
-def plain_constants(trees: Sequence[ast.Module]) -> dict[str, str]:
-    """Return the names that the code binds once, at its top level, to plain text or a number."""
-    bindings = Counter(name for tree in trees for name in _bound_names(tree))
-    values = {
-        dotted_name(line.targets[0]): str(line.value.value)
-        for tree in trees
-        for line in tree.body
-        if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant)
-    }
-    return {
-        name: text for name, text in values.items() if bindings[name] == 1 and _PLAIN_VALUE.fullmatch(text)
-    }
-
-
-def _bound_names(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
-        elif isinstance(node, ast.alias):
-            yield node.asname or node.name
-        elif isinstance(node, ast.arg):
-            yield node.arg
 
 
 def _tests_module_name(branch: Conditional) -> bool:

@@ -10,12 +10,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from ds_guard.config.document import Document
-from ds_guard.knowledge.frontends import TRANSFORMERS, Frontend, frontends_using
+from ds_guard.knowledge.frontends import NONE, TRANSFORMERS, Frontend, frontends_using
 from ds_guard.launch.argument_parser import accepted_flags
 from ds_guard.launch.arguments_in_code import ArgumentsInCode
 from ds_guard.launch.launch import TrainingScript
 from ds_guard.launch.own_code import OwnCode, initialize_arguments
-from ds_guard.launch.python_module import Module, last_name
+from ds_guard.launch.python_module import Module, dotted_name, last_name
 from ds_guard.launch.python_project import Modules, Piece, Resolver
 from ds_guard.launch.start_in_code import StartsInCode
 
@@ -57,7 +57,7 @@ def _read(script: Module, resolver: Resolver) -> TrainingScript:
         frozenset(_with_packages(script.imported | used)),
         accepted_flags(script),
         OwnCode(lambda *words: pieces, is_launched=True),
-        _frontends(outside) if _sets_the_trainer_up(pieces) else _frontends(outside) - TRANSFORMERS,
+        _frontends(outside) - (TRANSFORMERS if _bypasses_the_trainer(pieces, outside) else NONE),
         hands_on_config=bool(starts) and all(map(_hands_on_config, starts)),
         forms_groups=any(map(_FORMS_GROUPS.match, outside))
         or any("mpu" in arguments or "mesh_param" in arguments for arguments in starts),
@@ -80,17 +80,22 @@ def _frontends(outside: frozenset[str]) -> frozenset[Frontend]:
     return frozenset() if has_unknown_trainer else found
 
 
-def _sets_the_trainer_up(pieces: Sequence[Piece]) -> bool:
-    """Return False if a subclass of `Trainer` has a constructor that never calls the Trainer's own."""
-    constructors = (
-        method
-        for piece in pieces
-        for node in piece.uses.classes
-        if "Trainer" in map(last_name, node.bases)
-        for method in node.body
-        if isinstance(method, ast.FunctionDef) and method.name == "__init__"
+def _bypasses_the_trainer(pieces: Sequence[Piece], outside: frozenset[str]) -> bool:
+    """Return whether `Trainer` serves only as the base of classes that never run its constructor."""
+    if any(frontends_using([name]) == TRANSFORMERS and not name.endswith(".Trainer") for name in outside):
+        return False
+    called = (dotted_name(call.func).removesuffix(".__init__") for one in pieces for call in one.uses.calls)
+    classes = [node for one in pieces for node in one.uses.classes if "Trainer" in map(last_name, node.bases)]
+    return (
+        bool(classes)
+        and all(map(_replaces_the_constructor, classes))
+        and not any(name.rpartition(".")[2] == "Trainer" for name in called)
     )
-    return all("__init__" in map(last_name, ast.walk(method)) for method in constructors)
+
+
+def _replaces_the_constructor(node: ast.ClassDef) -> bool:
+    has_its_own = any(isinstance(one, ast.FunctionDef) and one.name == "__init__" for one in node.body)
+    return has_its_own and "__init__" not in map(last_name, ast.walk(node))
 
 
 def _hands_on_config(arguments: dict[str, ast.expr]) -> bool:

@@ -93,10 +93,8 @@ def _is_for_another_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
 
 @lowers
 def _needs_an_unseen_frontend(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """Return whether the code uses none of the front ends under which it holds, and no "auto" needs one."""
-    is_general = finding.only >= AUTO or (len(run.frontends) == 1 and finding.only >= run.frontends)
-    counts_on_one = any(run.is_filled(*text) for text in run.texts)
-    return not (is_general or counts_on_one) and finding.only.isdisjoint(code.frontends)
+    """The code uses no front end at all, and the config has no "auto" that speaks for one."""
+    return not (code.frontends or run.is_for_hugging_face or finding.only >= run.frontends)
 
 
 @drops

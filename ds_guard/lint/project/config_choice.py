@@ -27,7 +27,7 @@ _OVERRIDE = re.compile(
     r"\+{0,2}(?:\w+[./])*(?:deepspeed(?:_config)?=(?!null|[Ff]alse|None)|strategy=deepspeed"
     r"|use_deepspeed=[Tt]rue)"
 )
-_CONFIG_OVERRIDE = re.compile(r"\+{0,2}((?:\w+\.)*deepspeed(?:_config)?)=(\S+\.json)")
+_CONFIG_OVERRIDE = re.compile(r"\+{0,2}((?:\w+\.)*deepspeed(?:_config)?)=(.*)")
 _SWITCHED_OFF = re.compile(r"\+{0,2}(?:\w+\.)*(?:use|enable)_deepspeed=[Ff]alse")
 _NAMED_FOR_DEEPSPEED = re.compile(
     r"((?:deepspeed|ds_?z[0-3])[^/]*|zero[_-]?[0-3][^/]*(?:/[^/]*)?)$", re.IGNORECASE
@@ -50,6 +50,8 @@ def with_config(launch: Launch, files: LaunchFiles, environment: Arguments, keys
         return _with_named_config(launch, named, files)
     if strategy:
         return _with_strategy(launch, strategy)
+    if override := _config_override(launch, files):
+        return _with_named_config(launch, override, files)
     # Another key may turn DeepSpeed off, so its config is sure to be used only under DeepSpeed's launcher.
     key = key_in_files_given(launch, files)
     if key and launch.launcher == "deepspeed" and names_json(key):
@@ -80,10 +82,6 @@ def _config_candidates(
         *(arguments[name] for name in arguments if CONFIG_FLAG.fullmatch(name)),
         *(arguments[name] for name in _PATH_FLAGS if name in arguments and names_json(arguments[name])),
     ]
-    for word in launch.command.words if launch.command and launch.framework is None else ():
-        if override := _CONFIG_OVERRIDE.fullmatch(word.text):
-            path = replace(word, text=override[2])
-            found.append(Given(override[1], path.text if word.is_known else UNKNOWN, word.place, path))
     if strategy:
         found += [arguments.get(f"{STRATEGY}{inner}.config") for inner in _STRATEGY_BLOCKS]
     # Without a flag for the strategy, the script's code chooses it.
@@ -95,6 +93,16 @@ def _config_candidates(
     if _variable_asks(environment):
         found.append(environment.given.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"))
     return [given for given in found if given]
+
+
+def _config_override(launch: Launch, files: LaunchFiles) -> Given | None:
+    """Return the last word like `trainer.deepspeed=ds.json`, if its file is there as it is written."""
+    words = launch.command.words if launch.command and launch.framework is None else ()
+    for word in reversed(words):
+        if match := _CONFIG_OVERRIDE.fullmatch(word.text):
+            is_there = word.is_known and match[2].endswith(".json") and files.locator.find(match[2])
+            return Given(match[1], match[2], word.place) if is_there else None
+    return None
 
 
 def _variable_asks(environment: Arguments) -> bool:

@@ -208,7 +208,7 @@ def _is_job_file(head: str) -> bool:
 
 def _may_start_a_launcher(path: str) -> bool:
     """Return whether a Python file starts processes, and has a string that begins with a launcher."""
-    head = "" if NOT_ITS_OWN.search(path) else head_of(path) or ""
+    head = "" if NOT_ITS_OWN.search(os.path.relpath(path)) else head_of(path) or ""
     return ("subprocess" in head or "os.system" in head) and bool(_QUOTED_LAUNCHER.search(head))
 
 

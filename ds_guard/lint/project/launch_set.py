@@ -150,6 +150,9 @@ class LaunchSet:
         except (OSError, NotebookError, JobFileError) as error:
             self.pass_over(path, getattr(error, "strerror", None) or str(error))
             return
+        if page.name.endswith(".py"):
+            self._list_commands_in_python(page, blocks, is_named)
+            return
         options = replace(options, is_example=True)
         shown: list[Launch] = []
         for script, launches, loose_configs in blocks:
@@ -172,6 +175,19 @@ class LaunchSet:
         if is_named and not shown and not any(block.loose_configs for block in blocks):
             self._warn(f"found no DeepSpeed launch in {page.name}")
             self._add_findings(page, [])
+
+    def _list_commands_in_python(
+        self, program: Document, blocks: list[ScriptContents], is_named: bool
+    ) -> None:
+        """List a program's launches without judging them, since it may change any part of a command."""
+        found = [launch for block in blocks for launch in block.launches if launch.uses_deepspeed]
+        self.listed[program.name] = [Launch(launch.place, launch.launcher) for launch in found]
+        reason = "a Python program builds this command"
+        self.passed_over += [passed_over_at(launch.place, "config", reason) for launch in found]
+        if found or is_named:
+            self._add_findings(program, [])
+        if is_named and not found:
+            self._warn(f"found no DeepSpeed launch in {program.name}")
 
     def pass_over(self, path: str, reason: str) -> None:
         self._warn(f"passed over {path}: {reason}")

@@ -108,8 +108,10 @@ class LaunchReader:
 
         for script in read_page(page, read, is_wanted):
             launches = list(map(_as_example, self._launches(script, starts, in_page=True)))
+            # A notebook's own code is not read, and may change a config that it loads.
+            is_used_as_written = is_notebook(page) and "json.load" not in page.text
             yield ScriptContents(
-                script, launches, _loose_configs(script, launches) if is_notebook(page) else []
+                script, launches, _loose_configs(script, launches) if is_used_as_written else []
             )
 
     def _launches(

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ds_guard.config.values import ABSENT
 from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.key_search import guess, happens_anyway
 from ds_guard.lint.review import drops, frontends_in, lowers
-from ds_guard.lint.run import Run
+from ds_guard.lint.run import Run, is_auto
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
@@ -57,7 +56,7 @@ def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
         return False
     if stray.written in ("fp16", "bf16") and run.value(f"{stray.written}.enabled") is not False:
         return True  # as with Accelerate's "mixed_precision"
-    meant = [path for path in guess(run, stray).paths if run.written(path) is ABSENT]
+    meant = [path for path in guess(run, stray).paths if not is_auto(run.written(path))]
     meant = [path for path in meant if not happens_anyway(run, stray.written, [path])]
     asks_by_name = names_a_setting_of_training(str(stray.path[-1])) and stray.written != "no"
     return not (meant or asks_by_name)

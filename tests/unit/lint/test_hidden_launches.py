@@ -228,7 +228,7 @@ def test_deepspeed_path_names_a_config_if_it_is_json(project, value, configs):
     [
         ("run.sh", 'if big; then\nA+=(\n  --deepspeed ds.json\n)\nfi\ntorchrun train.py "${A[@]}"', [6]),
         ("run.sh", 'if big; then\nA+=(\n  --seed 1\n)\nfi\ntorchrun train.py "${A[@]}" # --deepspeed', []),
-        ("README.md", f"```\n./with_env.sh {LAUNCH}\n```", [2]),
+        ("job.yaml", "command: [deepspeed, train.py, 'my run', --deepspeed, ds.json]", [1]),
         ("README.md", f"```\n{LAUNCH} --prompt 'in <think> </think> tags'\n```", [2]),
         ("README.md", f"```\n{LAUNCH} --prompt <think>\n```", []),
         ("Makefile", "RUN ?= torchrun\nDS := ds.json\nall:\n\t$(RUN) train.py --deepspeed $(DS)", [4]),
@@ -240,7 +240,16 @@ def test_other_ways_to_write_a_launch(report, name, text, expected):
     assert lines(report(name, text + "\n")) == expected
 
 
-@pytest.mark.parametrize(("setting", "config"), [("DS = ds.json", "ds.json"), ("DS = a\nDS = ds.json", None)])
+@pytest.mark.parametrize(
+    ("setting", "config"),
+    [
+        ("DS = ds.json", "ds.json"),
+        ("DS = a\nDS = ds.json", None),
+        ("DS = ds.json\nall: DS = other.json", None),
+        ("DS = ds.json\nbig:\n\t$(MAKE) all DS=other.json", None),
+        ("include own.mk\nDS ?= ds.json", None),
+    ],
+)
 def test_a_makefiles_variable_is_known_if_it_is_set_once(report, setting, config):
     found = report("Makefile", f"{setting}\nall:\n\ttorchrun train.py --deepspeed $(DS)\n")
     assert [launch["config"] for launch in found["launches"]] == [config]
@@ -268,8 +277,13 @@ def test_a_launch_in_another_directory_is_listed_and_not_judged(project, report,
     assert [one["what"] for one in found["unknown"]] == ["config"] * len(expected)
 
 
-@pytest.mark.parametrize(("key", "rules"), [("stage", []), ("stgae", ["unknown-key"])])
-def test_a_config_that_a_notebook_writes_is_checked_without_a_command(report, key, rules):
-    cell = "%%writefile own.json\n" + json.dumps(trainer(zero_optimization={key: 2}))
-    found = report("run.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": cell}]}))
+@pytest.mark.parametrize(
+    ("key", "code", "rules"),
+    [("stage", "", []), ("stgae", "", ["unknown-key"]), ("stgae", "json.load(f)", [])],
+)
+def test_a_config_that_a_notebook_writes_is_checked_without_a_command(report, key, code, rules):
+    cells = ["%%writefile own.json\n" + json.dumps(trainer(zero_optimization={key: 2})), code]
+    found = report(
+        "run.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": one} for one in cells]})
+    )
     assert [(one["rule"], one["severity"]) for one in found["findings"]] == [(r, "warning") for r in rules]

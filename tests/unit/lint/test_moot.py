@@ -327,6 +327,9 @@ def test_the_code_may_remove_the_block_around_a_wrong_value(severities, line, ex
     [
         (LAUNCH + "--save_strategy no", TRAINS, "advice"),
         (LAUNCH + "--save_strategy no", TRAINS + "trainer.save_model()", "warning"),
+        (LAUNCH + "--save_strategy no", TRAINS + "safe_save_for_trainer(trainer)", "warning"),
+        (LAUNCH + "\nrm out/zero_to_fp32.py out/x", TRAINS, "warning"),
+        ("python old/zero_to_fp32.py old whole\n" + LAUNCH, TRAINS, "warning"),
         (LAUNCH + "--save_strategy epoch", TRAINS, "warning"),
         (LAUNCH + "\npython out/zero_to_fp32.py out whole", TRAINS, "advice"),
         (LAUNCH + "\n# python out/zero_to_fp32.py out whole", TRAINS, "warning"),
@@ -336,18 +339,14 @@ def test_a_launch_may_save_nothing_or_rebuild_the_weights(severities, launch, sc
     assert severities("zero3-save", {"ds.json": STAGE_3, "run.sh": launch, "train.py": script}) == [expected]
 
 
-@pytest.mark.parametrize(("code", "expected"), [(PLAIN, "advice"), (TRAINS, "warning")])
-def test_an_unused_accelerate_file_does_not_make_plain_code_a_trainer(severities, code, expected):
-    files = {
-        "a.yaml": ACCELERATE_FILE % ("DEEPSPEED", "deepspeed_config_file: ds.json"),
-        "ds.json": zero(2) | {"bf16": {"enabled": "true"}},
-        "train.py": code,
-    }
-    assert severities("frontend-value", files) == [expected]
-
-
 @pytest.mark.parametrize(
-    ("constructor", "expected"), [("self.accelerator = Accelerator()", []), ("super().__init__()", ["error"])]
+    ("constructor", "expected"),
+    [
+        ("self.accelerator = Accelerator()", []),
+        ("super().__init__()", ["error"]),
+        ("self.set_up()\n    def set_up(self):\n        super().__init__()", ["error"]),
+        ("pass\nTrainer(args=args).train()", ["error"]),
+    ],
 )
 def test_a_trainer_that_is_never_set_up_compares_nothing(severities, constructor, expected):
     own = f"class Own(Trainer):\n    def __init__(self):\n        {constructor}\n"
@@ -380,5 +379,12 @@ def test_an_old_release_rounds_a_fraction(severities, pin, expected):
 def test_null_leaves_a_key_to_the_code_that_sets_it(severities, written, expected):
     code = "import json\nconfig = json.load(file)\nconfig['train_batch_size'] = 8\n" + PLAIN
     assert severities("batch-size", {"ds.json": {"train_batch_size": written}, "train.py": code}) == [
+        expected
+    ]
+
+
+@pytest.mark.parametrize(("stage", "expected"), [(2, "advice"), (3, "warning")])
+def test_an_ignored_key_may_contradict_the_one_that_counts(severities, stage, expected):
+    assert severities("unknown-key", {"ds.json": zero(2) | {"zero_stage": stage}, "train.py": PLAIN}) == [
         expected
     ]

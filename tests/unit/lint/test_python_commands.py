@@ -25,20 +25,19 @@ def report(project):
 
 
 @pytest.mark.parametrize(
-    ("code", "expected"),
+    ("code", "lines"),
     [
-        (f"subprocess.run({LIST})", ["ds.json"]),
-        (f"def command():\n    return {LIST}", ["ds.json"]),
-        ('os.system(f"deepspeed --num_gpus {n} train.py --deepspeed ds.json")', ["ds.json"]),
-        ('C = "ds.json"\ncmd = ["deepspeed", "train.py", f"--deepspeed={C}"]', ["ds.json"]),
-        ('C = "ds.json"\nC = pick()\ncmd = ["deepspeed", "train.py", f"--deepspeed={C}"]', [None]),
-        ('cmd = ["torchrun", "train.py"]\ncmd += ["--deepspeed"]\ncmd.append("ds.json")', ["ds.json"]),
-        ('cmd = "torchrun train.py"\ncmd += " --deepspeed ds.json"', ["ds.json"]),
-        ('cmd = ["torchrun", "train.py"]\nif big:\n    cmd.extend(["--deepspeed", "ds.json"])', [None]),
-        (
-            'cmd = [sys.executable, "-m", "torch.distributed.run", *more, "train.py", "--deepspeed", c]',
-            [None],
-        ),
+        (f"subprocess.run({LIST})", [2]),
+        (f"subprocess.run(args={LIST})", [2]),
+        (f"def command():\n    return {LIST}", [3]),
+        ('os.system(f"deepspeed --num_gpus {n} train.py --deepspeed ds.json")', [2]),
+        ('os.system("deepspeed train.py --seed %d" % seed)', [2]),
+        ('subprocess.run("""\ndeepspeed train.py\n  --seed {}""".format(seed).split())', [2]),
+        ('cmd = ["torchrun", "train.py"]\ncmd += ["--deepspeed"]\ncmd.append("ds.json")', [2]),
+        ('cmd = "torchrun train.py"\ncmd += " --deepspeed ds.json"', [2]),
+        ('cmd = ["torchrun", "train.py"]\nif big:\n    cmd.extend(["--deepspeed", "ds.json"])', [2]),
+        ('cmd = [sys.executable, "-m", "torch.distributed.run", *more, "train.py", "--deepspeed", c]', [2]),
+        (f"cmd = {LIST}\nlong = " + " + ".join(["'a'"] * 400), [2]),
         ('cmd = ["torchrun", "train.py"]\nif big:\n    cmd.extend(["--seed", "1"])  # deepspeed', []),
         ('print("deepspeed train.py --deepspeed ds.json")', []),
         ('def f():\n    """deepspeed train.py --deepspeed ds.json"""', []),
@@ -47,27 +46,20 @@ def report(project):
         ('subprocess.run([sys.executable, "-m", "pip", "install", "deepspeed", "-U"])', []),
         (f"subprocess.run({LIST}", []),
     ],
+    ids=lambda value: str(value)[:60],
 )
-def test_what_counts_as_a_launch(report, code, expected):
-    assert [launch["config"] for launch in report(code)["launches"]] == expected
+def test_what_counts_as_a_launch(report, code, lines):
+    assert [launch["line"] for launch in report(code)["launches"]] == lines
 
 
 def test_a_projects_tests_start_no_job(report):
     assert report(f"subprocess.run({LIST})", "tests/test_train.py")["launches"] == []
 
 
-def test_a_finding_is_a_warning_at_its_own_line(report):
-    code = f'é = "é"; cmd = {LIST}\ncmd += [\n    "--output_dir", out,\n    "--max_grad_norm", "0.5",\n]'
-    (finding,) = report(code)["findings"]
-    assert (finding["rule"], finding["severity"]) == ("trainer-mismatch", "warning")
-    assert (finding["file"], finding["line"], finding["column"]) == ("submit.py", 5, 6)
-
-
-def test_a_flag_that_the_program_may_add_has_no_default(report):
-    code = f'cmd = {LIST} + ["--output_dir", "out"]\nif half:\n    cmd.append("--bf16")'
-    found = report(code)
+def test_such_a_launch_is_counted_as_unknown_and_not_judged(report):
+    found = report(f'subprocess.run({LIST} + ["--output_dir", "out", "--max_grad_norm", "2"], cwd="other")')
     assert found["findings"] == []
-    assert [one["what"] for one in found["unknown"]] == ["flags"]
+    assert [one["reason"] for one in found["unknown"]] == ["a Python program builds this command"]
 
 
 def test_the_shell_splits_a_list_into_the_same_words():

@@ -166,6 +166,8 @@ SWITCHED_VALUE = TRAINER % ("", "deepspeed='ds.json' if args.use_deepspeed else 
             ["ds.json"],
         ),
         ("torchrun train.py +trainer.deepspeed=ds.json", TRAINER % ("", "**cfg.trainer"), ["ds.json"]),
+        ("torchrun train.py deepspeed=a.json deepspeed=ds.json", TRAINER % ("", "**cfg"), ["ds.json"]),
+        ("torchrun train.py -m deepspeed=ds.json,a.json", TRAINER % ("", "**cfg"), [None]),
         ("torchrun train.py trainer.deepspeed=null", TRAINER % ("", "**cfg.trainer"), []),
     ],
 )

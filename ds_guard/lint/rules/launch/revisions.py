@@ -15,8 +15,8 @@ from ds_guard.lint.rule import revises
 from ds_guard.lint.rules.accelerate_file import SAVES_WHOLE
 from ds_guard.lint.rules.launch.report import locations
 
-_REBUILDS_WEIGHTS = re.compile(r"^[^#\n]*zero_to_fp32\.py", re.MULTILINE)
-_SAVING_CALLS = ("save_model", "save_pretrained", "push_to_hub", "_save", "_save_checkpoint", "state_dict")
+_REBUILDS_WEIGHTS = re.compile(r"^[ \t]*(?:\S*python\S* +)?\S*zero_to_fp32\.py[\"' ]", re.MULTILINE)
+_NEXT_LAUNCH = re.compile(r"--deepspeed|torchrun |accelerate launch|^[ \t]*deepspeed ", re.MULTILINE)
 
 
 @revises("built", "upstream-bug")
@@ -40,16 +40,22 @@ def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding
 def _if_it_needs_whole_weights(job: Job, finding: Finding) -> Finding:
     """Lower the warning for a launch that saves an adapter or nothing, or rebuilds the weights afterwards."""
     saves_an_adapter = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.surely_uses_lora(job)
-    rebuilds = _REBUILDS_WEIGHTS.search(job.launch.place.document.text) and not job.options.is_example
-    is_moot = saves_an_adapter or rebuilds or _saves_nothing(job)
+    is_moot = saves_an_adapter or _rebuilds_the_weights(job) or _saves_nothing(job)
     return replace(finding, severity="advice") if is_moot else finding
+
+
+def _rebuilds_the_weights(job: Job) -> bool:
+    """Return whether the launch's script runs zero_to_fp32.py after it, and before any other launch."""
+    place = job.launch.place
+    following = _NEXT_LAUNCH.split(place.document.text[place.span.end :], maxsplit=1)[0]
+    return not job.options.is_example and bool(_REBUILDS_WEIGHTS.search(following))
 
 
 def _saves_nothing(job: Job) -> bool:
     script = job.launch.script
     if not (job.is_trainer and script and script.frontends) or job.trainer["save_strategy"].value != "no":
         return False
-    return not any(map(script.code.uses, _SAVING_CALLS))
+    return not any(map(script.code.mentions, ("save", "push_to_hub", "state_dict")))
 
 
 @revises("config", "offload-needs-cpu-optimizer")
