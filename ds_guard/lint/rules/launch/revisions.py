@@ -15,7 +15,7 @@ from ds_guard.lint.rule import revises
 from ds_guard.lint.rules.accelerate_file import SAVES_WHOLE
 from ds_guard.lint.rules.launch.report import locations
 
-_REBUILDS_WEIGHTS = re.compile(r"^[ \t]*(?:\S*python\S* +)?\S*zero_to_fp32\.py[\"' ]", re.MULTILINE)
+_REBUILDS_WEIGHTS = re.compile(r"^[ \t]*(?:\S*python\S* +)?\S*zero_to_fp32\.py\b", re.MULTILINE)
 _NEXT_LAUNCH = re.compile(r"--deepspeed|torchrun |accelerate launch|^[ \t]*deepspeed ", re.MULTILINE)
 
 
