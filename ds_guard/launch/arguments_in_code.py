@@ -48,6 +48,11 @@ class ArgumentsInCode:
         return frozenset({*_assigned(self.pieces, self._classes), *fixed})
 
     @cached_property
+    def keywords(self) -> frozenset[str]:
+        """The Trainer's arguments that the code passes to their constructor."""
+        return frozenset(name for name, _ in self._keywords)
+
+    @cached_property
     def _classes(self) -> list[ast.ClassDef]:
         """The project's subclasses of the Trainer's arguments."""
         return [

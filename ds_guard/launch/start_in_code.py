@@ -82,7 +82,7 @@ class StartsInCode:
         )
 
     def default(self, option: str) -> InCode | None:
-        """Return the default of a flag or a dataclass's field, if the code declares it once."""
+        """Return the default of a flag, a field or a parameter under Fire, if the code declares it once."""
         found = self._defaults.get(option, [])
         return _literal(*found[0]) if len(found) == 1 else None
 
@@ -172,7 +172,9 @@ def _value(piece: Piece, node: ast.expr | None) -> InCode | str | None:
             for line in lines
             if isinstance(line, ast.Assign) and node.id in map(dotted_name, line.targets)
         ]
-        parameters = (one.arg for one in ast.walk(piece.module.tree) if isinstance(one, ast.arg))
+        parameters = {one.arg for one in ast.walk(piece.module.tree) if isinstance(one, ast.arg)}
+        if not assigned and "fire.Fire" in piece.outside and node.id in parameters:
+            return node.id  # Fire makes a flag of each parameter
         node = assigned[0] if len(assigned) == 1 and node.id not in parameters else None
     if isinstance(node, ast.Attribute):
         is_changed = any(store.attr == node.attr for store in piece.uses.stores)
@@ -195,6 +197,10 @@ def _declared_defaults(piece: Piece) -> Iterator[tuple[str, ast.expr]]:
         for default in (keyword.value for keyword in call.keywords if keyword.arg == "default"):
             flags = [str(one.value) for one in call.args if isinstance(one, ast.Constant)]
             yield from ((name, default) for name in {flag_name(flag) for flag in flags if flag[:2] == "--"})
+    for function in piece.module.tree.body if "fire.Fire" in piece.outside else ():
+        if isinstance(function, ast.FunctionDef):
+            names = [one.arg for one in reversed(function.args.args)]
+            yield from zip(names, reversed(function.args.defaults), strict=False)
     for line in (line for node in piece.uses.classes for line in node.body):
         if isinstance(line, ast.AnnAssign) and line.value:
             keywords = line.value.keywords if isinstance(line.value, ast.Call) else []

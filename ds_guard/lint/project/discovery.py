@@ -70,7 +70,7 @@ _RECIPE_KEY = re.compile(
     r"""^(?:[ \t]*["'])?deepspeed["']?[ \t]*:(?![ \t]*(?:null|false|none)\b)"""
     r"""|^[ \t]*(?:deepspeed|ds)(?:_config|_cfg)?(?:_file|_path)?:[ \t]*(?:\S+\.json|(?:#.*)?\r?\n)"""
     r"""|^(?!deepspeed:)d[eps_]{5,9}d:"""  # the same key, misspelt
-    r"""|^[ \t]*(?:strategy|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
+    r"""|^[ \t]*(?:strategy|\w*backend|class_path|_target_)[ \t]*:[^\n#]*deepspeed""",
     re.MULTILINE | re.IGNORECASE,
 )
 

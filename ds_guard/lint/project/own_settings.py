@@ -33,7 +33,7 @@ def deepspeed_key(settings: Document) -> Given | None:
             names_json(key) or is_config_data(key.value)
         ):
             found.insert(0, key)
-        elif chooses_deepspeed(name, key.value):
+        elif chooses_deepspeed(name, key.value) or str(key.value).endswith(".DeepSpeedStrategy"):
             found.append(key)
     return found[0] if found else None
 

@@ -388,3 +388,30 @@ def test_an_ignored_key_may_contradict_the_one_that_counts(severities, stage, ex
     assert severities("unknown-key", {"ds.json": zero(2) | {"zero_stage": stage}, "train.py": PLAIN}) == [
         expected
     ]
+
+
+@pytest.mark.parametrize(
+    ("enabled", "code", "expected"),
+    [
+        ("auto", PLAIN, "advice"),
+        (True, PLAIN, "warning"),
+        ("auto", TRAINS, "warning"),
+        ("auto", PLAIN + "import json\nconfig = json.load(f)\nconfig['bf16']['enabled'] = half", "warning"),
+    ],
+)
+def test_bf16_that_nothing_turns_on_has_no_gradients_to_check(severities, enabled, code, expected):
+    files = {"ds.json": zero(2) | {"bf16": {"enabled": enabled}}, "requirements.txt": "deepspeed==0.18.9"}
+    assert severities("overflow-check", files | {"train.py": code}) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("flag", "code", "count"),
+    [
+        ("", "args.evaluation_strategy = 'no'", 0),
+        ("", "TrainingArguments(evaluation_strategy='no')", 1),
+        ("--evaluation_strategy no", "args.evaluation_strategy = 'no'", 1),
+    ],
+)
+def test_setting_an_attribute_is_no_use_of_a_removed_flag(severities, flag, code, count):
+    files = {"run.sh": LAUNCH + flag, "ds.json": trainer(), "requirements.txt": "transformers==5.27.1"}
+    assert len(severities("removed-trainer-flag", files | {"train.py": TRAINS + code})) == count

@@ -198,3 +198,22 @@ def test_a_programs_own_json_settings_are_no_config_even_if_they_are_named(proje
     found = project.report("own.json")
     assert found["findings"] == []
     assert configs(found, "own.json") == [None]
+
+
+@pytest.mark.parametrize(
+    ("flag", "default", "expected"),
+    [("", "'ds.json'", [None]), ("", "None", []), ("--zero none", "'ds.json'", [])],
+)
+def test_fire_makes_an_option_of_a_parameter(report, flag, default, expected):
+    script = (
+        f"import fire, transformers\ndef train(seed, zero={default}):\n"
+        "    transformers.Trainer(args=transformers.TrainingArguments(deepspeed=zero))\nfire.Fire(train)\n"
+    )
+    assert configs(report({"run.sh": f"torchrun train.py {flag}", "train.py": script})) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["backend: deepspeed", "strategy:\n  _target_: lightning.pytorch.strategies.DeepSpeedStrategy"]
+)
+def test_a_walk_lists_settings_that_name_deepspeed_as_a_backend_or_a_class(report, text):
+    assert configs(report({"own.yaml": text}), "own.yaml") == [None]

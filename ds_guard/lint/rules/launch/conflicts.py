@@ -180,6 +180,8 @@ def _flag_finding(
     )
     if declares_it or (script and _takes_any_flag_or(name, script)):
         return
+    if script and given.place is job.launch.place and name not in script.arguments.keywords:
+        return  # the launch does not give it, and an attribute of any name can be set
     if any(path.role == "script" and path.is_missing for path in job.launch.paths):
         return  # missing-path reports it
     if job.launch.framework in ("swift", "axolotl") or not job.trainer.takes_flags_as_they_are:
