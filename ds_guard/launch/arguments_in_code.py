@@ -38,19 +38,19 @@ class ArgumentsInCode:
     @cached_property
     def own_defaults(self) -> frozenset[str]:
         """The Trainer's arguments that have a default of the script's own."""
-        passed_on = {name for name, source in self._keywords if source == name}
+        passed_on = {name for name, source, _ in self._keywords if source == name}
         return frozenset({*_own_defaults(self.pieces, self._classes), *passed_on})
 
     @cached_property
     def assigned(self) -> frozenset[str]:
         """The Trainer's arguments that the code sets, whatever the flags say."""
-        fixed = {name for name, source in self._keywords if source != name}
+        fixed = {name for name, source, _ in self._keywords if source != name}
         return frozenset({*_assigned(self.pieces, self._classes), *fixed})
 
     @cached_property
     def keywords(self) -> frozenset[str]:
         """The Trainer's arguments that the code passes to their constructor."""
-        return frozenset(name for name, _ in self._keywords)
+        return frozenset(name for name, _, is_sure in self._keywords if is_sure)
 
     @cached_property
     def _classes(self) -> list[ast.ClassDef]:
@@ -63,7 +63,7 @@ class ArgumentsInCode:
         ]
 
     @cached_property
-    def _keywords(self) -> list[tuple[str, str]]:
+    def _keywords(self) -> list[tuple[str, str, bool]]:
         return list(_keywords_of_arguments(self.resolver, self.pieces))
 
 
@@ -130,10 +130,11 @@ def _assigned(pieces: list[Piece], classes: list[ast.ClassDef]) -> Iterator[str]
         yield from (store.attr for store in piece.uses.stores if last_name(store.value).endswith(owners))
 
 
-def _keywords_of_arguments(resolver: Resolver, pieces: list[Piece]) -> Iterator[tuple[str, str]]:
-    """Yield each keyword with which code builds the Trainer's arguments, and the name of its value."""
+def _keywords_of_arguments(resolver: Resolver, pieces: list[Piece]) -> Iterator[tuple[str, str, bool]]:
+    """Yield each keyword that may build the Trainer's arguments, its value's name, and if it surely does."""
     for piece in pieces:
         for call in piece.uses.calls:
             classes = _ancestors(resolver, piece.module, [call.func]) if call.keywords else set()
-            if "dataclasses.replace" in classes or any(map(_TRAINER_ARGUMENTS.search, classes)):
-                yield from ((word.arg, last_name(word.value)) for word in call.keywords if word.arg)
+            is_sure = any(map(_TRAINER_ARGUMENTS.search, classes))
+            if is_sure or "dataclasses.replace" in classes:
+                yield from ((word.arg, last_name(word.value), is_sure) for word in call.keywords if word.arg)

@@ -10,6 +10,7 @@ SWITCH = re.compile(
 )
 """A program's own ways to ask for DeepSpeed, which name no config."""
 _CHOICE = re.compile(r".*(?:strategy|engine|backend|launcher|plugin)")
+_FOR_TRAINING = re.compile(r"deepspeed(?![-_ ]?(?:mii|inference))", re.IGNORECASE)
 NOT_A_NAME = ("", "true", "false", "none", "null")
 
 
@@ -24,7 +25,7 @@ def is_switch(name: str) -> bool:
 
 def chooses_deepspeed(name: str, value: object) -> bool:
     """Return whether an option picks DeepSpeed among others, as `strategy: deepspeed_stage_2` does."""
-    return isinstance(value, str) and value.lower().startswith("deepspeed") and bool(_CHOICE.fullmatch(name))
+    return isinstance(value, str) and bool(_FOR_TRAINING.match(value) and _CHOICE.fullmatch(name))
 
 
 def is_off(value: object) -> bool:

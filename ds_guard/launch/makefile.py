@@ -9,21 +9,23 @@ from ds_guard.launch.excerpt import Excerpt
 
 _DEFINITION = re.compile(r"^ *(?:export +)?(\w+)[ \t]*(?::{0,2}|\?)=[ \t]*([^#\r\n]*)", re.MULTILINE)
 _ANY_ASSIGNMENT = re.compile(r"(?<![\w-])(\w+)[ \t]*[:?+!]{0,2}=(?!\$[({]\1[)}])")
+_BLOCK = re.compile(r"\bdefine +(\w+)")
+_CONDITIONAL = re.compile(r"^ *if(?:n?def|n?eq)\b(?s:.*?)(?:^endif|\Z)", re.MULTILINE)
 _INCLUDE = re.compile(r"^ *[-s]?include ", re.MULTILINE)
 _REFERENCE = re.compile(r"\$\$|\$[({](\w+)[)}]")
 _PLAIN_VALUE = re.compile(r"[\w./:,= -]{1,200}")
 
 
 def with_variables(makefile: Excerpt) -> Excerpt:
-    """Replace each variable that is set once to plain text. Any other becomes unknown to the shell.
+    """Replace each variable that is set once, outside any branch, to plain text. The others become unknown.
 
     So do all of them if the Makefile includes another, which may set any.
     """
     text = makefile.text
-    counts = Counter(_ANY_ASSIGNMENT.findall(text))
+    counts = Counter(_ANY_ASSIGNMENT.findall(text) + _BLOCK.findall(text))
     values = {
         name: value.strip()
-        for name, value in ([] if _INCLUDE.search(text) else _DEFINITION.findall(text))
+        for name, value in ([] if _INCLUDE.search(text) else _DEFINITION.findall(_CONDITIONAL.sub("", text)))
         if counts[name] == 1 and _PLAIN_VALUE.fullmatch(value.strip())
     }
 

@@ -15,7 +15,7 @@ from ds_guard.launch.argument_parser import accepted_flags
 from ds_guard.launch.arguments_in_code import ArgumentsInCode
 from ds_guard.launch.launch import TrainingScript
 from ds_guard.launch.own_code import OwnCode, initialize_arguments
-from ds_guard.launch.python_module import Module, dotted_name, last_name
+from ds_guard.launch.python_module import Module, last_name
 from ds_guard.launch.python_project import Modules, Piece, Resolver
 from ds_guard.launch.start_in_code import StartsInCode
 
@@ -84,13 +84,12 @@ def _bypasses_the_trainer(pieces: Sequence[Piece], outside: frozenset[str]) -> b
     """Return whether `Trainer` serves only as the base of classes that never run its constructor."""
     if any(frontends_using([name]) == TRANSFORMERS and not name.endswith(".Trainer") for name in outside):
         return False
-    called = (dotted_name(call.func).removesuffix(".__init__") for one in pieces for call in one.uses.calls)
     classes = [node for one in pieces for node in one.uses.classes if "Trainer" in map(last_name, node.bases)]
-    return (
-        bool(classes)
-        and all(map(_replaces_the_constructor, classes))
-        and not any(name.rpartition(".")[2] == "Trainer" for name in called)
-    )
+    if not (classes and all(map(_replaces_the_constructor, classes))):
+        return False
+    bases = {base for node in classes for base in node.bases}
+    nodes = (node for module in {one.module for one in pieces} for node in ast.walk(module.tree))
+    return all(node in bases for node in nodes if last_name(node) == "Trainer")
 
 
 def _replaces_the_constructor(node: ast.ClassDef) -> bool:

@@ -96,13 +96,12 @@ def _config_candidates(
 
 
 def _config_override(launch: Launch, files: LaunchFiles) -> Given | None:
-    """Return the last word like `trainer.deepspeed=ds.json`, if its file is there as it is written."""
+    """Return the one key that words like `trainer.deepspeed=ds.json` set, if its file is there."""
     words = launch.command.words if launch.command and launch.framework is None else ()
-    for word in reversed(words):
-        if match := _CONFIG_OVERRIDE.fullmatch(word.text):
-            is_there = word.is_known and match[2].endswith(".json") and files.locator.find(match[2])
-            return Given(match[1], match[2], word.place) if is_there else None
-    return None
+    matches = ((_CONFIG_OVERRIDE.fullmatch(word.text), word) for word in words)
+    keys = {match[1]: Given(match[1], match[2], word.place) for match, word in matches if match}
+    given = keys.popitem()[1] if len(keys) == 1 else None
+    return given if given and given.value.endswith(".json") and files.locator.find(given.value) else None
 
 
 def _variable_asks(environment: Arguments) -> bool:

@@ -204,7 +204,13 @@ class LaunchSet:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
             may_be_settings = isinstance(recipe.data, dict) and not _is_config(recipe)
-            if may_be_settings and (key := deepspeed_key(recipe)):
+            # JSON that holds nothing else, or that a launch takes for its config, is a config in a wrapper.
+            is_wrapper = (
+                may_be_settings
+                and recipe.syntax != "yaml"
+                and (len(recipe.data) == 1 or recipe.name in self.configs)
+            )
+            if may_be_settings and not is_wrapper and (key := deepspeed_key(recipe)):
                 self._list_settings(Launch(key.place, None))
                 return True
             is_other = may_be_settings and recipe.syntax == "yaml"

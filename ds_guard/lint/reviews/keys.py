@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ds_guard.config.values import ABSENT
 from ds_guard.knowledge.frontends import HUGGING_FACE
 from ds_guard.lint.derived.purpose import names_a_setting_of_training
 from ds_guard.lint.finding import Finding
@@ -56,10 +57,15 @@ def changes_no_training(code: OwnCode, finding: Finding, run: Run) -> bool:
         return False
     if stray.written in ("fp16", "bf16") and run.value(f"{stray.written}.enabled") is not False:
         return True  # as with Accelerate's "mixed_precision"
-    meant = [path for path in guess(run, stray).paths if not is_auto(run.written(path))]
+    meant = [path for path in guess(run, stray).paths if _differs(run.written(path), stray.written)]
     meant = [path for path in meant if not happens_anyway(run, stray.written, [path])]
     asks_by_name = names_a_setting_of_training(str(stray.path[-1])) and stray.written != "no"
     return not (meant or asks_by_name)
+
+
+def _differs(counted: object, ignored: object) -> bool:
+    """Return whether the key that counts is absent, or has another value than the ignored one."""
+    return counted is ABSENT or not (is_auto(counted) or is_auto(ignored) or str(counted) == str(ignored))
 
 
 @lowers

@@ -6,17 +6,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ds_guard.config.values import UNKNOWN
-from ds_guard.knowledge.frontends import PLAIN
 from ds_guard.lint.derived.purpose import is_named_for_inference
 from ds_guard.lint.finding import Finding
 from ds_guard.lint.options import LintOptions
 from ds_guard.lint.review import lowers
-from ds_guard.lint.run import Run, is_auto
+from ds_guard.lint.run import Run
 
 if TYPE_CHECKING:
     from ds_guard.launch.own_code import OwnCode
 
-_BF16 = ("bf16", "enabled")
 _TRAINING_KEYS = ("optimizer", "scheduler", "gradient_accumulation_steps", "gradient_clipping")
 
 
@@ -49,15 +47,6 @@ def fp16_is_unused(options: LintOptions, finding: Finding, run: Run) -> Finding:
         is_unused = not options.asks_for_fp16
     label = "this matters as soon as fp16 is switched on"
     return replace(finding, severity="advice", label=label) if is_unused else finding
-
-
-@lowers
-def bf16_stays_off(code: OwnCode, finding: Finding, run: Run) -> bool:
-    """Return whether the finding needs a bf16 that is "auto", which plain DeepSpeed takes for false."""
-    paths = [path for path in (finding.path, *(place.path for place in finding.places)) if path]
-    if code.frontends != PLAIN or not is_auto(run.written(_BF16)) or all(path[0] != "bf16" for path in paths):
-        return False
-    return not (code.sets(_BF16) or code.uses("HfTrainerDeepSpeedConfig"))
 
 
 def is_filled_in(options: LintOptions, finding: Finding, run: Run) -> Finding | None:

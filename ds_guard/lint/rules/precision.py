@@ -158,7 +158,7 @@ def autocast(run: Run) -> Reports:
     "warning",
     zero(2) | {"bf16": BF16 | {"check_grad_overflow": False}},
     zero(2) | {"bf16": BF16},
-    reviews=[usage.named_for_inference, usage.bf16_stays_off],
+    reviews=[usage.named_for_inference],
 )
 def overflow_check(run: Run) -> Reports:
     """In bf16, nothing stops a non-finite gradient from reaching the weights.

@@ -34,7 +34,7 @@ _DEFAULTS_THAT_MATTER = (
     "warning",
     config(fp16={"enabled": True}),
     zero(1) | {"fp16": {"enabled": True}},
-    reviews=[usage.named_for_inference, usage.bf16_stays_off],
+    reviews=[usage.named_for_inference],
 )
 def upstream_bug(run: Run) -> Reports:
     """This release of DeepSpeed trains this config wrongly, without a word.

@@ -247,6 +247,8 @@ def test_other_ways_to_write_a_launch(report, name, text, expected):
         ("DS = a\nDS = ds.json", None),
         ("DS = ds.json\nall: DS = other.json", None),
         ("DS = ds.json\nbig:\n\t$(MAKE) all DS=other.json", None),
+        ("DS = ds.json\ndefine DS\nother.json\nendef", None),
+        ("ifdef BIG\nDS = ds.json\nendif", None),
         ("include own.mk\nDS ?= ds.json", None),
     ],
 )

@@ -328,14 +328,11 @@ def test_the_code_may_remove_the_block_around_a_wrong_value(severities, line, ex
         (LAUNCH + "--save_strategy no", TRAINS, "advice"),
         (LAUNCH + "--save_strategy no", TRAINS + "trainer.save_model()", "warning"),
         (LAUNCH + "--save_strategy no", TRAINS + "safe_save_for_trainer(trainer)", "warning"),
-        (LAUNCH + "\nrm out/zero_to_fp32.py out/x", TRAINS, "warning"),
-        ("python old/zero_to_fp32.py old whole\n" + LAUNCH, TRAINS, "warning"),
+        (LAUNCH + "--save_strategy no --push_to_hub", TRAINS, "warning"),
         (LAUNCH + "--save_strategy epoch", TRAINS, "warning"),
-        (LAUNCH + "\npython out/zero_to_fp32.py out whole", TRAINS, "advice"),
-        (LAUNCH + "\n# python out/zero_to_fp32.py out whole", TRAINS, "warning"),
     ],
 )
-def test_a_launch_may_save_nothing_or_rebuild_the_weights(severities, launch, script, expected):
+def test_a_launch_may_save_nothing(severities, launch, script, expected):
     assert severities("zero3-save", {"ds.json": STAGE_3, "run.sh": launch, "train.py": script}) == [expected]
 
 
@@ -346,6 +343,7 @@ def test_a_launch_may_save_nothing_or_rebuild_the_weights(severities, launch, sc
         ("super().__init__()", ["error"]),
         ("self.set_up()\n    def set_up(self):\n        super().__init__()", ["error"]),
         ("pass\nTrainer(args=args).train()", ["error"]),
+        ("pass\nchosen = Own if custom else Trainer", ["error"]),
     ],
 )
 def test_a_trainer_that_is_never_set_up_compares_nothing(severities, constructor, expected):
@@ -383,7 +381,9 @@ def test_null_leaves_a_key_to_the_code_that_sets_it(severities, written, expecte
     ]
 
 
-@pytest.mark.parametrize(("stage", "expected"), [(2, "advice"), (3, "warning")])
+@pytest.mark.parametrize(
+    ("stage", "expected"), [(2, "advice"), ("2", "advice"), ("auto", "advice"), (3, "warning")]
+)
 def test_an_ignored_key_may_contradict_the_one_that_counts(severities, stage, expected):
     assert severities("unknown-key", {"ds.json": zero(2) | {"zero_stage": stage}, "train.py": PLAIN}) == [
         expected
@@ -391,23 +391,10 @@ def test_an_ignored_key_may_contradict_the_one_that_counts(severities, stage, ex
 
 
 @pytest.mark.parametrize(
-    ("enabled", "code", "expected"),
-    [
-        ("auto", PLAIN, "advice"),
-        (True, PLAIN, "warning"),
-        ("auto", TRAINS, "warning"),
-        ("auto", PLAIN + "import json\nconfig = json.load(f)\nconfig['bf16']['enabled'] = half", "warning"),
-    ],
-)
-def test_bf16_that_nothing_turns_on_has_no_gradients_to_check(severities, enabled, code, expected):
-    files = {"ds.json": zero(2) | {"bf16": {"enabled": enabled}}, "requirements.txt": "deepspeed==0.18.9"}
-    assert severities("overflow-check", files | {"train.py": code}) == [expected]
-
-
-@pytest.mark.parametrize(
     ("flag", "code", "count"),
     [
         ("", "args.evaluation_strategy = 'no'", 0),
+        ("", "import dataclasses\ndataclasses.replace(own, evaluation_strategy='no')", 0),
         ("", "TrainingArguments(evaluation_strategy='no')", 1),
         ("--evaluation_strategy no", "args.evaluation_strategy = 'no'", 1),
     ],

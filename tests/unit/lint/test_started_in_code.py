@@ -167,6 +167,7 @@ SWITCHED_VALUE = TRAINER % ("", "deepspeed='ds.json' if args.use_deepspeed else 
         ),
         ("torchrun train.py +trainer.deepspeed=ds.json", TRAINER % ("", "**cfg.trainer"), ["ds.json"]),
         ("torchrun train.py deepspeed=a.json deepspeed=ds.json", TRAINER % ("", "**cfg"), ["ds.json"]),
+        ("torchrun train.py a.deepspeed=a.json b.deepspeed=ds.json", TRAINER % ("", "**cfg"), [None]),
         ("torchrun train.py -m deepspeed=ds.json,a.json", TRAINER % ("", "**cfg"), [None]),
         ("torchrun train.py trainer.deepspeed=null", TRAINER % ("", "**cfg.trainer"), []),
     ],
@@ -188,9 +189,16 @@ def test_shared_settings_make_a_launch_only_of_a_script_that_uses_deepspeed(repo
     assert configs(report(files)) == expected
 
 
-@pytest.mark.parametrize(("choice", "expected"), [("deepspeed_stage_2", [None]), ("ddp", [])])
+@pytest.mark.parametrize(
+    ("choice", "expected"), [("deepspeed_stage_2", [None]), ("ddp", []), ("deepspeed-mii", [])]
+)
 def test_settings_may_choose_deepspeed_by_a_value(report, choice, expected):
     assert configs(report({"own.yaml": f"strategy: {choice}\n# deepspeed\n"}), "own.yaml") == expected
+
+
+def test_a_config_in_a_wrapper_is_still_a_config(project):
+    project.write("ds.json", json.dumps({"deepspeed": trainer()}))
+    assert "batch-size" in project.rules("ds.json")
 
 
 def test_a_programs_own_json_settings_are_no_config_even_if_they_are_named(project):

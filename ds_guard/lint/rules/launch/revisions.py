@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ds_guard.knowledge.frontends import HUGGING_FACE, TRAINER_ARGUMENTS, TRANSFORMERS
@@ -14,9 +13,6 @@ from ds_guard.lint.reviews.saving import trainer_gathers_adapters
 from ds_guard.lint.rule import revises
 from ds_guard.lint.rules.accelerate_file import SAVES_WHOLE
 from ds_guard.lint.rules.launch.report import locations
-
-_REBUILDS_WEIGHTS = re.compile(r"^[ \t]*(?:\S*python\S* +)?\S*zero_to_fp32\.py\b", re.MULTILINE)
-_NEXT_LAUNCH = re.compile(r"--deepspeed|torchrun |accelerate launch|^[ \t]*deepspeed ", re.MULTILINE)
 
 
 @revises("built", "upstream-bug")
@@ -38,22 +34,17 @@ def _unless_the_launch_asks_for_deepspeed(job: Job, finding: Finding) -> Finding
 
 
 def _if_it_needs_whole_weights(job: Job, finding: Finding) -> Finding:
-    """Lower the warning for a launch that saves an adapter or nothing, or rebuilds the weights afterwards."""
+    """Lower the warning for a launch that saves an adapter or nothing."""
     saves_an_adapter = job.is_trainer and trainer_gathers_adapters(job.run) and tuning.surely_uses_lora(job)
-    is_moot = saves_an_adapter or _rebuilds_the_weights(job) or _saves_nothing(job)
+    is_moot = saves_an_adapter or _saves_nothing(job)
     return replace(finding, severity="advice") if is_moot else finding
-
-
-def _rebuilds_the_weights(job: Job) -> bool:
-    """Return whether the launch's script runs zero_to_fp32.py after it, and before any other launch."""
-    place = job.launch.place
-    following = _NEXT_LAUNCH.split(place.document.text[place.span.end :], maxsplit=1)[0]
-    return not job.options.is_example and bool(_REBUILDS_WEIGHTS.search(following))
 
 
 def _saves_nothing(job: Job) -> bool:
     script = job.launch.script
     if not (job.is_trainer and script and script.frontends) or job.trainer["save_strategy"].value != "no":
+        return False
+    if "push_to_hub" in job.launch.arguments.given:
         return False
     return not any(map(script.code.mentions, ("save", "push_to_hub", "state_dict")))
 
