@@ -146,9 +146,10 @@ def test_the_action_annotates_both_files_of_a_conflict(action_steps, runner_temp
     assert sorted(re.findall(r"^::\w+ file=([^,]+)", output, re.MULTILINE)) == ["ds.json", "launch.sh"]
 
 
-def test_the_hook_is_given_every_kind_of_file_that_a_walk_reads():
+def test_the_hook_is_given_every_kind_of_file_that_a_walk_judges():
     [hook] = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
-    assert [suffix for suffix in SUFFIXES if not re.search(hook["files"], f"v1.0/train{suffix}")] == []
+    judged = SUFFIXES - {".py"}  # a Python program's launches are only listed
+    assert [suffix for suffix in judged if not re.search(hook["files"], f"v1.0/train{suffix}")] == []
     assert not re.search(hook["files"], "src/train.py")
 
 
