@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from ds_guard.launch.python_module import Module, dotted_name, last_name
+from ds_guard.launch.python_module import Module, dotted_name, fields_of, last_name
 from ds_guard.launch.python_project import Definition, Piece, Resolver
 
 Parser = Literal["own", "dataclasses", "stock"]
@@ -114,7 +114,7 @@ def _sets_by_name(pieces: list[Piece], classes: list[ast.ClassDef]) -> bool:
 
 def _own_defaults(pieces: list[Piece], classes: list[ast.ClassDef]) -> Iterator[str]:
     for node in classes:
-        yield from (last_name(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
+        yield from fields_of(node)
     for call in (call for piece in pieces for call in piece.uses.calls):
         if last_name(call.func) == "set_defaults":
             yield from (keyword.arg for keyword in call.keywords if keyword.arg)

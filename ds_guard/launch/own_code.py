@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ds_guard.config.document import KeyPath
 from ds_guard.knowledge.frontends import STARTED_BY, TRAINER_LIBRARIES, Frontend, frontends_using
-from ds_guard.launch.python_module import Keys, Uses, dotted_name, last_name
+from ds_guard.launch.python_module import Keys, Uses, dotted_name, fields_of, last_name
 from ds_guard.launch.python_project import Piece
 
 # The leading parameters of `deepspeed.initialize`.
@@ -151,12 +151,8 @@ class OwnCode:
 
     def declares(self, name: str) -> bool:
         """Return whether a class has an annotated field of this name, as a dataclass of arguments does."""
-        return any(
-            isinstance(line, ast.AnnAssign) and last_name(line.target) == name
-            for piece in self._pieces_with(name)
-            for node in piece.uses.classes
-            for line in node.body
-        )
+        classes = (node for piece in self._pieces_with(name) for node in piece.uses.classes)
+        return any(name in fields_of(node) for node in classes)
 
     def passes(self, parameter: str) -> bool:
         """Return whether `deepspeed.initialize` is given this parameter. "**" stands for any."""

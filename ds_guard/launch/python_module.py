@@ -169,6 +169,11 @@ def last_name(node: ast.AST | None) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
+def fields_of(node: ast.ClassDef) -> list[str]:
+    """Return the names that a class annotates, as a dataclass does its fields."""
+    return [last_name(line.target) for line in node.body if isinstance(line, ast.AnnAssign)]
+
+
 def holds(outer: ast.stmt | ast.expr, inner: ast.stmt | ast.expr) -> bool:
     start, end = (outer.lineno, outer.col_offset), (outer.end_lineno or 0, outer.end_col_offset or 0)
     return start <= (inner.lineno, inner.col_offset) < end

@@ -13,7 +13,7 @@ from ds_guard.config.document import Span
 from ds_guard.config.values import UNKNOWN
 from ds_guard.launch.command import Place
 from ds_guard.launch.flag_names import flag_name, is_switch
-from ds_guard.launch.python_module import Conditional, Module, dotted_name, holds, last_name
+from ds_guard.launch.python_module import Conditional, Module, dotted_name, fields_of, holds, last_name
 from ds_guard.launch.python_project import Piece
 
 Kind = Literal["engine", "trainer", "strategy"]
@@ -110,8 +110,8 @@ def _ways_to_start(piece: Piece, call: ast.Call) -> Iterator[tuple[Kind, ast.exp
 
 def _redeclares_the_option(node: ast.ClassDef) -> bool:
     """Return whether a subclass of the Trainer's arguments has a `deepspeed` field with its own default."""
-    fields = (last_name(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
-    return "deepspeed" in fields and any(_TRAINER_ARGUMENTS.search(last_name(base)) for base in node.bases)
+    is_of_trainer = any(_TRAINER_ARGUMENTS.search(last_name(base)) for base in node.bases)
+    return is_of_trainer and "deepspeed" in fields_of(node)
 
 
 def _is_unpacked(piece: Piece, call: ast.Call) -> bool:
@@ -172,7 +172,7 @@ def _value(piece: Piece, node: ast.expr | None) -> InCode | str | None:
             for line in lines
             if isinstance(line, ast.Assign) and node.id in map(dotted_name, line.targets)
         ]
-        parameters = {one.arg for one in ast.walk(piece.module.tree) if isinstance(one, ast.arg)}
+        parameters = (one.arg for one in ast.walk(piece.module.tree) if isinstance(one, ast.arg))
         if not assigned and "fire.Fire" in piece.outside and node.id in parameters:
             return node.id  # Fire makes a flag of each parameter
         node = assigned[0] if len(assigned) == 1 and node.id not in parameters else None

@@ -30,13 +30,13 @@ def apply_rules(subject: Subject, target: object) -> Iterator[Finding]:
 
 
 def shown(findings: Iterable[Finding], options: LintOptions, *documents: Document) -> list[Finding]:
-    """Return the findings that the user asks for. An example's errors become warnings.
+    """Return the findings that the user asks for. An example has no error and no fix.
 
     A rule may be turned off by any file that its finding points into, and by `documents`.
     """
     kept = []
     for finding in findings:
-        finding = _at_most("warning", finding) if options.is_example else finding
+        finding = replace(_at_most("warning", finding), fix=None) if options.is_example else finding
         is_default = finding.severity != "advice" or options.advice
         is_wanted = finding.rule in options.select if options.select else is_default
         if is_wanted and finding.rule not in options.ignore:

@@ -33,6 +33,7 @@ from ds_guard.lint.project.project_code import ProjectCode
 from ds_guard.lint.project.repeats import Repeats
 from ds_guard.lint.project.unknowns import passed_over_at, unknown_elsewhere, unknown_in_launch
 
+_OWN_SETTINGS = "the program reads this file in its own way"
 _EDITS_TEXT = re.compile(r"\b(?:sed|envsubst|awk|perl)\b")
 
 
@@ -45,8 +46,7 @@ class _Linted:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        findings = lint_launch(self.launch, self.options)
-        return [replace(finding, fix=None) for finding in findings] if self.options.is_example else findings
+        return lint_launch(self.launch, self.options)
 
     def with_file(self, document: Document) -> _Linted:
         """The same launch with an edited config or Accelerate file."""
@@ -157,7 +157,7 @@ class LaunchSet:
         shown: list[Launch] = []
         for script, launches, loose_configs in blocks:
             for config in loose_configs:
-                self._add_findings(page, [replace(one, fix=None) for one in lint_document(config, options)])
+                self._add_findings(page, lint_document(config, options))
             self._note_unfollowed(script)
             self.passed_over += unknown_elsewhere(script)
             ours = [launch for launch in launches if launch.uses_deepspeed]
@@ -181,11 +181,9 @@ class LaunchSet:
     ) -> None:
         """List a program's launches without judging them, since it may change any part of a command."""
         found = [launch for block in blocks for launch in block.launches if launch.uses_deepspeed]
-        self.listed[program.name] = [Launch(launch.place, launch.launcher) for launch in found]
-        reason = "a Python program builds this command"
-        self.passed_over += [passed_over_at(launch.place, "config", reason) for launch in found]
         if found or is_named:
-            self._add_findings(program, [])
+            bare = [Launch(launch.place, launch.launcher) for launch in found]
+            self._list_as_unknown(program, bare, "a Python program builds this command")
         if is_named and not found:
             self._warn(f"found no DeepSpeed launch in {program.name}")
 
@@ -203,20 +201,7 @@ class LaunchSet:
         if recipe.unreadable and not is_named and recipe.name not in self.documents:
             self.pass_over(path, recipe.unreadable.message)
         if not is_recipe(recipe.data):
-            may_be_settings = isinstance(recipe.data, dict) and not _is_config(recipe)
-            # JSON that holds nothing else, or that a launch takes for its config, is a config in a wrapper.
-            is_wrapper = (
-                may_be_settings
-                and recipe.syntax != "yaml"
-                and (len(recipe.data) == 1 or recipe.name in self.configs)
-            )
-            if may_be_settings and not is_wrapper and (key := deepspeed_key(recipe)):
-                self._list_settings(Launch(key.place, None))
-                return True
-            is_other = may_be_settings and recipe.syntax == "yaml"
-            if is_named and is_other:
-                self.pass_over(path, "it is no DeepSpeed config, Accelerate file or known recipe")
-            return is_other or not is_named
+            return self._add_settings(path, recipe, is_named)
         overridden = self._overrides.of(recipe)
         launch = self._reader.in_recipe(recipe, overridden)
         if launch.uses_deepspeed:
@@ -230,20 +215,31 @@ class LaunchSet:
                     reason = f"a command may override {', '.join(overridden)}"
                     self.passed_over.append(passed_over_at(launch.place, "flags", reason))
         elif key := deepspeed_key(recipe):
-            self._list_settings(Launch(key.place, None))
+            self._list_as_unknown(recipe, [Launch(key.place, None)], _OWN_SETTINGS)
         elif is_named and recipe.name not in self.documents:
             self._warn(f"found no DeepSpeed launch in {recipe.name}")
             self._add_findings(recipe, [])
         return True
 
-    def _list_settings(self, launch: Launch) -> None:
-        """List a file of a program's own settings. What that program makes of them is unknown."""
-        document = launch.place.document
-        self.listed[document.name] = [launch]
+    def _add_settings(self, path: str, file: Document, is_named: bool) -> bool:
+        """Take a file that is no known recipe, and return what `add_recipe` does."""
+        if not isinstance(file.data, dict) or _is_config(file):
+            return not is_named
+        is_yaml = file.syntax == "yaml"
+        # JSON that holds nothing else, or that a launch takes for its config, is a config in a wrapper.
+        is_wrapper = not is_yaml and (len(file.data) == 1 or file.name in self.configs)
+        if not is_wrapper and (key := deepspeed_key(file)):
+            self._list_as_unknown(file, [Launch(key.place, None)], _OWN_SETTINGS)
+            return True
+        if is_named and is_yaml:
+            self.pass_over(path, "it is no DeepSpeed config, Accelerate file or known recipe")
+        return is_yaml or not is_named
+
+    def _list_as_unknown(self, document: Document, launches: list[Launch], reason: str) -> None:
+        """List launches whose config cannot be known, and judge nothing of them."""
+        self.listed[document.name] = launches
         self._add_findings(document, [])
-        self.passed_over.append(
-            passed_over_at(launch.place, "config", "the program reads this file in its own way")
-        )
+        self.passed_over += [passed_over_at(launch.place, "config", reason) for launch in launches]
 
     def _add(self, launch: Launch, options: LintOptions) -> None:
         self._linted.append(_Linted(launch, options))
